@@ -1,0 +1,62 @@
+"""Reinforcement learning by gradient, evolution or curiosity.
+
+The public interface is `__all__` here, in `tropism.analysis` and in `tropism.search`. Every other module is private.
+Names load on first use, so that importing the package does not import PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tropism.envs.registry import register_tasks as _register_tasks
+from tropism.errors import TropismError, UsageError
+
+if TYPE_CHECKING:
+    from tropism import analysis, search
+    from tropism.policy import Policy
+    from tropism.runs.api import evaluate, load, make_env, resume, train
+    from tropism.runs.run import Report, Run
+    from tropism.search import maximize
+
+__version__ = "0.1.0"
+__all__ = [
+    "Policy",
+    "Report",
+    "Run",
+    "TropismError",
+    "UsageError",
+    "analysis",
+    "evaluate",
+    "load",
+    "make_env",
+    "maximize",
+    "resume",
+    "search",
+    "train",
+]
+
+_HOMES = {
+    "Policy": "policy",
+    "Report": "runs.run",
+    "Run": "runs.run",
+    "evaluate": "runs.api",
+    "load": "runs.api",
+    "make_env": "runs.api",
+    "maximize": "search",
+    "resume": "runs.api",
+    "train": "runs.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"tropism.{_HOMES[name]}"), name)
+    if name in ("analysis", "search"):
+        return import_module(f"tropism.{name}")
+    raise AttributeError(f"module 'tropism' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_register_tasks()

@@ -1,0 +1,41 @@
+"""The one interface that every backend implements.
+
+A batch has numbered slots, one environment each, and never resets by itself: `step` returns an episode's true last
+observation, and the caller then resets that slot with a seed of its choosing. Every array returned is the caller's own.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tropism.spaces import Obs
+
+EPISODE_METRICS = "episode_metrics"
+"""A task may put a dict of numbers under this key of an episode's last `info`, and the run logs their means."""
+
+
+class Step(NamedTuple):
+    """What N stepped slots gave back."""
+
+    obs: Obs  # [N, ...]
+    reward: np.ndarray  # float64 [N]
+    terminated: np.ndarray  # bool [N]
+    truncated: np.ndarray  # bool [N]; false wherever `terminated` is true
+    metrics: dict[int, dict[str, float]]  # for rows whose episode ended with metrics to report
+    idle: np.ndarray | None = None
+    """bool [N], for vector environments that spend a whole step on resetting. Such a row is no transition: it is
+    marked truncated, with no reward, and the `reset` that follows gives the new episode's first observation."""
+
+
+class Batch(Protocol):
+    size: int
+    independent: bool
+    """Whether slots honour their seeds and can be stepped apart, as exact resume and evolution need."""
+
+    def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
+        """Start an episode in each of `slots` (ascending, int64 [N]) and return its first observation, [N, ...]."""
+
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        """Step `slots` (ascending; None for all) with members of the action space, [N, *shape]."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Collecting, storing and scoring what a policy does."""

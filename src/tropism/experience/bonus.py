@@ -1,0 +1,38 @@
+"""The protocol that curiosity offers to learners."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tropism.spaces import Obs
+
+
+class Transitions(NamedTuple):
+    """Time-major [T, B] transitions, in the order they happened."""
+
+    obs: Obs
+    actions: np.ndarray  # raw, [T, B, size]
+    next_obs: Obs  # the true final observation where an episode ended
+    starts: np.ndarray  # bool: `obs` is an episode's first
+    live: np.ndarray  # bool: false for padding and for steps that only reset
+
+
+class Bonus(Protocol):
+    """An intrinsic reward. It never enters replay or a reported return, and no policy loss reaches its networks."""
+
+    episodic: bool
+    """Whether a step's bonus depends on the episode so far, so that it cannot be computed for replayed steps."""
+
+    def observe(self, transitions: Transitions) -> np.ndarray:
+        """The scaled bonus, float32 [T, B], of fresh experience. Each column carries on from the last call's,
+        and the running statistics move."""
+
+    def score(self, transitions: Transitions) -> np.ndarray:
+        """The scaled bonus, float32 [T, B], of replayed steps or of whole episodes. Changes nothing."""
+
+    def update(self, transitions: Transitions) -> dict[str, float]:
+        """Learn from the transitions, and return metrics."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,1 @@
+"""Numba kernels that work in place on flat vectors. Tests hold each to its autograd definition."""

@@ -1,0 +1,1 @@
+"""The parts of a policy: normaliser, encoder, core and head."""

@@ -1,0 +1,18 @@
+"""Settings of the curiosity bonus."""
+
+from typing import Literal
+
+from tropism.settings.fields import Fraction, Group, NonNegative
+
+
+class CuriositySettings(Group):
+    curiosity: Literal["icm", "rnd", "e3b"] | None = None
+    """The curiosity bonus, if any."""
+    extrinsic_weight: NonNegative = 1.0
+    """The weight of the environment's reward."""
+    intrinsic_weight: NonNegative = 1.0
+    """The weight of the scaled bonus."""
+    intrinsic_gamma: Fraction = 0.99
+    """The discount of the intrinsic return."""
+    hide_death: bool = False
+    """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""

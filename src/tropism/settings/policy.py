@@ -1,0 +1,39 @@
+"""Settings of the policy's architecture. They are saved with its weights."""
+
+from typing import Literal
+
+from pydantic import field_validator
+
+from tropism.settings.fields import Count, Group, Sizes
+
+
+class PolicySettings(Group):
+    hidden: Sizes = (64, 64)
+    """Layer sizes; none gives a linear policy. A recurrent core sits after the first."""
+    activation: Literal["tanh", "relu", "leaky_relu"] = "tanh"
+    """The nonlinearity of the hidden layers."""
+    layer_norm: bool = False
+    """Put a LayerNorm before each nonlinearity."""
+    core: Literal["none", "rnn", "gru", "lstm"] = "none"
+    """The policy's memory."""
+    core_size: Count = 64
+    """Units in the recurrent core."""
+    core_skip: bool = True
+    """Also pass the input layer around the core."""
+    action_input: bool = True
+    """Give a recurrent policy its previous action."""
+    reward_input: bool = False
+    """Give a recurrent policy its previous reward."""
+    normalize_obs: bool = True
+    """Standardise vector observations by running statistics."""
+    cnn: Literal["nature", "small"] = "nature"
+    """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
+    image_layout: Literal["auto", "chw", "hwc", "flat"] = "auto"
+    """Where an image's channels are. `flat` treats it as a vector."""
+    bfloat16: bool = False
+    """Run the image encoder in bfloat16, which is faster on processors that support it."""
+
+    @field_validator("core", mode="before")
+    @classmethod
+    def _none_is_a_core(cls, value: object) -> object:
+        return "none" if value is None else value

@@ -1,0 +1,26 @@
+"""Settings of the training loop."""
+
+from tropism.settings.fields import Count, Group, Natural, Real
+
+
+class RunSettings(Group):
+    steps: Count = 200_000
+    """Agent steps to train for, rounded up to a whole iteration."""
+    seed: Natural = 0
+    """The seed that every random stream derives from."""
+    stop_at: Real | None = None
+    """Stop once an evaluation's mean return reaches this."""
+    eval_every: Natural | None = None
+    """Steps between evaluations. 0: off. None: chosen from `steps`."""
+    eval_episodes: Count = 20
+    """Greedy episodes in each evaluation."""
+    checkpoint_every: Natural | None = None
+    """Steps between checkpoints. 0: only at the end. None: about once a minute."""
+    init_from: str | None = None
+    """A run folder or policy file whose weights and statistics the policy starts from."""
+    device: str = "cpu"
+    """The PyTorch device that the networks live on."""
+    threads: Count | None = None
+    """Threads for arithmetic. None: chosen from the network's size."""
+    fused: bool = True
+    """Use the compiled kernels where they apply."""

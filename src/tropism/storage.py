@@ -1,0 +1,141 @@
+"""Atomic, versioned, checksummed files of nested data. Reading one runs no code.
+
+A tree is made of dicts, lists, tuples, JSON scalars, NumPy arrays and PyTorch tensors. Its arrays go into a
+safetensors file, and its skeleton into that file's header as JSON.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from tropism.errors import FormatError, RunError, UsageError
+
+FORMAT = 1
+"""The newest version of the stored formats that this release reads, and the one it writes."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path`, whole or not at all, when the block ends."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Could not write {path}: {error}. Any earlier version of it is intact.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def save(path: Path, kind: str, tree: Any) -> None:
+    """Write a tree atomically, labelled as a `kind` such as "policy"."""
+    arrays: dict[str, np.ndarray] = {}
+    skeleton = _pack(tree, "", arrays)
+    header = {"kind": kind, "format": FORMAT, "checksum": _checksum(skeleton, arrays), "tree": skeleton}
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(arrays, str(partial), metadata={"tropism": json.dumps(header)})
+        partial.chmod(mode)  # safetensors makes its files private, whatever the umask
+
+
+def load(path: Path, kind: str) -> Any:
+    """Read a tree written by `save`, or say what is wrong with the file."""
+    if not path.is_file():
+        raise UsageError(f"There is no {kind} file at {path}.")
+    try:
+        with safe_open(str(path), framework="numpy") as file:
+            header = json.loads((file.metadata() or {}).get("tropism", "null"))
+            _check_header(path, kind, header)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if _checksum(header["tree"], arrays) != header["checksum"]:
+            raise FormatError(f"{path} was altered or damaged after it was written: its checksum does not match.")
+        return _unpack(header["tree"], arrays)
+    except FormatError:
+        raise
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(f"{path} is cut short, damaged or not a Tropism {kind} file ({error}).") from error
+
+
+def check_format(path: Path, version: Any) -> None:
+    """Refuse a file from a later release by name."""
+    if not isinstance(version, int) or version < 1:
+        raise FormatError(f"{path} has the format version {version!r}, which no release has written.")
+    if version > FORMAT:
+        raise FormatError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade Tropism.")
+
+
+def _check_header(path: Path, kind: str, header: Any) -> None:
+    if not isinstance(header, dict):
+        raise FormatError(f"{path} is a safetensors file, but not one that Tropism wrote.")
+    check_format(path, header["format"])
+    if header["kind"] != kind:
+        raise FormatError(f"{path} holds a {header['kind']}, not a {kind}.")
+
+
+def _checksum(skeleton: Any, arrays: dict[str, np.ndarray]) -> int:
+    total = zlib.crc32(json.dumps(skeleton).encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return total
+
+
+def _pack(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """Scalars stand for themselves, and everything else becomes a [tag, content] pair."""
+    if isinstance(node, np.generic):
+        node = node.item()
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if isinstance(node, dict):
+        return ["dict", [[_pack(k, name, arrays), _pack(v, f"{name}/{k}", arrays)] for k, v in node.items()]]
+    if isinstance(node, list | tuple):
+        items = [_pack(item, f"{name}/{i}", arrays) for i, item in enumerate(node)]
+        return ["list" if isinstance(node, list) else "tuple", items]
+    if isinstance(node, np.ndarray):
+        tag = "array"
+    elif not hasattr(node, "detach"):
+        raise RunError(f"Cannot save {name or 'this'}, a {type(node).__name__}, without pickling it.")
+    elif str(node.dtype) == "torch.bfloat16":
+        tag, node = "bfloat16", node.detach().float().cpu().numpy()
+    else:
+        tag, node = "tensor", node.detach().cpu().numpy()
+    name = name.lstrip("/")
+    while name in arrays:
+        name += "'"
+    arrays[name] = np.asarray(node, order="C")
+    return [tag, name]
+
+
+def _unpack(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if not isinstance(node, list):
+        return node
+    tag, content = node
+    if tag == "dict":
+        return {_unpack(key, arrays): _unpack(value, arrays) for key, value in content}
+    if tag in ("list", "tuple"):
+        items = [_unpack(item, arrays) for item in content]
+        return items if tag == "list" else tuple(items)
+    if tag == "array":
+        return arrays[content]
+    import torch
+
+    tensor = torch.tensor(arrays[content])  # a copy, aligned as PyTorch aligns: BLAS rounds by alignment
+    return tensor.bfloat16() if tag == "bfloat16" else tensor
