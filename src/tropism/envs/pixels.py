@@ -1,0 +1,156 @@
+"""Which observations are images, and the pipeline that prepares them (Mnih et al. 2015) where the environment runs."""
+
+from typing import Any, Literal, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
+
+from tropism.errors import UsageError, require
+from tropism.settings.pixels import PixelSettings
+from tropism.spaces import Obs, Observations
+
+Layout = Literal["chw", "hwc", "hw"]
+
+_SMALLEST_GRID = 5  # a smaller board gains nothing from convolution
+_SMALLEST_PLANE = 16  # a smaller matrix is more often a table of features than a picture
+_PICTURE_CHANNELS = 4  # more channels than RGBA hold symbols, which blending would corrupt
+
+
+def image_layout(space: gym.Space, setting: str = "auto") -> Layout | None:
+    """Where one observation leaf has its channels, or None if it should be treated as a vector."""
+    if not isinstance(space, Box) or setting == "flat":
+        return None
+    if len(space.shape) == 2:
+        intensities = space.low.min() >= 0 and space.high.max() <= 255
+        return "hw" if intensities and min(space.shape) >= _SMALLEST_PLANE else None
+    if len(space.shape) != 3:
+        return None
+    if setting != "auto":
+        return "chw" if setting == "chw" else "hwc"
+    first, middle, last = space.shape
+    square = middle >= _SMALLEST_GRID and middle in (first, last)
+    channels_last = first == middle if square else last <= first
+    if min(middle, first if channels_last else last) < _SMALLEST_GRID:
+        return None
+    return "hwc" if channels_last else "chw"
+
+
+def requested(settings: PixelSettings) -> list[str]:
+    """The names of the pipeline's settings that are switched on."""
+    return [name for name, field in PixelSettings.model_fields.items() if getattr(settings, name) != field.default]
+
+
+def preprocess(env: gym.Env, settings: PixelSettings) -> gym.Env:
+    """The environment as the agent sees it. Put any limit on agent steps around the result."""
+    return Pixels(env, settings) if requested(settings) else env
+
+
+class _Frames:
+    """The pipeline of one image leaf. It gives its channels first, oldest frame first, unless told they come last."""
+
+    def __init__(self, path: str, space: Box, layout: Layout, settings: PixelSettings, channels_last: bool) -> None:
+        self.layout, self.channels_last, self.depth = layout, channels_last, settings.frame_stack
+        height, width, channels = self._hwc(space.low).shape
+        self.picture = channels <= _PICTURE_CHANNELS and space.dtype in (np.uint8, np.float32, np.float64)
+        self.grey = self.picture and settings.greyscale and channels == 3
+        self.size = settings.image_size if self.picture else None
+        top, bottom, left, right = settings.crop if self.picture and settings.crop else (0, 0, 0, 0)
+        if top + bottom >= height or left + right >= width:
+            raise UsageError(f"crop={settings.crop} leaves nothing of the {height}x{width} image at {path}.")
+        self.window = slice(top, height - bottom), slice(left, width - right)
+
+        sides = self.size or (height - top - bottom, width - left - right)
+        stacked = self.depth * (1 if self.grey else channels)
+        shape = (*sides, stacked) if channels_last else (stacked, *sides)
+        self.space = Box(np.full(shape, space.low.min()), np.full(shape, space.high.max()), dtype=space.dtype.type)
+        self.stack = np.zeros((stacked, *sides), space.dtype)
+
+    def _hwc(self, image: np.ndarray) -> np.ndarray:
+        return image.transpose(1, 2, 0) if self.layout == "chw" else np.atleast_3d(image)
+
+    def _convert(self, image: np.ndarray) -> np.ndarray:
+        frame = self._hwc(image)[self.window]
+        if self.grey or self.size:
+            cv2 = require("cv2", "pixels")
+            frame = frame.astype(np.float32) if frame.dtype == np.float64 else frame
+            if self.grey:
+                frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+            if self.size:
+                frame = cv2.resize(frame, self.size[::-1], interpolation=cv2.INTER_AREA)
+        return np.atleast_3d(frame).transpose(2, 0, 1)
+
+    def push(self, image: np.ndarray, first: bool) -> np.ndarray:
+        """Add a frame and return the stack. An episode's first frame fills it."""
+        frame = self._convert(image)
+        older = [frame] * (self.depth - 1) if first else [self.stack[len(frame) :]]
+        self.stack = np.concatenate([*older, frame], dtype=self.stack.dtype)
+        return (self.stack.transpose(1, 2, 0) if self.channels_last else self.stack).copy()
+
+
+class Pixels(gym.Wrapper):
+    """Action repeat, greyscale, crop, area resize and frame stack, for every image in an observation.
+
+    Images keep their dtype. Those that hold symbols are stacked, but never blended, cropped or resized.
+    """
+
+    def __init__(self, env: gym.Env, settings: PixelSettings) -> None:
+        super().__init__(env)
+        stated = getattr(settings, "image_layout", "auto")
+        self._repeat = settings.action_repeat
+        self._observations = Observations(env.observation_space)
+        self._frames = {
+            path: _Frames(path, leaf, layout, settings, channels_last=stated == "hwc")
+            for path, leaf in self._observations.leaves.items()
+            if (layout := image_layout(leaf, stated))
+        }
+        self._check(settings, stated)
+        leaves = self._observations.leaves | {path: frames.space for path, frames in self._frames.items()}
+        self.observation_space = _space(self._observations.nest(leaves))
+        if fps := env.metadata.get("render_fps"):
+            self.metadata = {**env.metadata, "render_fps": fps / self._repeat}
+
+    def _check(self, settings: PixelSettings, stated: str) -> None:
+        pictures = any(frames.picture for frames in self._frames.values())
+        for name in requested(settings):
+            if not (self._frames if name in ("action_repeat", "frame_stack") else pictures):
+                needs = (
+                    f"a picture (uint8 or float, at most {_PICTURE_CHANNELS} channels)" if self._frames else "images"
+                )
+                raise UsageError(f"{name} needs {needs}, but the observation space is {self.env.observation_space}.")
+        for path, frames in self._frames.items():
+            if stated == "auto" and image_layout(frames.space) == "hwc":
+                raise UsageError(
+                    f"The image at {path} would come out as {frames.space.shape}, where it is unclear which axis holds "
+                    "the channels. Set image_layout to where the environment has them."
+                )
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._observe(self._observations.flatten(obs), first=True), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        total, previous = 0.0, None
+        for left in reversed(range(self._repeat)):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+            if left == 1:
+                previous = self._observations.flatten(obs)  # a copy: emulators draw every frame into one array
+        flat = self._observations.flatten(obs)
+        if previous is not None:
+            for path, frames in self._frames.items():
+                if frames.picture:
+                    np.maximum(flat[path], previous[path], out=flat[path])
+        return self._observe(flat, first=False), total, terminated, truncated, info
+
+    def _observe(self, flat: Obs, first: bool) -> Any:
+        stacks = {path: frames.push(flat[path], first) for path, frames in self._frames.items()}
+        return self._observations.nest(flat | stacks)
+
+
+def _space(nested: Any) -> gym.Space:
+    if isinstance(nested, dict):
+        return Dict([(key, _space(child)) for key, child in nested.items()])
+    return Tuple([_space(child) for child in nested]) if isinstance(nested, tuple) else nested
