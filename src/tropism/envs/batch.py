@@ -4,7 +4,8 @@ A batch has numbered slots, one environment each, and never resets by itself: `s
 observation, and the caller then resets that slot with a seed of its choosing. Every array returned is the caller's own.
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tropism.spaces import Obs
 
 EPISODE_METRICS = "episode_metrics"
 """A task may put a dict of numbers under this key of an episode's last `info`, and the run logs their means."""
+SUCCESS_KEYS = ("is_success", "success", "solved")
 
 
 class Step(NamedTuple):
@@ -39,3 +41,10 @@ class Batch(Protocol):
         """Step `slots` (ascending; None for all) with members of the action space, [N, *shape]."""
 
     def close(self) -> None: ...
+
+
+def episode_metrics(info: Mapping[str, Any]) -> dict[str, float]:
+    """What an episode's last `info` reports: the task's own metrics, and any of the usual flags of success."""
+    found = {key: info[key] for key in SUCCESS_KEYS if key in info} | dict(info.get(EPISODE_METRICS, {}))
+    numbers = {str(name): np.asarray(value) for name, value in found.items()}
+    return {name: float(x.item()) for name, x in numbers.items() if x.size == 1 and x.dtype.kind in "biuf"}

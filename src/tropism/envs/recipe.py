@@ -1,0 +1,142 @@
+"""How to make one environment, in a form that can be sent to a worker."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.wrappers import TimeLimit
+
+from tropism.envs.pixels import preprocess
+from tropism.envs.sync import OLD_API
+from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, require, suggest
+from tropism.settings import Settings
+
+Factory = Callable[..., gym.Env]
+
+_EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
+
+
+def look_up(env_id: str) -> EnvSpec:
+    """Gymnasium's entry for `Id` or `module:Id`. An id with no version means the latest."""
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Could not import {module!r} for the environment {env_id!r}: {error}. "
+            "Install it, or put its folder on PYTHONPATH."
+        ) from error
+    except Exception as error:
+        raise RunError(f"Importing {module!r} for the environment {env_id!r} raised {error!r}.") from error
+    try:
+        namespace, base, version = parse_env_id(name)
+    except gym.error.Error as error:
+        raise UsageError(f"{env_id!r} is not an environment id. One looks like CartPole-v1 or module:Id-v0.") from error
+    if version is None:
+        name = get_env_id(namespace, base, find_highest_version(namespace, base))
+    if name not in gym.registry:
+        pool = ", and one that only EnvPool has needs backend='envpool'" if find_spec("envpool") else ""
+        raise UsageError(
+            f"There is no environment {name!r}.{suggest(name, gym.registry)} "
+            f"An id that a module registers is written module:Id{pool}."
+        )
+    return gym.registry[name]
+
+
+def portable(spec: EnvSpec) -> EnvSpec:
+    """The same entry for use in another process, where `__main__` is a different module."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+def time_limit(env: Any) -> int | None:
+    """The tightest `TimeLimit` among an environment's wrappers."""
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Calling it makes one environment as training sees it: built, preprocessed and given its time limit."""
+
+    source: EnvSpec | Factory
+    settings: Settings
+    name: str
+
+    def __call__(self, render_mode: str | None = None) -> gym.Env:
+        try:
+            if isinstance(self.source, EnvSpec):
+                env = self._from_spec(self.source, render_mode)
+            else:
+                env = self._from_factory(self.source, render_mode)
+        except TropismError:
+            raise
+        except Exception as error:
+            raise self._explain(error) from error
+        self._check(env)
+        env = preprocess(env, self.settings)
+        return TimeLimit(env, self.settings.max_episode_steps) if self.settings.max_episode_steps else env
+
+    def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:
+        for package, (module, extra) in _EXTRAS.items():
+            if str(spec.entry_point).startswith(package):
+                require(module, extra)
+        limit = None if self.settings.max_episode_steps else spec.max_episode_steps
+        lean = dataclasses.replace(spec, max_episode_steps=limit, order_enforce=False, disable_env_checker=True)
+        return gym.make(lean, **self.settings.env_args | ({"render_mode": render_mode} if render_mode else {}))
+
+    def _from_factory(self, factory: Factory, render_mode: str | None) -> gym.Env:
+        if render_mode is None:
+            return factory(**self.settings.env_args)
+        if "render_mode" in inspect.signature(factory).parameters:
+            return factory(**self.settings.env_args | {"render_mode": render_mode})
+        env = factory(**self.settings.env_args)
+        if isinstance(env, gym.Env) and render_mode in env.metadata.get("render_modes", ()):
+            env.unwrapped.render_mode = render_mode
+        return env
+
+    def _check(self, env: Any) -> None:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise UsageError(f"{self.name} makes a vector environment. Pass that itself, or make a single one.")
+        if any(base.__module__ == "gym.core" for base in type(env).__mro__):
+            raise UsageError(f"{self.name} is built on `gym`, not `gymnasium`. {OLD_API}")
+        if not isinstance(env, gym.Env):
+            raise UsageError(f"{self.name} must return a gymnasium.Env, but returned a {type(env).__name__}.")
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, space, None), gym.Space):
+                raise UsageError(f"{self.name} must set `{space}` to a space from gymnasium.spaces when it is made.")
+
+    def _explain(self, error: Exception) -> TropismError:
+        cause = error.__cause__ if "raised from the environment creator" in str(error) else error
+        arguments = self.settings.env_args
+        if isinstance(error, gym.error.DependencyNotInstalled | ImportError):
+            return MissingExtraError(f"{self.name} needs a package that is missing: {error}")
+        if "Gym is incompatible with Gymnasium" in str(error):
+            return UsageError(f"{self.name} is built on `gym`, not `gymnasium`. {OLD_API}")
+        if isinstance(error, TypeError) and "unexpected keyword argument 'render_mode'" in str(error):
+            return UsageError(f"{self.name} cannot render: its constructor takes no render_mode.")
+        if isinstance(error, TypeError) and "required" in str(error) and "argument" in str(error):
+            return UsageError(f"{self.name} needs more env_args (--env-arg key=value): {cause}.")
+        if arguments and isinstance(error, TypeError | ValueError | KeyError | AssertionError | OSError):
+            return UsageError(f"{self.name} does not take env_args={arguments}: {cause}.{self._nearest(str(cause))}")
+        return RunError(f"Making {self.name} raised {type(error).__name__}: {cause}")
+
+    def _nearest(self, complaint: str) -> str:
+        """A suggestion for the argument that the constructor complained of."""
+        creator: Any = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
+        wrong = [name for name in self.settings.env_args if f"keyword argument '{name}'" in complaint]
+        if not wrong:
+            return ""
+        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+        return suggest(wrong[0], inspect.signature(creator).parameters)
