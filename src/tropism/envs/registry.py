@@ -6,7 +6,7 @@ _TASKS: dict[str, tuple[str, int | None]] = {  # name: (entry point, time limit)
     "CartPoleNoVel-v0": ("memory:CartPoleNoVel", 500),
     "PendulumNoVel-v0": ("memory:PendulumNoVel", 200),
     "DelayedCue-v0": ("memory:DelayedCue", None),
-    "Maze-v0": ("maze:Maze", None),
+    "Maze-v0": ("maze:Maze", 150),
     "Reach-v0": ("muscles.reach:Reach", None),
     "Track-v0": ("muscles.track:Track", None),
 }

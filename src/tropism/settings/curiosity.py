@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tropism.settings.fields import Fraction, Group, NonNegative
+from tropism.settings.fields import Count, Fraction, Group, NonNegative, Positive
 
 
 class CuriositySettings(Group):
@@ -16,3 +16,9 @@ class CuriositySettings(Group):
     """The discount of the intrinsic return."""
     hide_death: bool = False
     """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""
+    curiosity_lr: Positive = 1e-3
+    """Adam's step size for the bonus's own networks."""
+    curiosity_features: Count = 64
+    """The size of the bonus's embedding of an observation."""
+    curiosity_minibatch_size: Count = 256
+    """Transitions in each of the bonus's gradient steps. It passes once over what a learner gives it."""

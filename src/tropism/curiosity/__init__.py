@@ -1,0 +1,27 @@
+"""Intrinsic rewards. A method is one module with a `loss` and a `novelty`; `Curiosity` does all the rest."""
+
+import torch
+from gymnasium import Space
+
+from tropism.curiosity.bonus import Curiosity
+from tropism.curiosity.e3b import E3B
+from tropism.curiosity.embedding import Whitener
+from tropism.curiosity.icm import ICM
+from tropism.curiosity.rnd import RND
+from tropism.experience.bonus import Bonus
+from tropism.seeding import derive
+from tropism.settings import Settings
+from tropism.spaces import Actions
+
+METHODS = {"icm": ICM, "rnd": RND, "e3b": E3B}
+
+
+def make_bonus(settings: Settings, observation_space: Space, action_space: Space) -> Bonus | None:
+    """The bonus that the settings ask for, if any. It leaves PyTorch's generator as it found it."""
+    if settings.curiosity is None:
+        return None
+    whitener = Whitener(observation_space, settings.image_layout)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(settings.seed, "curiosity", "weights"))
+        method = METHODS[settings.curiosity](whitener.shapes, Actions(action_space), settings)
+    return Curiosity(method, whitener, settings)

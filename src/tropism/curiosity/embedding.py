@@ -1,0 +1,114 @@
+"""What every bonus does first: whiten observations and embed them.
+
+Whitening makes a rarely seen feature large, and orthogonal weights keep it so through the layers. Without both,
+unfamiliar states embed next to familiar ones and the bonus cannot tell them apart.
+"""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from tropism.nets.images import ImageEncoder, image_layout
+from tropism.settings import Settings
+from tropism.spaces import Obs, Observations
+
+Shapes = list[tuple[int, ...]]
+"""One (features,) or (C, H, W) for each leaf of the observation."""
+
+WIDTH = 128
+"""Units in each hidden layer of a bonus's networks."""
+
+_CLIP = 5.0
+
+
+class Moments(nn.Module):
+    """A running mean and variance, merged a batch at a time (Chan et al. 1979)."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def update(self, batch: Tensor) -> None:
+        self.count += len(batch)
+        share = len(batch) / int(self.count)
+        mean = batch.mean(0)
+        variance, shift = (batch - mean).square_().mean(0), mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+
+
+class Whitener(nn.Module):
+    """Observations [N, ...] as float tensors of running mean 0 and variance 1, clipped to 5. Choices are one-hot.
+
+    An image has a mean for each pixel but one spread for all, so that a corner that seldom changes does not outweigh
+    the scene (Burda et al. 2018).
+    """
+
+    def __init__(self, space: Space, layout: str) -> None:
+        super().__init__()
+        self._leaves = Observations(space).leaves
+        self._layouts = {path: image_layout(leaf, layout) for path, leaf in self._leaves.items()}
+        blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}
+        self.shapes: Shapes = [tuple(self._floats(path, blank[path], "cpu").shape[1:]) for path in self._leaves]
+        self.moments = nn.ModuleList(Moments(shape) for shape in self.shapes)
+
+    def _floats(self, path: str, array: np.ndarray, device: torch.device | str) -> Tensor:
+        leaf, layout = self._leaves[path], self._layouts[path]
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).astype(np.int64)
+            indices = (array.astype(np.int64) - leaf.start).reshape(len(array), len(sizes)) + sizes.cumsum() - sizes
+            ones = torch.as_tensor(indices, device=device).long()
+            return torch.zeros(len(array), sizes.sum(), device=device).scatter_(1, ones, 1.0)
+        x = torch.from_numpy(array.astype(np.float32)).to(device)
+        if layout is None:
+            return x.reshape(len(x), math.prod(leaf.shape))
+        return x[:, None] if layout == "hw" else x.permute(0, 3, 1, 2) if layout == "hwc" else x
+
+    def update(self, obs: Obs) -> None:
+        for path, moments in zip(self._leaves, self.moments):
+            moments.update(self._floats(path, obs[path], moments.mean.device))
+
+    def forward(self, obs: Obs) -> list[Tensor]:
+        whitened = []
+        for path, moments in zip(self._leaves, self.moments):
+            variance = moments.variance.mean() if self._layouts[path] else moments.variance
+            x = self._floats(path, obs[path], moments.mean.device)
+            whitened.append(x.sub_(moments.mean).mul_((variance + 1e-8).rsqrt()).clamp_(-_CLIP, _CLIP))
+        return whitened
+
+
+def mlp(*sizes: int) -> nn.Sequential:
+    """Orthogonal linear layers with a ReLU between each two."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(linear.weight, math.sqrt(2))
+        nn.init.zeros_(linear.bias)
+        layers += [linear, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+class Embedding(nn.Module):
+    """Whitened observations to [N, curiosity_features]. Images go through the small convolutional encoder."""
+
+    def __init__(self, shapes: Shapes, settings: Settings) -> None:
+        super().__init__()
+        encoders = [ImageEncoder(shape, "small", settings.bfloat16) if len(shape) == 3 else None for shape in shapes]
+        inputs = sum(encoder.features if encoder else shape[0] for encoder, shape in zip(encoders, shapes))
+        self.leaves = nn.ModuleList(encoder or nn.Identity() for encoder in encoders)
+        self.joint = mlp(inputs, WIDTH, settings.curiosity_features)
+
+    def forward(self, obs: list[Tensor]) -> Tensor:
+        parts = [encode(x) for encode, x in zip(self.leaves, obs)]
+        return self.joint(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))

@@ -1,0 +1,35 @@
+"""The intrinsic curiosity module (Pathak et al. 2017): the bonus is surprise at what an action did."""
+
+import torch
+from torch import Tensor, nn
+
+from tropism.curiosity.bonus import Sample
+from tropism.curiosity.embedding import WIDTH, Embedding, Shapes, mlp
+from tropism.curiosity.inverse import InverseModel
+from tropism.settings import Settings
+from tropism.spaces import Actions
+
+_FORWARD_WEIGHT = 0.2
+
+
+class ICM(nn.Module):
+    def __init__(self, shapes: Shapes, actions: Actions, settings: Settings) -> None:
+        super().__init__()
+        features = settings.curiosity_features
+        self.embed = nn.Sequential(Embedding(shapes, settings), nn.LayerNorm(features, elementwise_affine=False))
+        self.inverse = InverseModel(features, actions)
+        self.dynamics = mlp(features + actions.width, WIDTH, features)
+
+    def _error(self, before: Tensor, after: Tensor, actions: Tensor) -> Tensor:
+        predicted = self.dynamics(torch.cat([before, self.inverse.encode(actions)], dim=1))
+        return (predicted - after).square().mean(1)
+
+    def novelty(self, sample: Sample) -> Tensor:
+        return self._error(self.embed(sample.obs), self.embed(sample.next_obs), sample.actions)
+
+    def loss(self, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
+        before, after = self.embed(sample.obs), self.embed(sample.next_obs)
+        terms = self.inverse.loss(before, after, sample.actions)
+        # Detached, because the easiest embedding to predict is one that tells no two states apart.
+        terms["forward_loss"] = self._error(before.detach(), after.detach(), sample.actions).mean()
+        return (1 - _FORWARD_WEIGHT) * terms["inverse_loss"] + _FORWARD_WEIGHT * terms["forward_loss"], terms

@@ -1,0 +1,23 @@
+"""Random network distillation (Burda et al. 2018): the bonus is the error in imitating a fixed random network."""
+
+from torch import Tensor, nn
+
+from tropism.curiosity.bonus import Sample
+from tropism.curiosity.embedding import Embedding, Shapes
+from tropism.settings import Settings
+from tropism.spaces import Actions
+
+
+class RND(nn.Module):
+    def __init__(self, shapes: Shapes, actions: Actions, settings: Settings) -> None:
+        super().__init__()
+        self.target = Embedding(shapes, settings).requires_grad_(False)
+        self.predictor = Embedding(shapes, settings)
+
+    def novelty(self, sample: Sample) -> Tensor:
+        obs = sample.next_obs
+        return (self.predictor(obs) - self.target(obs)).square().mean(1)
+
+    def loss(self, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
+        error = self.novelty(sample).mean()
+        return error, {"distillation_loss": error}

@@ -1,0 +1,59 @@
+"""Super Mario Bros., through gym-super-mario-bros, with a small set of buttons and a record of progress."""
+
+import sys
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from tropism.envs.batch import EPISODE_METRICS
+from tropism.errors import MissingExtraError, UsageError, require, suggest
+
+_PACKAGE = "gym_super_mario_bros"
+_BUTTONS = {"right_only": "RIGHT_ONLY", "simple": "SIMPLE_MOVEMENT", "complex": "COMPLEX_MOVEMENT"}
+
+
+def matches(env_id: str) -> bool:
+    return env_id.removeprefix(f"{_PACKAGE}:").startswith("SuperMarioBros")
+
+
+def make(env_id: str, buttons: str = "complex", **keywords: Any) -> gym.Env:
+    """One game, a frame to a step. `buttons` is right_only (5 actions), simple (7) or complex (12)."""
+    if str(buttons) not in _BUTTONS:
+        raise UsageError(f"buttons is {buttons!r}, not one of {', '.join(_BUTTONS)}.{suggest(str(buttons), _BUTTONS)}")
+    if sys.version_info < (3, 13):
+        raise MissingExtraError(
+            f"Mario needs gym-super-mario-bros 9 or later, which needs Python 3.13, and this is Python "
+            f"{sys.version_info[0]}.{sys.version_info[1]}. Under Python 3.13 or later, install the `mario` extra, "
+            'tropism[mario]: in a clone, pip install ".[mario]".'
+        )
+    actions = getattr(require(f"{_PACKAGE}.actions", "mario"), _BUTTONS[buttons])
+    joypad = require("nes_py.wrappers", "mario").JoypadSpace
+    # The registered limit of ten million frames is only a placeholder: the game's own clock ends every episode.
+    return Progress(joypad(gym.make(env_id, **{**keywords, "max_episode_steps": -1}), actions))
+
+
+class Progress(gym.Wrapper):
+    """Reports an episode's `furthest_x` and the `flags` it reached."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        _, info = self.env.reset(seed=seed, options=options)
+        self._furthest, self._flags, self._on_flag = 0, 0, False
+        return self._screen(), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        _, reward, terminated, truncated, info = self.env.step(int(action))
+        self._furthest = max(self._furthest, info["progress"])
+        self._flags += info["clear"] and not self._on_flag
+        self._on_flag = info["clear"]
+        # On every step, because a time limit outside this wrapper may make any step the last.
+        info[EPISODE_METRICS] = {"furthest_x": float(self._furthest), "flags": float(self._flags)}
+        return self._screen(), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        frame = self.env.render()
+        return None if frame is None else self._screen()
+
+    def _screen(self) -> np.ndarray:
+        """The emulator copies its screen nine times as fast as NumPy copies the strided view that it returns."""
+        return self.unwrapped.observation("rgb_array_contiguous")  # type: ignore[attr-defined]
