@@ -5,8 +5,10 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tropism.envs.batch import EPISODE_METRICS
+from tropism.envs.recipe import look_up
 from tropism.errors import MissingExtraError, UsageError, require, suggest
 
 _PACKAGE = "gym_super_mario_bros"
@@ -17,20 +19,27 @@ def matches(env_id: str) -> bool:
     return env_id.removeprefix(f"{_PACKAGE}:").startswith("SuperMarioBros")
 
 
-def make(env_id: str, buttons: str = "complex", **keywords: Any) -> gym.Env:
-    """One game, a frame to a step. `buttons` is right_only (5 actions), simple (7) or complex (12)."""
-    if str(buttons) not in _BUTTONS:
-        raise UsageError(f"buttons is {buttons!r}, not one of {', '.join(_BUTTONS)}.{suggest(str(buttons), _BUTTONS)}")
+def spec(env_id: str) -> EnvSpec:
+    """The game's entry, made through `make`. The game's own clock ends every episode, so it has no step limit."""
     if sys.version_info < (3, 13):
         raise MissingExtraError(
-            f"Mario needs gym-super-mario-bros 9 or later, which needs Python 3.13, and this is Python "
+            "Mario needs gym-super-mario-bros 9 or later, which needs Python 3.13, and this is Python "
             f"{sys.version_info[0]}.{sys.version_info[1]}. Under Python 3.13 or later, install the `mario` extra, "
             'tropism[mario]: in a clone, pip install ".[mario]".'
         )
+    require(_PACKAGE, "mario")
+    found = look_up(env_id)
+    keywords = {"game": found.entry_point, **found.kwargs}
+    return EnvSpec(found.id, f"{__name__}:make", kwargs=keywords)
+
+
+def make(game: str, buttons: str = "complex", **keywords: Any) -> gym.Env:
+    """One game, a frame to a step. `buttons` is right_only (5 actions), simple (7) or complex (12)."""
+    if str(buttons) not in _BUTTONS:
+        raise UsageError(f"buttons is {buttons!r}, not one of {', '.join(_BUTTONS)}.{suggest(str(buttons), _BUTTONS)}")
     actions = getattr(require(f"{_PACKAGE}.actions", "mario"), _BUTTONS[buttons])
     joypad = require("nes_py.wrappers", "mario").JoypadSpace
-    # The registered limit of ten million frames is only a placeholder: the game's own clock ends every episode.
-    return Progress(joypad(gym.make(env_id, **{**keywords, "max_episode_steps": -1}), actions))
+    return Progress(joypad(load_env_creator(game)(**keywords), actions))
 
 
 class Progress(gym.Wrapper):
