@@ -89,12 +89,15 @@ class Whitener(nn.Module):
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    """Orthogonal linear layers with a ReLU between each two."""
+    """Orthogonal linear layers with a ReLU between each two.
+
+    A bias starts as one more column of weights. At zero, a normalised output would ignore the input's length.
+    """
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
         linear = nn.Linear(inputs, outputs)
-        nn.init.orthogonal_(linear.weight, math.sqrt(2))
-        nn.init.zeros_(linear.bias)
+        columns = nn.init.orthogonal_(torch.empty(outputs, inputs + 1), math.sqrt(2))
+        linear.load_state_dict({"weight": columns[:, :-1], "bias": columns[:, -1]})
         layers += [linear, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 

@@ -21,7 +21,8 @@ class ICM(nn.Module):
         self.dynamics = mlp(features + actions.width, WIDTH, features)
 
     def _error(self, before: Tensor, after: Tensor, actions: Tensor) -> Tensor:
-        predicted = self.dynamics(torch.cat([before, self.inverse.encode(actions)], dim=1))
+        action = self.inverse.encode(actions) * before.shape[1] ** 0.5  # as long as the embedding, or it is ignored
+        predicted = self.dynamics(torch.cat([before, action], dim=1))
         return (predicted - after).square().mean(1)
 
     def novelty(self, sample: Sample) -> Tensor:
