@@ -16,6 +16,8 @@ class RunSettings(Group):
     """Greedy episodes in each evaluation."""
     checkpoint_every: Natural | None = None
     """Steps between checkpoints. 0: only at the end. None: about once a minute."""
+    snapshots: bool = False
+    """Keep the policy of every iteration, in the run's folder under snapshots/."""
     init_from: str | None = None
     """A run folder or policy file whose weights and statistics the policy starts from."""
     device: str = "cpu"

@@ -1,0 +1,1 @@
+"""The `tropism` command: parsing and printing only."""

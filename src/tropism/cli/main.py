@@ -1,0 +1,114 @@
+"""The entry point. Each command is a module beside this one, with `add_arguments(parser)` and `main(args)`.
+
+A command whose `add_arguments` calls `flags.accept_settings` also takes `--SETTING VALUE`, as `args.settings`.
+"""
+
+import argparse
+import os
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from tropism import __version__
+from tropism.cli import flags
+from tropism.errors import TropismError, UsageError, suggest
+from tropism.runs.layout import BEST, CHECKPOINT, METRICS, POLICY
+
+COMMANDS = {
+    "train": "train a policy",
+    "resume": "go on with a run from its last checkpoint",
+    "eval": "score a trained policy",
+    "watch": "see a policy act, in a window or as a video",
+    "check": "find what is wrong with an environment before training on it",
+    "report": "put runs' curves and settings on one HTML page",
+    "export": "write a policy as ONNX",
+    "analyze": "open a policy up to show how it works",
+    "compare": "train several algorithms over several seeds",
+    "tune": "search for good settings",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give the exit status: 0 done, 1 failed, 2 a wrong call, 130 interrupted."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    debug = "--debug" in words
+    try:
+        with _import_path(words), warnings.catch_warnings():
+            if not debug:
+                warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return _dispatch([word for word in words if word != "--debug"]) or 0
+    except SystemExit as stop:  # argparse has printed the help, or what was wrong
+        if isinstance(stop.code, int | None):
+            return stop.code or 0
+        raise
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `tropism ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        print(traceback.format_exc() if debug else _explain(error), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+
+
+def _dispatch(words: list[str]) -> int | None:
+    if not words or words[0].startswith("-"):
+        parser = argparse.ArgumentParser(
+            "tropism",
+            usage="tropism COMMAND ...",
+            description="Reinforcement learning by gradient, evolution or curiosity.",
+            epilog="commands:\n" + "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items()),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        parser.add_argument("--version", action="version", version=f"tropism {__version__}")
+        parser.add_argument("--debug", action="store_true", help="with any command: show full tracebacks")
+        parser.parse_args(words)
+        parser.print_help()
+        return 2
+    name, *rest = words
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}: choose from {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}")
+    command = import_module(f"tropism.cli.{name}")
+    summary = COMMANDS[name]
+    parser = argparse.ArgumentParser(f"tropism {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.allow_abbrev = False
+    command.add_arguments(parser)
+    return command.main(flags.parse(parser, rest))
+
+
+@contextmanager
+def _import_path(words: list[str]) -> Iterator[None]:
+    """Let `module:Id` find a module in the current folder, after all others, unless that folder holds a run."""
+    here, before = Path.cwd().resolve(), list(sys.path)
+    named = [Path(word).resolve() for word in words if os.path.exists(word)]  # noqa: PTH110 (never raises)
+    unsafe = any((here / name).exists() for name in (POLICY, BEST, CHECKPOINT, METRICS)) or any(
+        here.is_relative_to(path) or (path.suffix == ".safetensors" and path.parent == here) for path in named
+    )
+    sys.path[:] = [entry for entry in before if Path(entry).resolve() != here] if unsafe else [*before, str(here)]
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _explain(error: Exception) -> str:
+    """The message, after the part of the traceback that runs through the user's own code, if any does."""
+    message = f"error: {error}"
+    if not isinstance(error, TropismError):
+        message = f"error: {type(error).__name__}: {error}\nRun it again with --debug for the full traceback."
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    ours = (str(Path(__file__).parents[1]), "<frozen", "<string>")
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if not frame.filename.startswith(ours)]
+    # An installed environment is the user's too. It is known by the methods that Gymnasium asks of it.
+    if all(frame.filename.startswith(libraries) and frame.name not in ("step", "reset") for frame in frames):
+        return message
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames), message])

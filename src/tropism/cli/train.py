@@ -1,0 +1,63 @@
+"""`tropism train`."""
+
+import argparse
+import re
+import shlex
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tropism.cli import flags
+from tropism.errors import UsageError
+from tropism.learners import LEARNERS
+
+if TYPE_CHECKING:
+    from tropism.runs.run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tropism train ALGO ENV [--steps N] [--seed S] [--out DIR] [--stop-at RETURN] [--SETTING VALUE ...]"
+    parser.epilog = "Every setting is a flag. `tropism train ALGO --help` lists those of an algorithm."
+    parser.add_argument("algo", metavar="ALGO", help=", ".join(LEARNERS))
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
+    parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win over them")
+    parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
+    flags.accept_settings(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    from tropism.runs.run import Run
+
+    for name in args.settings.keys() & {*Run.__init__.__annotations__}:
+        raise UsageError(f"--{name.replace('_', '-')} is not a setting. `tropism train --help` shows what it takes.")
+    out = args.out or _fresh_folder(args.algo, args.env)
+    run = Run(args.algo, args.env, out=out, config=args.config, display=args.display, progress=True, **args.settings)
+    finish(run, out)
+
+
+def _fresh_folder(algo: str, env: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", f"{algo}-{env.rpartition(':')[2].rpartition('/')[2]}")
+    return next(folder for number in count(1) if not (folder := Path("runs", f"{name}-{number}")).exists())
+
+
+def finish(run: "Run", folder: Path) -> None:
+    """Train to the end, then show the learning curve and the score."""
+    from tropism.runs.logs import read_metrics
+    from tropism.runs.progress import curve
+
+    typed = shlex.quote(str(folder))
+    try:
+        run.finish()
+    except KeyboardInterrupt:
+        if run.steps:
+            print(f"Stopped at {run.steps:,} steps. `tropism resume {typed}` goes on from the last checkpoint.")
+        raise
+    if drawing := curve(read_metrics(run.out or folder)):
+        print(f"\n{drawing}\n")
+    print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
+    if run.eval_return is not None:
+        mark = run.settings.stop_at
+        verdict = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
+        print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} greedy episodes{verdict}.")
+    print(f"Saved in {folder}. Next: tropism eval {typed}, or watch, report or export.")

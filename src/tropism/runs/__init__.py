@@ -1,0 +1,1 @@
+"""The training loop, and everything that it reads and writes."""

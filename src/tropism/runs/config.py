@@ -1,0 +1,119 @@
+"""What a run was asked to do: how defaults, presets, files and keywords combine, and `config.yaml`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tropism import storage
+from tropism.envs.pixels import image_layout
+from tropism.envs.task import Task
+from tropism.errors import FormatError, UsageError
+from tropism.learners import find_learner
+from tropism.runs import presets, yaml_file
+from tropism.runs.validation import validate
+from tropism.settings import Settings
+from tropism.spaces import Actions, Observations
+
+_HEADER = ("format", "algo", "env", "objects")
+
+
+@dataclass(frozen=True)
+class Config:
+    algo: str
+    env: str | None  # None where it was given as a function or a vector environment
+    settings: Settings
+    objects: tuple[str, ...] = ()  # the keywords that held objects, which must be handed over again to resume
+
+    def text(self) -> str:
+        for name, value in self.settings.env_args.items():
+            if not yaml_file.survives(value):
+                raise UsageError(
+                    f"env_args[{name!r}], a {type(value).__name__}, cannot be saved in config.yaml. Use plain numbers, "
+                    "text and lists, or give a function that makes the environment."
+                )
+        header = {"format": storage.FORMAT, "algo": self.algo, "env": self.env}
+        values = {"objects": self.objects} if self.objects else {}
+        values |= dict(self.settings)
+        return yaml_file.dump(header | {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()})
+
+    @classmethod
+    def read(cls, path: Path, **changes: Any) -> "Config":
+        """A run's saved config. Presets do not apply, since it holds every setting."""
+        file = ConfigFile.read(path)
+        algo, env, objects = file.header.get("algo"), file.header.get("env"), file.header.get("objects") or []
+        whole = "format" in file.header and isinstance(algo, str) and isinstance(env, str | None) and file.values
+        if not whole or not isinstance(objects, list):
+            raise FormatError(f"{path} is cut short, or not a run's config: it needs format, algo, env and settings.")
+        origins = {name: origin for name, origin in file.origins.items() if name not in changes}
+        return cls(str(algo), env, validate(str(algo), file.values | changes, origins), tuple(map(str, objects)))
+
+
+@dataclass
+class ConfigFile:
+    """A file of settings, written by a run or by hand."""
+
+    header: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)  # each value's file and line
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        document, file = yaml_file.read(path), cls()
+        if not isinstance(document.value, dict | None):
+            raise UsageError(f"{path}, line 1: write one `name: value` on each line, with a space after the colon.")
+        for key, value in (document.value or {}).items():
+            name, origin = str(key).strip().replace("-", "_"), f"{path}, line {document.lines[key]}"
+            if name in file.origins:
+                raise UsageError(f"{origin}: {name!r} is set a second time. Keep one.")
+            (file.header if name in _HEADER else file.values)[name] = value
+            file.origins[name] = origin
+        storage.check_format(path, file.header.get("format", storage.FORMAT))
+        return file
+
+
+def resolve(
+    algo: str, env: Any, given: Mapping[str, Any], path: Path | None = None, inherited: Mapping[str, Any] | None = None
+) -> tuple[Settings, Task]:
+    """A new run's settings and task. Later wins: presets, what `init_from` brings, the file at `path`, `given`."""
+    env_id = env if isinstance(env, str) else None
+    file = ConfigFile.read(path) if path else ConfigFile()
+    if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
+        file.values.pop("backend", None)  # it was chosen for another task
+    origins = {name: origin for name, origin in file.origins.items() if name not in given}
+    known = find_learner(algo).Settings.model_fields
+
+    def settle(facts: Mapping[str, Any]) -> Settings:
+        tuned = [{name: v for name, v in preset.items() if name in known} for preset in presets.matching(facts)]
+        return validate(algo, merge([*tuned, inherited or {}, file.values, given]), origins)
+
+    # Presets depend on traits, and traits on settings: a first draft is enough to find them.
+    facts = {"algo": algo, "env": env_id and env_id.rpartition(":")[2]}
+    draft = settle(facts)
+    task = Task(env, draft)
+    settings = settle(facts | _traits(draft, task))
+    if task.num_envs is not None and "num_envs" not in given:  # a vector environment has its own size
+        settings = validate(algo, dict(settings) | {"num_envs": task.num_envs})
+    if settings != draft:
+        task = Task(env, settings)
+    return settings.model_copy(update={"backend": task.backend}), task
+
+
+def _traits(settings: Settings, task: Task) -> dict[str, Any]:
+    leaves = Observations(task.observation_space).leaves.values()
+    return {
+        "recurrent": settings.core != "none",
+        "curiosity": settings.curiosity,
+        "images": any(image_layout(leaf, settings.image_layout) for leaf in leaves),
+        "continuous": Actions(task.action_space).continuous,
+    }
+
+
+def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Later layers win, and within a dict such as `env_args` they win key by key."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(name), dict)
+            merged[name] = merged[name] | value if both else value
+    return merged

@@ -1,0 +1,136 @@
+"""A run's folder, and the one process at a time that writes to it.
+
+The checkpoint is the only source of truth. It records how long the logs were and which policy was best, so that
+whatever a killed run wrote after it can be undone.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from tropism import storage
+from tropism.errors import RunError, UsageError
+from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
+from tropism.runs.logs import Logs
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (the user's loop may change directory)
+        self._lock = FileLock(self.path / LOCK, timeout=0, thread_local=False)
+        self._logs: Logs | None = None
+        self._sizes = (0, 0)  # of the logs, at the last checkpoint
+        self._made: list[Path] | None = None  # the directories that `create` made, innermost first
+
+    def refuse_if_used(self) -> None:
+        with self._refusing():
+            if self.path.exists() and not self.path.is_dir():
+                raise UsageError(f"{self.path} is a file, and a run needs a folder.")
+            if found := [name for name in (CONFIG, CHECKPOINT, POLICY, BEST, METRICS) if (self.path / name).exists()]:
+                raise UsageError(
+                    f"{self.path} already holds a run (it has {found[0]}), and a run is never overwritten. "
+                    f"Choose another folder, or go on with `tropism resume {self.path}`."
+                )
+
+    def create(self, config: str) -> None:
+        with self._refusing():
+            missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+        self.lock()
+        self.refuse_if_used()  # again, now that nobody else can be starting one
+        self._made = missing
+        storage.write_text(self.path / CONFIG, config)
+        self._logs = Logs(self.path)
+
+    def discard(self) -> None:
+        """Undo `create`, for a run that failed before it had anything to keep."""
+        self.release()
+        if self._made is not None:
+            with suppress(OSError):
+                for name in (CONFIG, METRICS, EVENTS, LOCK):
+                    (self.path / name).unlink(missing_ok=True)
+                for folder in self._made:
+                    folder.rmdir()
+
+    def lock(self) -> None:
+        """Take the folder. The system lets go of it when this process ends, however that happens."""
+        with self._refusing():
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise UsageError(f"Another run is using {self.path}. Wait for it to end, or stop it.") from None
+
+    def release(self) -> None:
+        if self._logs:
+            self._logs.close()
+        self._logs = None
+        self._lock.release(force=True)
+
+    def reclaim(self) -> None:
+        """Take the folder again after `release`, provided that nobody has trained in it since."""
+        if self._logs is None:
+            self.lock()
+            if (self.path / METRICS).is_file() and (self.path / METRICS).stat().st_size > self._sizes[0]:
+                self.release()
+                raise UsageError(f"The run in {self.path} has gone on elsewhere since. Continue it with `resume`.")
+            self._logs = Logs(self.path, self._sizes)
+
+    def log(self, values: Mapping[str, float]) -> None:
+        assert self._logs
+        self._logs.write(values)
+
+    def snapshot(self, steps: int) -> Path:
+        with self._writing():
+            (self.path / SNAPSHOTS).mkdir(exist_ok=True)
+        return self.path / SNAPSHOTS / f"{steps:012d}.safetensors"
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        assert self._logs
+        sizes, best = self._logs.sync(), self.path / BEST
+        kept = {"logs": sizes, "best": np.fromfile(best, np.uint8) if best.is_file() else None}
+        storage.save(self.path / CHECKPOINT, "checkpoint", state | {"folder": kept})
+        self._sizes = sizes
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        if (self.path / CHECKPOINT).exists():
+            return storage.load(self.path / CHECKPOINT, "checkpoint")
+        if (self.path / POLICY).exists():  # it is only ever written after a checkpoint
+            raise UsageError(
+                f"{self.path} has a trained policy but no {CHECKPOINT}, so it cannot be resumed. "
+                "To train on from that policy, start a new run with init_from."
+            )
+        return None
+
+    def rewind(self, checkpoint: dict[str, Any] | None, steps: int) -> None:
+        """Put the logs, the best policy and the snapshots back as they were at a checkpoint, or at the start."""
+        kept = checkpoint["folder"] if checkpoint else {"logs": (0, 0), "best": None}
+        self._sizes = kept["logs"]
+        self._logs = Logs(self.path, self._sizes)
+        with self._writing():
+            if kept["best"] is None:
+                (self.path / BEST).unlink(missing_ok=True)
+            else:
+                with storage.replacing(self.path / BEST) as partial:
+                    partial.write_bytes(kept["best"].tobytes())
+            for path in (self.path / SNAPSHOTS).glob("*.safetensors"):
+                if path.stem.isdecimal() and int(path.stem) > steps:
+                    path.unlink()
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(f"Cannot keep a run in {self.path}: {error.strerror or error}.") from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Could not write to {self.path}: {error}. Any earlier checkpoint is intact.") from error

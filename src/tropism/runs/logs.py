@@ -1,0 +1,91 @@
+"""A run's reports on disk: a line of `metrics.jsonl` and a TensorBoard event for each."""
+
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tropism.errors import FormatError, RunError
+from tropism.runs.layout import EVENTS, METRICS
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """A run's reports so far. A last line that is still being written, or that a kill cut short, is left out."""
+    path, rows = folder / METRICS, []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else (), 1):
+        try:
+            rows.append(json.loads(line))
+            whole = isinstance(rows[-1]["steps"], int)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            whole = False
+        if not whole:
+            raise FormatError(f"{path}, line {number}: this is not a report that Tropism wrote.")
+    return rows
+
+
+class Logs:
+    """Both logs, cut back to `sizes` (what `sync` gave at the checkpoint), so that no report is there twice."""
+
+    def __init__(self, folder: Path, sizes: tuple[int, int] = (0, 0)) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._folder, self._event = folder, Event
+        with self._writing():
+            self._files = self._metrics, self._events = [(folder / name).open("ab") for name in (METRICS, EVENTS)]
+            self._records = RecordWriter(self._events)
+            found = [file.tell() for file in self._files]
+            if found[0] < sizes[0]:
+                warnings.warn(f"{folder / METRICS} was cut short, and will have a gap.", stacklevel=2)
+                sizes = (folder / METRICS).read_bytes().rfind(b"\n") + 1, 0
+            if found[1] < sizes[1]:
+                sizes = sizes[0], 0
+            for file, size in zip(self._files, sizes):
+                file.truncate(size)
+                file.seek(size)
+            if sizes[1] == 0:  # the events can always be made again from the metrics
+                self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+                for row in read_metrics(folder):
+                    self._add_event(row)
+
+    def write(self, values: Mapping[str, float]) -> None:
+        row = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no NaN
+        with self._writing():
+            self._metrics.write(json.dumps(row).encode() + b"\n")
+            self._add_event(row)
+            for file in self._files:
+                file.flush()
+
+    def _add_event(self, row: Mapping[str, Any]) -> None:
+        event = self._event(wall_time=time.time(), step=row["steps"])
+        for name, value in row.items():
+            if name != "steps":
+                event.summary.value.add(tag=name, simple_value=value)
+        self._records.write(event.SerializeToString())
+
+    def sync(self) -> tuple[int, int]:
+        """Put everything on the disk itself, and give the two files' sizes."""
+        with self._writing():
+            for file in self._files:
+                file.flush()
+                os.fsync(file.fileno())
+        return self._metrics.tell(), self._events.tell()
+
+    def close(self) -> None:
+        for file in self._files:
+            with suppress(OSError):  # a write has already reported it
+                file.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Could not write the logs in {self._folder}: {error}. Any earlier checkpoint is intact."
+            ) from error

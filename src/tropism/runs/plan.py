@@ -1,0 +1,125 @@
+"""Everything that is settled, and can still be refused, before a run starts or goes on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tropism.envs.task import Task
+from tropism.errors import FormatError, UsageError, suggest
+from tropism.experience.evaluation import check_fit
+from tropism.policy import Policy, load_policy
+from tropism.runs import saved
+from tropism.runs.agent import Objects
+from tropism.runs.config import Config, resolve
+from tropism.runs.folder import Folder
+from tropism.runs.layout import CONFIG
+from tropism.runs.tally import Tally
+from tropism.settings import Settings
+from tropism.settings.policy import PolicySettings
+
+MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
+"""The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
+_EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    task: Task
+    objects: Objects
+    start: Policy | None = None  # the policy that `init_from` names
+    checkpoint: dict[str, Any] | None = None
+
+    def evaluation_task(self) -> Task | None:
+        """None where there is nothing to evaluate on: a ready vector environment cannot be made again."""
+        settings, env = self.config.settings, self.objects.eval_env
+        if env is not None:
+            task = Task(env, settings.model_copy(update={"backend": "auto"}))
+            if task.num_envs is not None:
+                raise UsageError("eval_env must be an id or a function that makes one environment.")
+            return task
+        if self.task.num_envs is None:
+            return self.task
+        if settings.eval_every or settings.stop_at is not None:
+            raise UsageError("To evaluate a run on a vector environment, pass eval_env=, an id or a function.")
+        return None
+
+
+def plan_new(algo: str, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
+    path = None if config is None else Path(config).expanduser()
+    settings, task = resolve(algo, env, given, path)
+    start = _start(settings, objects)
+    if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
+        inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
+        settings, task = resolve(algo, env, given, path, inherited | saved.preprocessing(start))
+        check_fit(start, task)
+    if settings.stop_at is not None and settings.eval_every == 0:
+        raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
+    needed = (() if task.env_id else ("env",)) + objects.given()
+    return Plan(Config(algo, task.env_id, settings, needed), task, objects, start)
+
+
+def plan_resume(folder: Folder, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects) -> Plan:
+    for name in changes.keys() - MOVABLE:
+        raise UsageError(
+            f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
+            f"{', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
+        )
+    path = folder.path / CONFIG
+    before = Config.read(path)
+    if before.settings.ray_address and "ray_address" not in changes:
+        raise UsageError(
+            f"This run used the Ray cluster at {before.settings.ray_address}. A cluster can run code here, so Tropism "
+            "joins none that a file names: give ray_address again."
+        )
+    config = Config.read(path, **changes, **({} if steps is None else {"steps": steps}))
+    _check_objects(config, env, objects)
+    checkpoint = folder.load_checkpoint()
+    if checkpoint:
+        _check_edits(config, checkpoint["config"], path)
+    if steps is not None:
+        config = _extend(config, before.settings.steps, Tally.restored(checkpoint["tally"]) if checkpoint else Tally())
+    task = Task(saved.trusted(config.env, folder.path) if env is None else env, config.settings)
+    return Plan(config, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
+
+
+def _start(settings: Settings, objects: Objects) -> Policy | None:
+    if settings.init_from is None:
+        return None
+    return load_policy(saved.policy_file(settings.init_from), objects.encoder, objects.network)
+
+
+def _check_objects(config: Config, env: Any, objects: Objects) -> None:
+    given = (() if env is None else ("env",)) + objects.given()
+    if missing := [f"{name}=" for name in config.objects if name not in given]:
+        raise UsageError(
+            f"This run was given {', '.join(missing)} in Python, and objects are not saved. "
+            "Hand them over again to tropism.resume."
+        )
+    if extra := [f"{name}=" for name in given if name not in (*config.objects, "env", "eval_env")]:
+        raise UsageError(f"This run was started without {', '.join(extra)}, so it cannot go on with it.")
+
+
+def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
+    """Rates and weights may be edited in `config.yaml`, say after a divergence. What shapes the state may not."""
+    now = {"algo": config.algo, **dict(config.settings)}
+    for name, value in written.items():
+        free = name in _EDITABLE or (isinstance(value, float) and isinstance(now.get(name), float))
+        if not free and now.get(name, value) != value:
+            raise FormatError(
+                f"{path} has {name}: {now[name]}, but the checkpoint was trained with {value}. Restore it."
+            )
+
+
+def _extend(config: Config, horizon: int, tally: Tally) -> Config:
+    """A run that has met its mark ended there, so any step beyond is a later horizon, and drops the mark."""
+    settings, reached = config.settings, tally.reached(config.settings.stop_at)
+    if reached and settings.steps > tally.steps:
+        return replace(config, settings=settings.model_copy(update={"stop_at": None}))
+    if settings.steps < horizon:
+        raise UsageError(
+            f"steps is the whole run's length, and can only grow: {settings.steps:,} is short of the saved horizon, "
+            f"{horizon:,}. The run has taken {tally.steps:,}."
+        )
+    return config

@@ -1,0 +1,68 @@
+"""What a run shows in a terminal: its progress, and its learning curve."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+_LINE_SECONDS = 10.0
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+class Progress:
+    """A bar with the return, speed and time left, or a plain line now and then where there is no terminal."""
+
+    def __init__(self, title: str, steps: int, horizon: int) -> None:
+        self._first, self._horizon = steps, horizon
+        self._began = self._printed = time.monotonic()
+        self._eval_return = math.nan
+        self._bar: Any = None
+        print(title, flush=True)
+        if sys.stdout.isatty():
+            from rich import progress
+
+            self._bar = progress.Progress(progress.BarColumn(None), "{task.description}", transient=True)
+            self._task = self._bar.add_task("starting", total=horizon, completed=steps)
+            self._bar.start()
+
+    def update(self, steps: int, metrics: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        self._eval_return = metrics.get("eval_return", self._eval_return)
+        if self._bar:
+            self._bar.update(self._task, completed=steps, description=self._status(steps, metrics["return"], now))
+        elif "eval_return" in metrics or now - self._printed >= _LINE_SECONDS:
+            self._printed = now
+            print(self._status(steps, metrics["return"], now), flush=True)
+
+    def _status(self, steps: int, mean_return: float, now: float) -> str:
+        speed = max(steps - self._first, 1) / max(now - self._began, 1e-6)
+        left = timedelta(seconds=round(max(self._horizon - steps, 0) / speed))
+        returns = {"return": mean_return, "eval": self._eval_return}
+        scores = [f"{name} {value:.5g}" for name, value in returns.items() if not math.isnan(value)]
+        return "  ".join([f"{steps:,} steps", *scores, f"{speed:,.0f}/s", f"{left} left"])
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -> str:
+    """The training return against steps, drawn in text. Empty if there is nothing to draw."""
+    points = np.array([(row["steps"], row["return"]) for row in rows if "return" in row]).reshape(-1, 2)
+    if len(points) < 2:
+        return ""
+    steps, returns = points.T
+    columns = np.interp(np.linspace(0, steps[-1], 16 * width), steps, returns).reshape(width, -1).mean(axis=1)
+    low, high = columns.min(), columns.max()
+    eighths = 1 + np.rint((columns - low) / ((high - low) or 1) * (8 * height - 1)).astype(int)
+    blocks = _BLOCKS if "utf" in (sys.stdout.encoding or "").lower() else " ...:::##"
+    labels = {height - 1: f"{high:.4g}", height // 2: "return", 0: f"{low:.4g}"}
+    lines = [
+        f"{labels.get(level, ''):>10} " + "".join(blocks[n] for n in np.clip(eighths - 8 * level, 0, 8))
+        for level in reversed(range(height))
+    ]
+    return "\n".join([*lines, f"{'':>10} 0" + f"{steps[-1]:,.0f} steps".rjust(width - 1)])

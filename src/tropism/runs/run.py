@@ -1,0 +1,311 @@
+"""The training loop: an iterator that owns the counters, evaluation, logging and checkpoints."""
+
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from tropism import storage
+from tropism.errors import FormatError, TropismError, UsageError
+from tropism.experience.evaluation import Evaluator, check_fit
+from tropism.learners.protocol import OptimizerFactory
+from tropism.policy import Policy, save_policy
+from tropism.runs import saved, watch
+from tropism.runs.agent import Agent, Objects
+from tropism.runs.folder import Folder
+from tropism.runs.isolation import Interrupts, Sandbox
+from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
+from tropism.runs.plan import Plan, plan_new, plan_resume
+from tropism.runs.progress import Progress
+from tropism.runs.tally import Tally
+from tropism.seeding import derive
+from tropism.settings import Settings
+
+_CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a run stands after an iteration.
+
+    `metrics` has `return` and `length` (means over the latest episodes; NaN until one has ended), `episodes`, the
+    task's and the learner's own metrics, and `eval_return` if this iteration ended with an evaluation.
+    """
+
+    steps: int
+    train_seconds: float
+    metrics: dict[str, float]
+
+
+class Run:
+    """A training run. Iterate over it for a `Report` after each iteration.
+
+    `env` is a Gymnasium id, a function that makes one environment, or a vector environment (which `eval_env` then
+    stands in for at evaluation). Any setting is a keyword, and wins over the file `config`. Nothing is written unless
+    `out` names a folder. `encoder`, `network` and `critic` are your own modules, trained in place.
+
+    Breaking out of the loop saves a checkpoint, and iterating again goes on from there.
+    """
+
+    def __init__(
+        self,
+        algo: str,
+        env: Any,
+        *,
+        out: saved.PathLike | None = None,
+        config: saved.PathLike | None = None,
+        eval_env: Any = None,
+        encoder: nn.Module | None = None,
+        network: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        optimizer: OptimizerFactory | None = None,
+        display: bool = False,
+        progress: bool = False,
+        **settings: Any,
+    ) -> None:
+        self._folder = None if out is None else Folder(Path(out))
+        if self._folder:
+            self._folder.refuse_if_used()
+        plan = plan_new(algo, env, settings, config, Objects(eval_env, encoder, network, critic, optimizer))
+        if plan.config.settings.snapshots and not self._folder:
+            raise UsageError("snapshots are kept in the run's folder, so they need out=.")
+        text = plan.config.text() if self._folder else ""
+        self._build(plan, display, progress)
+        if self._folder:
+            with self._closing_on_failure():
+                self._folder.create(text)
+
+    @classmethod
+    def resume(
+        cls,
+        path: saved.PathLike,
+        *,
+        steps: int | None = None,
+        env: Any = None,
+        eval_env: Any = None,
+        encoder: nn.Module | None = None,
+        network: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        optimizer: OptimizerFactory | None = None,
+        display: bool = False,
+        progress: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """The run in a folder, as it was at its last checkpoint. `tropism.resume` also trains it to the end."""
+        run = cls.__new__(cls)
+        run._folder = folder = Folder(Path(path))
+        if not (folder.path / CONFIG).is_file():
+            raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
+        folder.lock()
+        try:
+            plan = plan_resume(folder, env, steps, settings, Objects(eval_env, encoder, network, critic, optimizer))
+            run._build(plan, display, progress)
+            with run._closing_on_failure():
+                if plan.checkpoint:
+                    run._restore(plan.checkpoint, folder.path / CHECKPOINT)
+                    run._save_policy(folder.path / POLICY)
+                folder.rewind(plan.checkpoint, run.steps)
+                storage.write_text(folder.path / CONFIG, plan.config.text())
+        except BaseException:
+            folder.release()
+            raise
+        if run.finished:
+            run.close()
+        return run
+
+    def _build(self, plan: Plan, display: bool, progress: bool) -> None:
+        self._config, self._task, self._eval_task = plan.config, plan.task, plan.evaluation_task()
+        self._display, self._shows_progress = display, progress
+        if display:
+            if self._eval_task is None or self.settings.eval_every == 0:
+                raise UsageError("display shows the policy at each evaluation, and this run has none.")
+            watch.check_screen(self._eval_task)
+        self._agent = Agent(plan.config, plan.task, plan.objects, plan.start)
+        self._close_learner = weakref.finalize(self, self._agent.learner.close)
+        self._tally, self._interrupts = Tally(), Interrupts()
+        self._progress: Progress | None = None
+        self._saved_steps, self._saved_time = 0, time.monotonic()
+        self.policy.notes = saved.notes(plan.config)
+        if self._eval_task:
+            with self._closing_on_failure():
+                check_fit(self.policy, self._eval_task)
+
+    def _restore(self, checkpoint: dict[str, Any], path: Path) -> None:
+        try:
+            self._agent.restore(checkpoint["agent"])
+        except TropismError:
+            raise
+        except (KeyError, IndexError, ValueError, RuntimeError) as error:
+            raise FormatError(f"{path} does not fit this environment and these modules: {error}") from error
+        self._tally = Tally.restored(checkpoint["tally"])
+        self._saved_steps = self.steps
+
+    @property
+    def policy(self) -> Policy:
+        """The latest policy. It goes on changing for as long as the run does."""
+        return self._agent.policy
+
+    @property
+    def steps(self) -> int:
+        """Live agent steps taken in training."""
+        return self._tally.steps
+
+    @property
+    def train_seconds(self) -> float:
+        """Seconds spent collecting and learning, and not on evaluation or saving."""
+        return self._tally.train_seconds
+
+    @property
+    def eval_return(self) -> float | None:
+        """The mean return of the latest evaluation, if there has been one."""
+        return self._tally.eval_return
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its horizon, or `stop_at`."""
+        return self.steps >= self.settings.steps or self._tally.reached(self.settings.stop_at)
+
+    @property
+    def settings(self) -> Settings:
+        """Every setting as an attribute, with presets applied and the backend chosen."""
+        return self._config.settings
+
+    @property
+    def fused(self) -> bool:
+        """Whether the run takes the compiled path, and not autograd."""
+        return self._agent.learner.fused
+
+    @property
+    def out(self) -> Path | None:
+        """The run's folder, if it has one."""
+        return self._folder.path if self._folder else None
+
+    def __repr__(self) -> str:
+        path = "fused" if self.fused else "autograd"
+        return f"<Run: {self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend>"
+
+    def __iter__(self) -> Iterator[Report]:
+        try:
+            while not self.finished:
+                yield next(self)
+        except GeneratorExit:  # the user's loop has ended early
+            self._pause()
+
+    def __next__(self) -> Report:
+        if self.finished:
+            raise StopIteration
+        if not self._close_learner.alive:
+            raise UsageError("This run is closed. If it has a folder, tropism.resume goes on from its checkpoint.")
+        if self._folder:
+            self._folder.reclaim()
+        with self._interrupts:
+            with self._closing_on_failure():
+                report = self._iterate()
+            if self.finished:
+                self.close()
+            elif self._interrupts.pending:
+                self._pause()
+        if self._interrupts.pending:
+            self._interrupts.pending = False
+            raise KeyboardInterrupt
+        return report
+
+    def finish(self) -> Self:
+        """Train to the end."""
+        with self._interrupts, self:  # so that no signal falls between two iterations
+            while not self.finished:
+                next(self)
+        return self
+
+    def close(self) -> None:
+        """Save a checkpoint, and let go of the environments and the folder. The policy stays usable."""
+        self._pause()
+        self._close_learner()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _iterate(self) -> Report:
+        settings, tally = self.settings, self._tally
+        if self._shows_progress and not self._progress:
+            self._progress = Progress(repr(self)[len("<Run: ") : -1], self.steps, settings.steps)
+        iteration, seconds = self._agent.step(self.steps, settings.steps)
+        metrics = tally.add(iteration, seconds) | {name: float(value) for name, value in iteration.metrics.items()}
+        if self._eval_task and tally.evaluation_is_due(settings):
+            metrics |= self._evaluate()
+        if self._folder:
+            counters = {"steps": self.steps, "train_seconds": self.train_seconds}
+            self._folder.log(counters | metrics | counters)
+            if settings.snapshots:
+                self._save_policy(self._folder.snapshot(self.steps))
+            if self._checkpoint_is_due():
+                self._checkpoint()
+        if self._progress:
+            self._progress.update(self.steps, metrics)
+        return Report(self.steps, self.train_seconds, metrics)
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self._eval_task
+        tally, seed = self._tally, derive(self.settings.seed, "evaluation")
+        with Sandbox(seed, self._agent.device).entered(self._agent.threads):
+            with closing(Evaluator(self._eval_task, self.settings.eval_episodes)) as evaluator:
+                result = evaluator(self.policy, seed, fused=self.settings.fused)
+            if self._display:
+                watch.show(self.policy, self._eval_task, seed=seed, stop=lambda: self._interrupts.pending)
+        tally.evaluated_at, tally.eval_return = self.steps, float(result.mean_return)
+        if tally.best_return is None or tally.eval_return >= tally.best_return:
+            tally.best_return = tally.eval_return
+            if self._folder:
+                self._save_policy(self._folder.path / BEST)
+        scores = {**result.metrics, "return": tally.eval_return, "length": sum(result.lengths) / len(result.lengths)}
+        return {f"eval_{name}": float(value) for name, value in scores.items()}
+
+    def _checkpoint_is_due(self) -> bool:
+        every = self.settings.checkpoint_every
+        if every is None:
+            return time.monotonic() - self._saved_time >= _CHECKPOINT_SECONDS
+        return every > 0 and self.steps // every > self._saved_steps // every
+
+    def _checkpoint(self) -> None:
+        assert self._folder
+        config = {"algo": self._config.algo, **dict(self.settings)}
+        self._folder.save_checkpoint({"config": config, "tally": self._tally.state(), "agent": self._agent.state()})
+        self._save_policy(self._folder.path / POLICY)
+        self._saved_steps, self._saved_time = self.steps, time.monotonic()
+
+    def _save_policy(self, path: Path) -> None:
+        save_policy(self.policy, path, steps=self.steps)
+
+    def _pause(self) -> None:
+        """Save what is unsaved, and let go of the folder and the terminal."""
+        with self._interrupts, self._closing_on_failure():
+            if self._folder and self._close_learner.alive and self.steps > self._saved_steps:
+                self._checkpoint()
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._progress:
+            self._progress.close()
+            self._progress = None
+        if self._folder:
+            self._folder.release()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A failure may leave the learner half updated, so nothing more is saved."""
+        try:
+            yield
+        except BaseException:
+            if self._folder and self.steps == 0:
+                self._folder.discard()
+            self._let_go()
+            self._close_learner()
+            raise

@@ -1,0 +1,106 @@
+"""Opening what a run left behind, perhaps on someone else's machine, without running any code from it."""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from tropism import storage
+from tropism.envs.task import Task
+from tropism.errors import FormatError, UsageError
+from tropism.policy import Policy
+from tropism.runs.config import Config, merge
+from tropism.runs.layout import BEST, CONFIG, POLICY
+from tropism.runs.validation import validate_common
+from tropism.settings.pixels import PixelSettings
+
+PathLike = str | os.PathLike[str]
+
+_PREPROCESSING = (*PixelSettings.model_fields, "image_layout")
+_SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
+"""The settings that decide what an environment is, as opposed to how it is stepped."""
+
+
+def notes(config: Config) -> dict[str, Any]:
+    """What a policy file says about its origin: enough to make its environment again."""
+    shaping = {name: getattr(config.settings, name) for name in _SHAPING}
+    return {"algo": config.algo, "env": config.env, "task": shaping}
+
+
+def preprocessing(policy: Policy) -> dict[str, Any]:
+    """The settings of the pixel pipeline that a policy was trained behind."""
+    return {name: value for name, value in policy.notes.get("task", {}).items() if name in _PREPROCESSING}
+
+
+def is_run(env: Any) -> bool:
+    """Whether what was given as an environment is a run's folder or a policy file, and not an id."""
+    if not isinstance(env, str):
+        return isinstance(env, os.PathLike)
+    path = Path(env).expanduser()
+    return env not in gym.registry and (path.suffix == ".safetensors" or os.path.isdir(path))  # noqa: PTH112
+
+
+def policy_file(path: PathLike, best: bool = False) -> Path:
+    """The file that `path` means, where that is a run's folder or itself a policy file."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise UsageError(f"There is no run folder or policy file at {path}.")
+    if not path.is_dir():
+        if best:
+            raise UsageError(f"{path} is one policy. To choose the best, give the run's folder.")
+        return path
+    file = path / (BEST if best else POLICY)
+    if not file.exists():
+        if not (path / CONFIG).exists():
+            raise UsageError(f"{path} does not hold a run: it has no {file.name}.")
+        raise UsageError(
+            f"The run in {path} has no {file.name}: it has had no {'evaluation' if best else 'checkpoint'}."
+        )
+    return file
+
+
+def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
+    """The task of a run folder or a policy file. `env` stands in for the saved id, as a function must."""
+    path = Path(path).expanduser()
+    if (path / CONFIG).is_file():
+        folder, saved = path, notes(Config.read(path / CONFIG))
+    else:
+        path = policy_file(path)
+        folder, saved = path.parent, storage.load(path, "policy")["notes"]
+        folder = folder.parent if (folder.parent / CONFIG).is_file() else folder  # a snapshot
+    try:
+        env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in _SHAPING}
+    except (KeyError, AttributeError) as error:
+        raise FormatError(f"{path} does not say which environment it was trained on.") from error
+    return Task(trusted(env_id, folder) if env is None else env, validate_common(merge([shaping, changes])))
+
+
+def trusted(env_id: str | None, folder: Path) -> str:
+    """A saved id, unless making it would import a module that lies in the run's own folder."""
+    if not isinstance(env_id, str):
+        raise UsageError(
+            f"The run in {folder} was given its environment as an object, which is not saved. "
+            "In Python, hand it over again as env=."
+        )
+    module, _, _ = env_id.rpartition(":")
+    parts, search = module.split(".") if module else [], None
+    for depth, part in enumerate(parts, 1):
+        if loaded := sys.modules.get(".".join(parts[:depth])):
+            search = list(getattr(loaded, "__path__", ()))
+            continue
+        spec = PathFinder.find_spec(part, search)
+        if spec and spec.origin and _within(Path(spec.origin), folder):
+            raise UsageError(
+                f"{env_id} would import {spec.origin}, and Tropism runs no code from a run's folder. "
+                "If you trust that file, move it elsewhere on the import path."
+            )
+        search = list(spec.submodule_search_locations or ()) if spec else []
+    return env_id
+
+
+def _within(file: Path, folder: Path) -> bool:
+    place, folder, installed = file.parent.resolve(), folder.resolve(), Path(sys.prefix).resolve()
+    return place.is_relative_to(folder) and not (place.is_relative_to(installed) and installed.is_relative_to(folder))

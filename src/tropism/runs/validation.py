@@ -1,0 +1,77 @@
+"""The one check that every setting passes, whether it came as a keyword, a flag or a line of a file."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import numpy as np
+from pydantic import ValidationError
+
+from tropism.errors import UsageError, suggest
+from tropism.learners import LEARNERS, find_learner
+from tropism.settings import Settings
+
+_KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
+
+
+def validate(algo: str, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Settings:
+    """The learner's settings, or a `UsageError` that lists every wrong one. `origins` says where each was written."""
+    return _build(find_learner(algo).Settings, algo, values, origins or {})
+
+
+def validate_common(values: Mapping[str, Any]) -> Settings:
+    """The same, for settings that belong to no one learner."""
+    return _build(Settings, "", values, {})
+
+
+def _build(model: type[Settings], algo: str, values: Mapping[str, Any], origins: Mapping[str, str]) -> Settings:
+    try:
+        return model(**{name: _plain(value, model.model_fields.get(name)) for name, value in values.items()})
+    except ValidationError as error:
+        problems = [_explain(model, algo, problem, origins) for problem in error.errors()]
+        raise UsageError("\n".join(dict.fromkeys(problems))) from None
+
+
+def _plain(value: Any, field: Any) -> Any:
+    """Unwrap paths, devices and NumPy values, and read the word "none" as None wherever that is allowed."""
+    if isinstance(value, os.PathLike) or type(value).__name__ == "device":
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    options = get_args(field.annotation) if field else ()
+    if value is None and field and field.default_factory:
+        return field.default_factory()
+    if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
+        return None if type(None) in options else "none" if "none" in options else value
+    return value
+
+
+def _explain(model: type[Settings], algo: str, problem: Any, origins: Mapping[str, str]) -> str:
+    cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if not problem["loc"]:  # settings that do not go together
+        return f"{cause}."
+    name, given = problem["loc"][0], problem["input"]
+    where = f"{origins[name]}: " if name in origins else ""
+    if problem["type"] == "extra_forbidden":
+        return where + _unknown(algo, name)
+    choices = get_args(model.model_fields[name].annotation)
+    words = [word for choice in choices for word in (choice, *get_args(choice)) if isinstance(word, str)]
+    hint = suggest(given.lower(), words) if isinstance(given, str) else ""
+    return f"{where}{name} cannot be {reprlib.repr(given)}: {cause.replace('Input should', 'it should')}.{hint}"
+
+
+def _unknown(algo: str, name: str) -> str:
+    if name in _KEYWORDS:
+        return f"{name!r} is not a setting. Pass it to the call or the command itself."
+    if owners := [other for other in LEARNERS if name in find_learner(other).Settings.model_fields]:
+        return f"{name!r} is a setting of {', '.join(owners)}, not of {algo}."
+    hint = suggest(name.lower(), [*find_learner(algo).Settings.model_fields, *_KEYWORDS])
+    hint = hint or f" `tropism train {algo} --help` lists them, and the environment's own go in env_args."
+    return f"There is no setting called {name!r}.{hint}"
+
+
+def describe(model: type[Settings], name: str) -> str:
+    """A setting's docstring on one line, taken from a base class where a learner changes only the default."""
+    fields = (getattr(base, "model_fields", {}).get(name) for base in model.__mro__)
+    return " ".join(next((field.description for field in fields if field and field.description), "").split())
