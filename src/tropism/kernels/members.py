@@ -1,0 +1,135 @@
+"""The MLP for one observation and one member's own weights, where there is no batch for BLAS to work on.
+
+A member is first packed. Each hidden layer's weight is stored [in, out], so that a layer is a sum of rows, and the
+rows of inputs that a ReLU has silenced are never read. Rows are padded to whole cache lines, and nothing reads the
+padding's outputs. Indices are unsigned, because a loop that must allow for negative ones does not vectorise.
+"""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy import float32, uint64
+
+from tropism.kernels.activations import activate
+from tropism.kernels.jit import exact, kernel
+from tropism.kernels.mlp import NORM_EPSILON, inner, total
+from tropism.kernels.noise import splitmix
+
+_LINE = 16  # floats in a cache line
+
+
+class Layers(NamedTuple):
+    sizes: np.ndarray  # int64, the input's first; every layer but the last is hidden
+    activation: int
+    layer_norm: bool
+
+
+@exact
+def padded(size: int) -> int:
+    return (size + _LINE - 1) // _LINE * _LINE
+
+
+def packing_order(layers: Layers) -> np.ndarray:
+    """For each packed weight, its place in the flat vector of the module's `parameters()`."""
+    *hidden, (features, outputs) = pairwise(layers.sizes.tolist())
+    blocks, at = [], 0
+    for inputs, units in hidden:
+        vectors = 3 if layers.layer_norm else 1  # the bias, then LayerNorm's scale and shift
+        places = np.arange(at, at + (inputs + vectors) * units)
+        rows = [places[: inputs * units].reshape(units, inputs).T, places[inputs * units :].reshape(vectors, units)]
+        blocks.append(np.pad(np.concatenate(rows), ((0, 0), (0, -units % _LINE)), "edge").ravel())
+        at += len(places)
+    last = np.arange(at, at + (features + 1) * outputs)
+    return np.concatenate([*blocks, np.pad(last, (0, -len(last) % _LINE), "edge")]).astype(np.uint32)
+
+
+@exact
+def pack(order: np.ndarray, members: np.ndarray, packed: np.ndarray) -> None:
+    for i in range(len(members)):
+        for j in range(len(order)):
+            packed[i, j] = members[i, order[j]]
+
+
+@exact
+def workspace(layers: Layers) -> tuple[np.ndarray, np.ndarray]:
+    """Room for two layers' activity, and for a list of units."""
+    widest = padded(layers.sizes.max())
+    return np.empty((2, widest), float32), np.empty(widest, uint64)
+
+
+@kernel
+def _add_rows(w: np.ndarray, start: uint64, x: np.ndarray, z: np.ndarray, active: np.ndarray) -> None:
+    """z += x @ W, for the W [len(x), len(z)] that begins at w[start]. Four rows at a time spare loads of z."""
+    width, count = uint64(len(z)), 0
+    for i in range(len(x)):
+        active[uint64(count)] = i
+        count += x[i] != 0
+    for k in range(count // 4):
+        a, b, c, d = active[4 * k], active[4 * k + 1], active[4 * k + 2], active[4 * k + 3]
+        xa, xb, xc, xd = x[a], x[b], x[c], x[d]
+        a, b, c, d = start + a * width, start + b * width, start + c * width, start + d * width
+        for j in range(width):
+            z[j] += xa * w[a + j] + xb * w[b + j] + xc * w[c + j] + xd * w[d + j]
+    for k in range(count - count % 4, count):
+        xa, a = x[active[k]], start + active[k] * width
+        for j in range(width):
+            z[j] += xa * w[a + j]
+
+
+@kernel
+def _layer_norm(z: np.ndarray, units: int, scale: np.ndarray, shift: np.ndarray) -> None:
+    z[units:] = 0  # with the padding at zero, the sums can run over whole cache lines
+    mean = total(z) / float32(units)
+    for j in range(len(z)):
+        z[j] -= mean
+    z[units:] = 0
+    inverse_std = float32(1) / np.sqrt(inner(z, z) / float32(units) + NORM_EPSILON)
+    for j in range(len(z)):
+        z[j] = z[j] * inverse_std * scale[j] + shift[j]
+
+
+@kernel
+def forward(layers: Layers, w: np.ndarray, x: np.ndarray, out: np.ndarray, work: tuple[np.ndarray, np.ndarray]) -> None:
+    """Fill `out` from the input vector `x`, by the packed weights `w`."""
+    activity, active = work
+    at = 0
+    for layer in range(1, len(layers.sizes) - 1):
+        units = layers.sizes[layer]
+        width = padded(units)
+        z, bias = activity[layer % 2, :width], w[at + len(x) * width :]
+        for j in range(width):
+            z[j] = bias[j]
+        _add_rows(w, uint64(at), x, z, active)
+        at += (len(x) + 1) * width
+        if layers.layer_norm:
+            _layer_norm(z, units, w[at:], w[at + width :])
+            at += 2 * width
+        activate(layers.activation, z)
+        x = z[:units]
+    for k in range(len(out)):
+        out[k] = inner(x, w[at + k * len(x) :]) + w[at + len(out) * len(x) + k]
+
+
+@kernel
+def forward_each(layers: Layers, packed: np.ndarray, members: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The outputs [N, out] for x [N, in], where row i goes through the weights packed[members[i]]."""
+    out, work = np.empty((len(x), layers.sizes[-1]), float32), workspace(layers)
+    for i in range(len(x)):
+        forward(layers, packed[members[i]], x[i], out[i], work)
+    return out
+
+
+@exact
+def action_noise(seeds: np.ndarray, step: int, gaussian: bool, out: np.ndarray) -> None:
+    """Fill out [N, size] with uniform or standard normal numbers that depend only on each episode's seed and step."""
+    size = out.shape[1]
+    for i in range(len(out)):
+        for j in range(size):
+            bits = splitmix(uint64(seeds[i]), uint64(step * size + j))
+            u = (bits >> uint64(40)) * 2.0**-24
+            if gaussian:  # Box and Muller's transform
+                v = (bits & uint64(0xFFFFFF)) * 2.0**-24
+                u = math.sqrt(-2 * math.log(1 - u)) * math.cos(2 * math.pi * v)
+            out[i, j] = u

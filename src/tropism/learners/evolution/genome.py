@@ -1,0 +1,30 @@
+"""A policy's evolving parameters as one flat vector."""
+
+import numpy as np
+import torch
+
+from tropism.errors import UsageError
+from tropism.policy import Policy
+
+
+class Genome:
+    """Every trainable parameter but a Gaussian's free deviations, which greedy members would leave to drift.
+
+    Buffers, such as observation or BatchNorm statistics, are no part of it.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        named = policy.named_parameters()
+        self.parameters = {name: p for name, p in named if p.requires_grad and name != "head.log_std"}
+        self.shapes = [tuple(p.shape) for p in self.parameters.values()]
+        self.sizes = [p.numel() for p in self.parameters.values()]
+        self.size = sum(self.sizes)
+        if not self.size:
+            raise UsageError("The policy has no trainable parameters to evolve.")
+
+    def read(self) -> np.ndarray:
+        return torch.cat([p.detach().flatten().float().cpu() for p in self.parameters.values()]).numpy()
+
+    def write(self, vector: np.ndarray) -> None:
+        for parameter, values in zip(self.parameters.values(), torch.from_numpy(vector).split(self.sizes)):
+            parameter.detach().copy_(values.view(parameter.shape))

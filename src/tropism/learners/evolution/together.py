@@ -1,0 +1,46 @@
+"""A ready vector environment, whose slots can only step all together, made to look as if they could stop."""
+
+import numpy as np
+
+from tropism.envs.batch import Step
+from tropism.envs.vector import VectorBatch
+from tropism.spaces import MASK, Actions, Obs
+
+
+class Together:
+    """Slots that are not asked to step go on with a legal action, and what they give back is dropped."""
+
+    independent = False
+
+    def __init__(self, batch: VectorBatch, actions: Actions) -> None:
+        self.size, self._batch, self._actions = batch.size, batch, actions
+        self._obs: Obs = {}
+        self._over = np.zeros(0, np.int64)
+
+    def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
+        """Start every slot afresh, whichever are asked for."""
+        self._seeds = np.resize(seeds, self.size)
+        self._obs, self._over = self._batch.restart(self._seeds), self._over[:0]
+        return {path: leaf[slots] for path, leaf in self._obs.items()}
+
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        slots = np.arange(self.size) if slots is None else slots
+        if len(self._over):
+            for path, leaf in self._batch.reset(self._over, self._seeds[self._over]).items():
+                self._obs[path][self._over] = leaf
+        everyone = self._idle_actions()
+        everyone[slots] = actions
+        step = self._batch.step(everyone)
+        self._obs, self._over = step.obs, np.flatnonzero(step.terminated | step.truncated)
+        metrics = {row: step.metrics[slot] for row, slot in enumerate(slots.tolist()) if slot in step.metrics}
+        obs = {path: leaf[slots] for path, leaf in step.obs.items()}
+        return Step(obs, step.reward[slots], step.terminated[slots], step.truncated[slots], metrics)
+
+    def _idle_actions(self) -> np.ndarray:
+        if self._actions.continuous:
+            return self._actions.decode(np.zeros((self.size, self._actions.size)))
+        groups = np.split(self._obs[MASK], self._actions.edges[1:-1], axis=1)
+        return self._actions.decode(np.stack([legal.argmax(axis=1) for legal in groups], axis=1))
+
+    def close(self) -> None:
+        self._batch.close()
