@@ -19,6 +19,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # counting an alias as all that it stands for
 
+_TOO_DEEP = f"values may nest at most {MAX_DEPTH} deep."
 _WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "on": True}
 _WORDS |= {"false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|[-+]?\.(inf|nan)", re.ASCII | re.IGNORECASE)
@@ -60,6 +61,8 @@ class Document:
 
     def _malformed(self, error: yaml.MarkedYAMLError, text: str) -> UsageError:
         marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark] or [0]
+        if "nesting depth" in str(error.problem):  # the scanner reads ahead, and can meet its own limit first
+            return UsageError(f"{self._source}, line {marks[-1] + 1}: {_TOO_DEEP}")
         hint = " Indent with spaces, not tabs." if "\t" in "".join(text.split("\n")[marks[-1] :][:1]) else ""
         cause = f"{error.problem}, {error.context} from line {marks[0] + 1}" if error.context else error.problem
         return UsageError(f"{self._source}, line {marks[-1] + 1}: this is not valid YAML ({cause}).{hint}")
@@ -77,13 +80,15 @@ class Document:
 
     def _node(self, event: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise self._refuse(event, f"values may nest at most {MAX_DEPTH} deep.")
+            raise self._refuse(event, _TOO_DEEP)
         before = self._count
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._refuse(event, f"the alias *{event.anchor} names no finished value above it.")
             value, size = self._anchors[event.anchor]
             self._count += size
+            if depth + _depth(value) > MAX_DEPTH:
+                raise self._refuse(event, _TOO_DEEP)
         else:
             self._count += 1
             value = self._build(event, depth)
@@ -115,6 +120,11 @@ class Document:
                 self.lines[key] = start.start_mark.line + 1
             mapping[key] = self._node(next(self._events), depth + 1)
         return mapping
+
+
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max((1 + _depth(item) for item in inner), default=0)
 
 
 def read(path: Path) -> Document:
@@ -153,7 +163,8 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def text(self, value: str) -> yaml.Node:
-        return self.represent_scalar("tag:yaml.org,2002:str", value, None if scalar(value) == value else "'")
+        plain = scalar(value) == value and value.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", value, None if plain else '"')
 
     def items(self, value: list[Any]) -> yaml.Node:
         flat = all(isinstance(item, int | float) for item in value)

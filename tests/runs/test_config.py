@@ -1,0 +1,128 @@
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pytest
+import yaml
+
+import tropism as tp
+from tests.runs import small
+from tropism.errors import FormatError
+from tropism.learners import LEARNERS, find_learner
+from tropism.runs import presets
+from tropism.runs.config import resolve
+from tropism.runs.validation import validate
+
+
+def settle(tmp_path, text="", env="CartPole-v1", **given):
+    (tmp_path / "my.yaml").write_text(text)
+    return resolve("ppo", env, given, tmp_path / "my.yaml")[0]
+
+
+def use_presets(monkeypatch, tmp_path, text):
+    (tmp_path / "presets").mkdir()
+    (tmp_path / "presets" / "all.yaml").write_text(text)
+    monkeypatch.setattr(presets, "_FOLDER", tmp_path / "presets")
+    monkeypatch.setattr(presets, "entries", presets.entries.__wrapped__)
+
+
+def test_keywords_win_over_the_file_and_the_file_over_presets(tmp_path, monkeypatch):
+    text = """
+    - {when: {env: "Cart*"}, set: {seed: 1, epochs: 1, gamma: 0.1}}
+    - {when: {algo: [ppo, a2c]}, set: {seed: 9, lr: 9e-1, population: 3}}
+    - {when: {algo: sac}, set: {steps: 7}}
+    """
+    use_presets(monkeypatch, tmp_path, text)
+    settings = settle(tmp_path, "epochs: 2\ngamma: 0.2", gamma=0.3)
+    assert (settings.lr, settings.seed, settings.epochs, settings.gamma) == (0.9, 1, 2, 0.3)
+    assert settings.steps != 7
+
+
+def test_presets_follow_the_traits_of_the_task_and_the_policy(tmp_path, monkeypatch):
+    text = """
+    - {when: {continuous: true}, set: {seed: 1}}
+    - {when: {recurrent: true, images: false}, set: {epochs: 77}}
+    - {when: {curiosity: rnd}, set: {steps: 55}}
+    """
+    use_presets(monkeypatch, tmp_path, text)
+    plain = settle(tmp_path, curiosity="icm")
+    other = settle(tmp_path, "core: gru", env="Pendulum-v1", curiosity="rnd")
+    assert (other.seed, other.epochs, other.steps) == (1, 77, 55)
+    assert plain.seed != 1 and plain.epochs != 77 and plain.steps != 55
+
+
+def test_env_args_combine_key_by_key(tmp_path):
+    settings = settle(
+        tmp_path, "env-args: {map_name: 8x8, is_slippery: yes}", "FrozenLake-v1", env_args={"is_slippery": False}
+    )
+    assert settings.env_args == {"map_name": "8x8", "is_slippery": False}
+
+
+def test_every_shipped_preset_is_valid_and_sets_nothing_unknown():
+    for entry in presets.entries():
+        assert entry["when"].keys() <= {"algo", "env", "recurrent", "images", "continuous", "curiosity"}
+        patterns = np.atleast_1d(entry["when"].get("algo", "*"))
+        algos = [algo for algo in LEARNERS if any(fnmatchcase(algo, pattern) for pattern in patterns)]
+        fields = {algo: find_learner(algo).Settings.model_fields for algo in algos}
+        assert entry["set"].keys() <= {name for known in fields.values() for name in known}, entry
+        for algo, known in fields.items():
+            validate(algo, {name: value for name, value in entry["set"].items() if name in known})
+
+
+def test_numbers_in_a_file_are_read_as_numbers(tmp_path):
+    settings = settle(tmp_path, "lr: 3e-4\nsteps: 1e6\neval-every: 100_000\ntarget_kl: none\nhidden: 32, 16\nenv_args:")
+    assert (settings.lr, settings.steps, settings.eval_every) == (0.0003, 1_000_000, 100_000)
+    assert (settings.target_kl, settings.hidden, settings.env_args) == (None, (32, 16), {})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\ngamma: 99", "my.yaml, line 2: gamma cannot be 99"),
+        ("gama: 0.9", "line 1: There is no setting called 'gama'. Did you mean 'gamma'?"),
+        ("num_envs: 2\nnum-envs: 4", "line 2: 'num_envs' is set a second time"),
+        ("lr: 0,001", "line 1: lr cannot be '0,001'"),
+        ("steps: 1.5", "steps cannot be 1.5"),
+        ("activation: ReLU", "Did you mean 'relu'?"),
+        ("out: runs/mine", "'out' is not a setting"),
+        ("lr=0.1", "one `name: value` on each line"),
+        ("- lr: 0.1", "one `name: value` on each line"),
+    ],
+)
+def test_a_wrong_line_is_named(tmp_path, text, message):
+    with pytest.raises(tp.UsageError, match=message):
+        settle(tmp_path, text)
+
+
+def test_a_newer_config_is_refused_by_name(tmp_path):
+    with pytest.raises(FormatError, match="format 2"):
+        settle(tmp_path, "format: 2")
+
+
+def test_a_setting_of_another_learner_says_whose_it_is():
+    with pytest.raises(tp.UsageError, match=r"'population' is a setting of es, .*not of ppo"):
+        tp.Run("ppo", "CartPole-v1", population=10)
+
+
+def test_numpy_values_are_settings_too():
+    settings = validate("ppo", {"seed": np.int64(3), "hidden": np.array([4, 4]), "lr": np.float32(0.5)})
+    assert (settings.seed, settings.hidden, settings.lr) == (3, (4, 4), 0.5)
+
+
+def test_the_saved_config_holds_every_setting_and_repeats_the_run(tmp_path):
+    first = small.train(out=tmp_path / "first", lr=0.01, seed=4)
+    config = tmp_path / "first" / "config.yaml"
+    saved = yaml.safe_load(config.read_text())
+    assert saved.keys() == {"format", "algo", "env", *dict(first.settings)}
+    assert (saved["format"], saved["algo"], saved["env"], saved["backend"]) == (1, "ppo", "CartPole-v1", "native")
+    again = tp.train("ppo", "CartPole-v1", config=config)
+    assert again.settings == first.settings
+    assert small.same_weights(again.policy, first.policy)
+    assert tp.Run("ppo", "FrozenLake-v1", config=config).settings.backend == "sync"
+
+
+def test_env_args_that_no_file_can_hold_are_refused_only_where_they_would_be_saved(tmp_path):
+    env_args = {"desc": np.array([list("SF"), list("FG")], "c")}
+    with pytest.raises(tp.UsageError, match=r"env_args\['desc'\].*cannot be saved"):
+        small.start("FrozenLake-v1", env_args=env_args, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert small.train("FrozenLake-v1", 1, env_args=env_args).finished
