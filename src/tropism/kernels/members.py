@@ -13,15 +13,17 @@ import numpy as np
 from numpy import float32, uint64
 
 from tropism.kernels.activations import activate
-from tropism.kernels.jit import exact, kernel
+from tropism.kernels.jit import exact, kernel, lean
 from tropism.kernels.mlp import NORM_EPSILON, inner, total
 from tropism.kernels.noise import splitmix
+from tropism.kernels.recurrence import unroll
 
 _LINE = 16  # floats in a cache line
 
 
 class Layers(NamedTuple):
-    sizes: np.ndarray  # int64, the input's first; every layer but the last is hidden
+    sizes: np.ndarray  # int64, the input's first
+    hidden_layers: int  # all of them, or all but the last
     activation: int
     layer_norm: bool
 
@@ -33,16 +35,15 @@ def padded(size: int) -> int:
 
 def packing_order(layers: Layers) -> np.ndarray:
     """For each packed weight, its place in the flat vector of the module's `parameters()`."""
-    *hidden, (features, outputs) = pairwise(layers.sizes.tolist())
-    blocks, at = [], 0
-    for inputs, units in hidden:
+    shapes, blocks, at = list(pairwise(layers.sizes.tolist())), [], 0
+    for inputs, units in shapes[: layers.hidden_layers]:
         vectors = 3 if layers.layer_norm else 1  # the bias, then LayerNorm's scale and shift
         places = np.arange(at, at + (inputs + vectors) * units)
         rows = [places[: inputs * units].reshape(units, inputs).T, places[inputs * units :].reshape(vectors, units)]
-        blocks.append(np.pad(np.concatenate(rows), ((0, 0), (0, -units % _LINE)), "edge").ravel())
+        blocks.append(np.pad(np.concatenate(rows), ((0, 0), (0, -units % _LINE))).ravel())
         at += len(places)
-    last = np.arange(at, at + (features + 1) * outputs)
-    return np.concatenate([*blocks, np.pad(last, (0, -len(last) % _LINE), "edge")]).astype(np.uint32)
+    last = np.arange(at, at + sum((inputs + 1) * outputs for inputs, outputs in shapes[layers.hidden_layers :]))
+    return np.concatenate([*blocks, np.pad(last, (0, -len(last) % _LINE))]).astype(np.uint32)
 
 
 @exact
@@ -59,7 +60,7 @@ def workspace(layers: Layers) -> tuple[np.ndarray, np.ndarray]:
     return np.empty((2, widest), float32), np.empty(widest, uint64)
 
 
-@kernel
+@lean
 def _add_rows(w: np.ndarray, start: uint64, x: np.ndarray, z: np.ndarray, active: np.ndarray) -> None:
     """z += x @ W, for the W [len(x), len(z)] that begins at w[start]. Four rows at a time spare loads of z."""
     width, count = uint64(len(z)), 0
@@ -78,7 +79,7 @@ def _add_rows(w: np.ndarray, start: uint64, x: np.ndarray, z: np.ndarray, active
             z[j] += xa * w[a + j]
 
 
-@kernel
+@lean
 def _layer_norm(z: np.ndarray, units: int, scale: np.ndarray, shift: np.ndarray) -> None:
     z[units:] = 0  # with the padding at zero, the sums can run over whole cache lines
     mean = total(z) / float32(units)
@@ -90,12 +91,12 @@ def _layer_norm(z: np.ndarray, units: int, scale: np.ndarray, shift: np.ndarray)
         z[j] = z[j] * inverse_std * scale[j] + shift[j]
 
 
-@kernel
+@lean
 def forward(layers: Layers, w: np.ndarray, x: np.ndarray, out: np.ndarray, work: tuple[np.ndarray, np.ndarray]) -> None:
     """Fill `out` from the input vector `x`, by the packed weights `w`."""
     activity, active = work
     at = 0
-    for layer in range(1, len(layers.sizes) - 1):
+    for layer in range(1, layers.hidden_layers + 1):
         units = layers.sizes[layer]
         width = padded(units)
         z, bias = activity[layer % 2, :width], w[at + len(x) * width :]
@@ -108,8 +109,9 @@ def forward(layers: Layers, w: np.ndarray, x: np.ndarray, out: np.ndarray, work:
             at += 2 * width
         activate(layers.activation, z)
         x = z[:units]
+    linear = layers.hidden_layers < len(layers.sizes) - 1
     for k in range(len(out)):
-        out[k] = inner(x, w[at + k * len(x) :]) + w[at + len(out) * len(x) + k]
+        out[k] = inner(x, w[at + k * len(x) :]) + w[at + len(out) * len(x) + k] if linear else x[k]
 
 
 @kernel
@@ -121,15 +123,32 @@ def forward_each(layers: Layers, packed: np.ndarray, members: np.ndarray, x: np.
     return out
 
 
+@kernel
+def step_each(kind: int, packed: np.ndarray, members: np.ndarray, gates: np.ndarray, state: np.ndarray) -> None:
+    """Step each row of a core's `state` [N, S] in place, from `gates` = W_ih x + b_ih.
+
+    A member's packed weights are W_hh transposed, and then b_hh.
+    """
+    width = gates.shape[1]
+    size = width // kind
+    starts, trace = np.zeros((1, 1), np.bool_), np.empty((4, 1, 1, size), float32)
+    for i in range(len(gates)):
+        w = packed[members[i]].reshape(size + 1, width)
+        unroll(kind, gates[i].reshape(1, 1, width), w[:size], w[size], starts, state[i : i + 1], trace)
+
+
+@exact
+def draw(seed: int, counter: int, gaussian: bool) -> float32:
+    """A uniform or standard normal number that depends only on an episode's seed and a counter."""
+    bits = splitmix(uint64(seed), uint64(counter))
+    u, v = (bits >> uint64(40)) * 2.0**-24, (bits & uint64(0xFFFFFF)) * 2.0**-24
+    return float32(math.sqrt(-2 * math.log(1 - u)) * math.cos(2 * math.pi * v) if gaussian else u)  # Box and Muller
+
+
 @exact
 def action_noise(seeds: np.ndarray, step: int, gaussian: bool, out: np.ndarray) -> None:
-    """Fill out [N, size] with uniform or standard normal numbers that depend only on each episode's seed and step."""
+    """Fill out [N, size] with the numbers behind each episode's sampled action at this step."""
     size = out.shape[1]
     for i in range(len(out)):
         for j in range(size):
-            bits = splitmix(uint64(seeds[i]), uint64(step * size + j))
-            u = (bits >> uint64(40)) * 2.0**-24
-            if gaussian:  # Box and Muller's transform
-                v = (bits & uint64(0xFFFFFF)) * 2.0**-24
-                u = math.sqrt(-2 * math.log(1 - u)) * math.cos(2 * math.pi * v)
-            out[i, j] = u
+            out[i, j] = draw(seeds[i], step * size + j, gaussian)

@@ -111,6 +111,15 @@ class Population:
             return members // 2, (1 - 2 * (members % 2)).astype(np.float32)
         return members, np.ones(len(members), np.float32)
 
+    def parts(self, index: slice) -> list[np.ndarray | Factors]:
+        """These members' distances from the centre, as `Noise.parts`. Only for a scale that is one number."""
+        directions, signs = self.locate(np.arange(self.size)[index])
+        step = signs[:, None] * self.scale
+        return [
+            part._replace(left=part.left * step[..., None]) if isinstance(part, Factors) else part * step
+            for part in self.noise.parts(self.key, directions)
+        ]
+
     def combine(self, weights: np.ndarray, squared: bool = False) -> np.ndarray:
         """The weighted sum [n] of the directions, or of their squares. Those of weight zero cost nothing."""
         total = np.zeros(len(self.centre))

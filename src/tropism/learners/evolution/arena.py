@@ -23,14 +23,15 @@ from tropism.experience.evaluation import STEP_LIMIT
 from tropism.kernels.acting import choose
 from tropism.kernels.members import action_noise
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.networks import Packed, make_networks, runs_on_kernels
+from tropism.learners.evolution.networks import make_networks
 from tropism.learners.evolution.novelty import Novelty, Recording
+from tropism.learners.evolution.packed import Packed, pack
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.evolution.together import Together
 from tropism.maths.moments import Moments
 from tropism.nets.observer import Observer
 from tropism.policy import Inputs, Policy
-from tropism.policy.actors import NO_MASK
+from tropism.policy.actors import NO_MASK, fusable
 from tropism.search.population import Population
 from tropism.seeding import episode_seeds
 from tropism.spaces import MASK, Obs
@@ -70,8 +71,8 @@ class Arena(Protocol):
 def open_arena(policy: Policy, task: Task, settings: EvolutionSettings, novelty: Novelty | None = None) -> Arena:
     largest = max(4 * Genome(policy).size, Recording.size(policy, task) if novelty else 0)
     batch = task.open(max(1, min(settings.num_envs, settings.population, _CHUNK_BYTES // largest)))
-    fused, limit = settings.fused and runs_on_kernels(policy), task.max_episode_steps or STEP_LIMIT
-    if fused and isinstance(batch, NativeBatch) and novelty is None:
+    limit = task.max_episode_steps or STEP_LIMIT
+    if isinstance(batch, NativeBatch) and settings.fused and fusable(policy) and not (policy.recurrent or novelty):
         return WholeEpisodes(policy, batch.task, limit, settings)
     if isinstance(batch, VectorBatch):
         return Lockstep(policy, Together(batch, policy.actions), task.name, limit, settings, novelty)
@@ -92,7 +93,7 @@ class WholeEpisodes:
         units = (1.0, 0.0, -np.inf, np.inf)
         if actions.continuous:
             units = (actions.scale.item(), actions.offset.item(), actions.low.item(), actions.high.item())
-        parts = networks.observer.statistics, networks.layers, networks.head
+        parts = networks.observer.statistics, networks.mlp.layers, networks.head
         self._rules = episodes.Rules(task, limit, *parts, settings.greedy, *units)
         self._threads = ThreadPoolExecutor(settings.threads or cores(), "tropism")
 
@@ -104,7 +105,8 @@ class WholeEpisodes:
     def _chunk(self, generation: Generation, chunk: slice) -> Scores:
         seeds = generation.seeds(chunk, self.settings.episodes_per_member)
         returns, lengths = np.empty(seeds.shape), np.empty(seeds.shape, np.int64)
-        mean, var = episodes.play(self._rules, self.networks.pack(generation.members[chunk]), seeds, returns, lengths)
+        packed = pack(self.networks.mlp.order, generation.members[chunk])
+        mean, var = episodes.play(self._rules, packed, seeds, returns, lengths)
         return Scores(returns, lengths, {}, Moments(int(lengths.sum()), mean, var))
 
     def close(self) -> None:

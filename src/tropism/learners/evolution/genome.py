@@ -25,6 +25,15 @@ class Genome:
     def read(self) -> np.ndarray:
         return torch.cat([p.detach().flatten().float().cpu() for p in self.parameters.values()]).numpy()
 
+    def split(self, vectors: np.ndarray) -> list[np.ndarray]:
+        """Each parameter's stretch of the last axis."""
+        return np.split(vectors, np.cumsum(self.sizes[:-1], dtype=int), axis=-1)
+
+    def places(self, parameter: torch.Tensor) -> np.ndarray:
+        """Where each of a parameter's entries lies in the vector."""
+        index = [id(p) for p in self.parameters.values()].index(id(parameter))
+        return sum(self.sizes[:index]) + np.arange(parameter.numel()).reshape(parameter.shape)
+
     def write(self, vector: np.ndarray) -> None:
-        for parameter, values in zip(self.parameters.values(), torch.from_numpy(vector).split(self.sizes)):
-            parameter.detach().copy_(values.view(parameter.shape))
+        for parameter, values in zip(self.parameters.values(), self.split(vector)):
+            parameter.detach().copy_(torch.from_numpy(values).view(parameter.shape))

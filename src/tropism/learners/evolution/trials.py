@@ -9,12 +9,12 @@ from tropism.errors import UsageError
 from tropism.experience.rollout import Episode
 from tropism.learners.evolution.arena import NO_MOMENTS, Arena, Generation, Scores, open_arena
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.networks import runs_on_kernels
 from tropism.learners.evolution.novelty import Novelty
 from tropism.learners.evolution.remote import Remote
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.moments import Moments
+from tropism.policy.actors import fusable
 from tropism.search.population import Population
 from tropism.search.protocol import Searcher
 from tropism.seeding import derive
@@ -30,7 +30,7 @@ class Trials:
         self.settings, self.task = settings, context.task
         self.policy = context.make_policy()
         self.genome = Genome(self.policy)
-        self.fused = settings.fused and runs_on_kernels(self.policy)
+        self.fused = settings.fused and fusable(self.policy)
         self._novelty = Novelty(context.bonus, settings) if context.bonus else None
         self._arena: Arena | Remote | None = None
 
