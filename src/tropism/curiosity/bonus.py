@@ -85,6 +85,7 @@ class Curiosity:
 
     @torch.no_grad()
     def _raw(self, transitions: Transitions, memory: Tensor | None) -> tuple[np.ndarray, Tensor | None]:
+        self.method.eval()
         live = torch.tensor(transitions.live)
         samples = (self._sample(transitions, index) for index in _batches(transitions.live, self._chunk))
         novelty = torch.cat([self.method.novelty(sample) for sample in samples]).cpu()
@@ -102,6 +103,7 @@ class Curiosity:
         return raw / np.float32(max(float(self._spread.variance) ** 0.5, floor, 1e-8))
 
     def update(self, transitions: Transitions) -> dict[str, float]:
+        self.method.train()
         history: dict[str, list[Tensor]] = {}
         for index in _batches(transitions.live, self.settings.curiosity_minibatch_size, self._rng):
             loss, terms = self.method.loss(self._sample(transitions, index))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism.curiosity.bonus import Sample
-from tropism.curiosity.embedding import Embedding, Shapes
+from tropism.curiosity.embedding import Shapes
 from tropism.curiosity.inverse import InverseModel
 from tropism.settings import Settings
 from tropism.spaces import Actions
@@ -15,13 +15,11 @@ _RIDGE = 0.1
 class E3B(nn.Module):
     def __init__(self, shapes: Shapes, actions: Actions, settings: Settings) -> None:
         super().__init__()
-        features = settings.curiosity_features
-        self.embed = nn.Sequential(Embedding(shapes, settings), nn.LayerNorm(features, elementwise_affine=False))
-        self.inverse = InverseModel(features, actions)
+        self.inverse = InverseModel(shapes, actions, settings)
 
     def novelty(self, sample: Sample) -> Tensor:
         """The embeddings before and after each step, [N, 2, D], of length 1, for `recall` to turn into bonuses."""
-        return nn.functional.normalize(torch.stack([self.embed(sample.obs), self.embed(sample.next_obs)], 1), dim=2)
+        return nn.functional.normalize(torch.stack(self.inverse.embed(sample), dim=1), dim=2)
 
     def recall(self, embeddings: Tensor, starts: Tensor, live: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """The bonuses [T, B] of embeddings [T, B, 2, D], and the memory [B, D, D] that the next step carries on from.
@@ -41,7 +39,7 @@ class E3B(nn.Module):
         return torch.stack(bonuses), memory
 
     def loss(self, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
-        terms = self.inverse.loss(self.embed(sample.obs), self.embed(sample.next_obs), sample.actions)
+        terms = self.inverse.loss(*self.inverse.embed(sample), sample.actions)
         return terms["inverse_loss"], terms
 
 

@@ -88,15 +88,15 @@ class Whitener(nn.Module):
         return whitened
 
 
-def mlp(*sizes: int) -> nn.Sequential:
+def mlp(*sizes: int, last_gain: float = math.sqrt(2)) -> nn.Sequential:
     """Orthogonal linear layers with a ReLU between each two.
 
     A bias starts as one more column of weights. At zero, a normalised output would ignore the input's length.
     """
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(sizes):
+    for (inputs, outputs), gain in zip(pairwise(sizes), [math.sqrt(2)] * (len(sizes) - 2) + [last_gain]):
         linear = nn.Linear(inputs, outputs)
-        columns = nn.init.orthogonal_(torch.empty(outputs, inputs + 1), math.sqrt(2))
+        columns = nn.init.orthogonal_(torch.empty(outputs, inputs + 1), gain)
         linear.load_state_dict({"weight": columns[:, :-1], "bias": columns[:, -1]})
         layers += [linear, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
