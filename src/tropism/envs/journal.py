@@ -62,12 +62,15 @@ class Journal:
             self._see(rows, step.obs)
         return step
 
-    def state(self) -> dict[str, Any]:
-        if not self.independent or self._lengths.max() > LONGEST_EPISODE:
+    def state(self, slots: np.ndarray | None = None) -> dict[str, Any]:
+        """The record of every slot, or of some, which a smaller batch can then restore."""
+        slots = self._all if slots is None else slots
+        lengths = self._lengths[slots]
+        if not self.independent or lengths.max() > LONGEST_EPISODE:
             return {}
-        actions = self._actions[:, : self._lengths.max()].copy()
-        actions[np.arange(actions.shape[1]) >= self._lengths[:, None]] = 0  # left by earlier episodes
-        return {"seeds": self._seeds.copy(), "lengths": self._lengths.copy(), "actions": actions, "hash": self._hash()}
+        actions = self._actions[slots, : lengths.max()]
+        actions[np.arange(actions.shape[1]) >= lengths[:, None]] = 0  # left by earlier episodes
+        return {"seeds": self._seeds[slots], "lengths": lengths, "actions": actions, "hash": self._hash(slots)}
 
     def restore(self, state: dict[str, Any]) -> bool:
         if not self.independent or len(state.get("seeds", ())) != self.size:
@@ -81,7 +84,7 @@ class Journal:
             step = self.step(state["actions"][slots, time], slots)
             if ((step.terminated | step.truncated) & (lengths[slots] > time + 1)).any():
                 return False
-        return self._hash() == state["hash"]
+        return self._hash(self._all) == state["hash"]
 
     def close(self) -> None:
         self.batch.close()
@@ -97,9 +100,10 @@ class Journal:
             grown[:, :room] = self._actions
         self._actions = grown
 
-    def _hash(self) -> int:
+    def _hash(self, slots: np.ndarray) -> int:
         """A checksum of each episode's return so far and its latest observation."""
-        total = zlib.crc32(self._returns.tobytes())
+        started = slots[self._seeds[slots] != _UNSTARTED]
+        total = zlib.crc32(self._returns[started].tobytes())
         for _, value in sorted(self._latest.items()):
-            total = zlib.crc32(value.tobytes(), total)
+            total = zlib.crc32(value[started].tobytes(), total)
         return total

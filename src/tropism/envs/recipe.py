@@ -11,8 +11,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.wrappers import TimeLimit
 
+from tropism.envs.failures import OLD_API
 from tropism.envs.pixels import preprocess
-from tropism.envs.sync import OLD_API
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, require, suggest
 from tropism.settings import Settings
 
@@ -56,6 +56,17 @@ def portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
+def registrations(env: gym.Env) -> tuple[EnvSpec, ...]:
+    """The entries that a new process may need to make `env` and not have: its own, and those that a script defines."""
+    own = env.unwrapped.spec.id if env.unwrapped.spec else None
+
+    def from_script(spec: EnvSpec) -> bool:
+        entry: Any = spec.entry_point
+        return (entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")) == "__main__"
+
+    return tuple(portable(spec) for spec in gym.registry.values() if spec.id == own or from_script(spec))
+
+
 def time_limit(env: Any) -> int | None:
     """The tightest `TimeLimit` among an environment's wrappers."""
     limits = []
@@ -73,6 +84,11 @@ class Recipe:
     source: EnvSpec | Factory
     settings: Settings
     name: str
+    registered: tuple[EnvSpec, ...] = ()  # ids to register wherever it is unpickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        gym.registry.update({spec.id: spec for spec in self.registered})
 
     def __call__(self, render_mode: str | None = None) -> gym.Env:
         try:

@@ -9,29 +9,17 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tropism.envs.batch import Step, episode_metrics
-from tropism.errors import RunError, TropismError, UsageError
+from tropism.envs.failures import OLD_API, blame
+from tropism.errors import UsageError
 from tropism.spaces import MASK, ROOT, Actions, Obs, Observations
 
-OLD_API = (
-    "That is the old Gym API. In Gymnasium, reset(*, seed=None, options=None) returns (observation, info), and "
-    "step(action) returns (observation, reward, terminated, truncated, info). Update the environment, or wrap it in "
-    "shimmy's GymV21CompatibilityV0."
-)
 
-
-def speaks_old_api(error: Exception) -> bool:
-    """Whether an error is how a Gymnasium wrapper or caller trips over an old `reset` or `step`."""
-    signs = ("(expected 5, got 4)", "unexpected keyword argument 'seed'", "unexpected keyword argument 'options'")
-    return isinstance(error, TypeError | ValueError) and any(sign in str(error) for sign in signs)
-
-
-def blame(error: Exception, where: str) -> TropismError:
-    """The error to raise when an environment has raised `error`, or has returned something that does not fit."""
-    if isinstance(error, UsageError):
-        return UsageError(f"{where}: {error}")
-    if speaks_old_api(error):
-        return UsageError(f"{where}: {error}. {OLD_API}")
-    return RunError(f"{where}: {type(error).__name__}: {error}")
+def blank_obs(observations: Observations, actions: Actions, n: int) -> Obs:
+    """Room for `n` observations, with masks that allow everything if the actions are discrete."""
+    obs = {path: np.empty((n, *leaf.shape), leaf.dtype) for path, leaf in observations.leaves.items()}
+    if not actions.continuous:
+        obs[MASK] = np.ones((n, actions.width), bool)
+    return obs
 
 
 class SyncBatch:
@@ -55,7 +43,7 @@ class SyncBatch:
         self._elapsed = [0] * size
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
-        obs = self._blank(len(slots))
+        obs = blank_obs(self._observations, self._actions, len(slots))
         for row, (slot, seed) in enumerate(zip(slots.tolist(), seeds.tolist())):
             self._elapsed[slot] = 0
             try:
@@ -70,7 +58,8 @@ class SyncBatch:
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
         n = len(actions)
-        step = Step(self._blank(n), np.empty(n), np.zeros(n, bool), np.zeros(n, bool), {})
+        blank = blank_obs(self._observations, self._actions, n)
+        step = Step(blank, np.empty(n), np.zeros(n, bool), np.zeros(n, bool), {})
         envs, elapsed, rewards = self.envs, self._elapsed, step.reward
         plain, plain_shape = step.obs.get(ROOT, rewards), self._plain_shape
         numbers: Iterable[int] = range(n) if slots is None else slots.tolist()
@@ -101,12 +90,6 @@ class SyncBatch:
     def _members(self, actions: np.ndarray) -> Iterable[Any]:
         actions = actions.copy()  # an environment may keep its action, or change it
         return map(np.asarray, actions) if self._scalar_box else actions
-
-    def _blank(self, n: int) -> Obs:
-        obs = {path: np.empty((n, *leaf.shape), leaf.dtype) for path, leaf in self._observations.leaves.items()}
-        if not self._actions.continuous:
-            obs[MASK] = np.ones((n, self._actions.width), bool)
-        return obs
 
     def _write(self, out: Obs, row: int, obs: Any) -> None:
         for path, value in self._observations.flatten(obs).items():

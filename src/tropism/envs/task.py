@@ -1,5 +1,8 @@
 """A task: what environment to train on, and which backend steps it."""
 
+import copy
+import dataclasses
+from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -8,14 +11,22 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from tropism.envs import atari, mario, pixels
 from tropism.envs.batch import Batch
-from tropism.envs.recipe import Factory, Recipe, look_up, portable, time_limit
+from tropism.envs.envpool import EVALUATION_SLOTS, PoolBatch, Pools
+from tropism.envs.process import ProcessBatch
+from tropism.envs.recipe import Factory, Recipe, look_up, portable, registrations, time_limit
 from tropism.envs.sync import SyncBatch
-from tropism.errors import UsageError
+from tropism.envs.trial import workers_pay
+from tropism.envs.vector import open_vector
+from tropism.envs.worker import cores
+from tropism.errors import UsageError, require
 from tropism.settings import Settings
 from tropism.spaces import Actions, Observations
 
 Source = str | Factory | VectorEnv
+
+_MAZE = "tropism.envs.tasks.maze:Maze"
 
 
 class Task:
@@ -28,10 +39,17 @@ class Task:
         self.env_id = source if isinstance(source, str) else None
         self.name = _name(source)
         self.num_envs: int | None = None  # set where a ready vector environment fixes it
+        self.max_episode_steps: int | None = None
+        self._vector = source if isinstance(source, VectorEnv) else None
         self.recipe = Recipe(self._resolve(source), self.settings, self.name)
-        with closing(self.recipe()) as env:
-            self.observation_space, self.action_space = env.observation_space, env.action_space
-            self.max_episode_steps = time_limit(env)
+        if self._vector is None:
+            with closing(self.recipe()) as env:
+                self.observation_space, self.action_space = env.observation_space, env.action_space
+                self.max_episode_steps = time_limit(env)
+                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
+        else:
+            self.observation_space = self._vector.single_observation_space
+            self.action_space, self.num_envs = self._vector.single_action_space, self._vector.num_envs
         Observations(self.observation_space), Actions(self.action_space)  # each refuses a space it cannot take
 
     def make(self, render_mode: str | None = None) -> gym.Env:
@@ -40,29 +58,75 @@ class Task:
 
     @cached_property
     def backend(self) -> str:
-        """What steps the training environments. Never "auto"."""
-        wanted = self.settings.backend
-        if wanted == "native" and self._compiled is None:
+        """What steps the training environments. `auto` chooses among backends that give the same task."""
+        wanted, source = self.settings.backend, self.recipe.source
+        if self._vector is not None:
+            return "sync"
+        not_ale = atari.obstacle(source, self.settings) if isinstance(source, EnvSpec) else "it needs a game's id"
+        if wanted == "auto":
+            if self._native is not None:
+                return "native"
+            return "ale" if not not_ale else "process" if workers_pay(self.recipe) else "sync"
+        if wanted == "native" and self._native is None:
             raise UsageError(
                 f"backend='native' cannot step {self.name}. It has CartPole, Acrobot, Pendulum, both MountainCars and "
-                "the two NoVel tasks, by id and with no env_args or wrappers. Use backend='auto'."
+                "the two NoVel tasks, by id and with no env_args or wrappers, and the maze. Use backend='auto'."
             )
-        if wanted != "auto":
-            return wanted
-        return "sync" if self._compiled is None else "native"
+        if wanted == "ale" and not_ale:
+            raise UsageError(f"backend='ale' cannot step {self.name}: {not_ale}. Use backend='auto'.")
+        if wanted == "ray":
+            require("ray", "ray")
+        return wanted
 
     def open(self, size: int, evaluation: bool = False) -> Batch:
-        """A batch of `size` environments. One for evaluation is `independent` and runs in this process."""
-        if self.backend == "native":
-            from tropism.envs.native import NativeBatch
+        """A batch of `size` environments, unless the backend fixes another number: see its `size`.
 
-            assert self._compiled is not None
-            return NativeBatch(self._compiled, size, self.max_episode_steps)
+        One for evaluation starts no workers. It is `independent`, except from EnvPool or a vector environment.
+        """
+        source: Any = self.recipe.source
+        if self._vector is not None:
+            return open_vector(self._vector, self.name)
+        match self.backend:
+            case "native":
+                assert self._native is not None
+                return self._native(size)
+            case "ale":
+                return atari.AleBatch(source, self.settings, size)
+            case "envpool":
+                size = min(size, EVALUATION_SLOTS) if evaluation else size
+                return PoolBatch(source, size, self.settings.workers or cores())
+            case "process" if not evaluation:
+                return ProcessBatch(self.recipe, size, self.observation_space, self.action_space)
+            case "ray" if not evaluation:
+                from tropism.envs.actors import open_ray
+
+                return open_ray(self.recipe, size)
         return SyncBatch(self.recipe, size, self.name)
 
+    def local(self) -> "Task":
+        """The same task on the fastest backend that starts no workers, for use inside a worker."""
+        settings = self.settings.model_copy(update={"backend": "auto", "workers": 1})
+        task = copy.copy(self)
+        task.settings, task.recipe = settings, dataclasses.replace(self.recipe, settings=settings)
+        vars(task).pop("backend", None)
+        return task
+
     def _resolve(self, source: Any) -> EnvSpec | Factory:
+        settings = self.settings
+        if isinstance(source, VectorEnv):
+            given = [name for name in ("env_args", "max_episode_steps") if getattr(settings, name)]
+            given += [f"backend={settings.backend!r}"] * (settings.backend not in ("auto", "sync"))
+            self._refuse(given, "a vector environment, which is already made. Pass an id or a function instead")
+            return _no_single_environment
+        if settings.backend == "envpool":
+            if not isinstance(source, str):
+                raise UsageError("backend='envpool' has its own environments, so it needs an id.")
+            self._refuse([], "backend='envpool', which prepares its own images. Set them through env_args")
+            return Pools(source, settings.env_args, settings.max_episode_steps)
         if isinstance(source, str):
-            return portable(look_up(source))
+            if mario.matches(source):
+                return mario.spec(source)
+            return atari.spec(source, settings) if atari.matches(source) else portable(look_up(source))
         if isinstance(source, gym.Env):
             raise UsageError(
                 "Training needs several environments, and this is one that is already made. Pass its id, or a function "
@@ -75,14 +139,31 @@ class Task:
             )
         return source
 
-    @cached_property
-    def _compiled(self) -> int | None:
-        """The native task that is the same as this one, if any."""
-        if not isinstance(self.recipe.source, EnvSpec) or self.settings.env_args:
-            return None
-        from tropism.envs.native.batch import compiled_task
+    def _refuse(self, given: list[str], target: str) -> None:
+        """Refuse the settings named, and any of the pixel pipeline's."""
+        if given := given + pixels.requested(self.settings):
+            raise UsageError(f"{', '.join(given)} cannot apply to {target}.")
 
-        return compiled_task(self.recipe.source)
+    @property
+    def _native(self) -> Callable[[int], Batch] | None:
+        """What opens a native batch of a given size, if there is one that is the same as this task."""
+        spec, limit = self.recipe.source, self.max_episode_steps
+        if not isinstance(spec, EnvSpec) or spec.additional_wrappers or pixels.requested(self.settings):
+            return None
+        if spec.entry_point == _MAZE:
+            from tropism.envs.tasks.maze import MazeBatch
+
+            return lambda size: MazeBatch(self.make().unwrapped, size, limit)  # type: ignore[arg-type]
+        from tropism.envs.native.batch import NativeBatch, compiled_task  # Numba is slow to import
+
+        task = None if self.settings.env_args else compiled_task(spec)
+        return None if task is None else lambda size: NativeBatch(task, size, limit)
+
+
+def _no_single_environment(**_: Any) -> gym.Env:
+    raise UsageError(
+        "This needs single environments, which a vector environment cannot give. Pass an id or a function."
+    )
 
 
 def _name(source: Any) -> str:

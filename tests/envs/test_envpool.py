@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+
+from tests.envs.specimens import play
+from tropism.envs.task import Task
+from tropism.errors import UsageError
+from tropism.settings import Settings
+
+pytest.importorskip("envpool")
+PUSH_RIGHT = Discrete(1, start=1)
+
+
+def pooled(env_id, **settings):
+    return Task(env_id, Settings(backend="envpool", **settings))
+
+
+def test_every_step_is_a_transition_and_the_first_seeds_decide_them_all():
+    task = pooled("CartPole-v1")
+    played = play(task.open(3), Discrete(2), 100)
+    assert played == play(task.open(3), Discrete(2), 100) != play(task.open(3), Discrete(2), 100, seed=1)
+    assert all(len(slot) == 100 and any(t[3] for t in slot) for slot in played)
+    for obs, _, following, *_ in played[1]:
+        assert following["obs"][0] == pytest.approx(obs["obs"][0] + 0.02 * obs["obs"][1], abs=1e-6)
+
+
+def test_a_true_ending_on_the_last_allowed_step_is_a_termination():
+    length = [t[3] for t in play(pooled("CartPole-v1").open(1), PUSH_RIGHT, 20)[0]].index(True) + 1
+    for limit, ending in ((length, (True, False)), (length - 1, (False, True))):
+        played = play(pooled("CartPole-v1", max_episode_steps=limit).open(1), PUSH_RIGHT, limit + 1)[0]
+        assert [t[3:5] for t in played[-3:]] == [(False, False), ending, (False, False)]
+
+
+def test_a_single_environment_repeats_from_its_seed():
+    env = pooled("Pendulum-v1").make()
+    assert np.array_equal(env.reset(seed=3)[0], env.reset(seed=3)[0])
+    assert [env.step(np.zeros(1, np.float32))[3] for _ in range(200)] == [False] * 199 + [True]
+
+
+def test_a_myosuite_task_that_gymnasium_lacks_reports_whether_it_was_solved():
+    task = pooled("myoElbowPose1D6MRandom-v0")
+    last = play(task.open(1, evaluation=True), task.action_space, task.max_episode_steps)[0][-1]
+    assert last[4] and last[5]["solved"] in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "words"),
+    [
+        ("CartPol-v1", {}, "Did you mean 'CartPole-v1'"),
+        ("Pong-v5", {"env_args": {"stack_nun": 2}}, "Did you mean 'stack_num'"),
+        ("Pong-v5", {"frame_stack": 2}, "prepares its own images"),
+        ("CartPole-v1", {"env_args": {"seed": 2}}, "not for env_args"),
+    ],
+)
+def test_wrong_ids_and_arguments_are_refused(env_id, settings, words):
+    with pytest.raises(UsageError, match=words):
+        pooled(env_id, **settings)
