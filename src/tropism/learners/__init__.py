@@ -20,6 +20,8 @@ LEARNERS = {
 
 def find_learner(algo: str) -> "type[Learner]":
     if algo not in LEARNERS:
-        raise UsageError(f"Unknown algorithm {algo!r}: choose from {', '.join(LEARNERS)}.{suggest(str(algo), LEARNERS)}")
+        raise UsageError(
+            f"Unknown algorithm {algo!r}: choose from {', '.join(LEARNERS)}.{suggest(str(algo), LEARNERS)}"
+        )
     module, name = LEARNERS[algo].split(":")
     return getattr(import_module(f"tropism.learners.{module}"), name)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from tropism.settings.fields import Count, Group, Sizes
+from tropism.settings.fields import Count, Group, Positive, Sizes
 
 
 class PolicySettings(Group):
@@ -24,6 +24,8 @@ class PolicySettings(Group):
     """Give a recurrent policy its previous action."""
     reward_input: bool = False
     """Give a recurrent policy its previous reward."""
+    initial_std: Positive = 0.6
+    """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
     normalize_obs: bool = True
     """Standardise vector observations by running statistics."""
     cnn: Literal["nature", "small"] = "nature"

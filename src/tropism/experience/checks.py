@@ -1,0 +1,35 @@
+"""Stops bad numbers from an environment before they reach a statistic or a weight."""
+
+import numpy as np
+
+from tropism.errors import RunError
+from tropism.nets.observer import Observer
+from tropism.spaces import Obs
+
+
+class Checker:
+    def __init__(self, name: str, observer: Observer) -> None:
+        self.name = name
+        self._floats = [path for path, leaf in observer.observations.leaves.items() if leaf.dtype.kind == "f"]
+        self._ranges = {path: np.array(entries).T for path, entries in observer.categories.items()}
+
+    def __call__(self, obs: Obs, reward: np.ndarray | None, slots: np.ndarray, steps: np.ndarray) -> None:
+        """Check what `slots` gave back. `steps` counts, for every slot, the steps of its episode so far."""
+        if reward is not None and not np.isfinite(reward).all():
+            self._refuse("the reward", reward, ~np.isfinite(reward), slots, steps)
+        for path in self._floats:
+            if not np.isfinite(obs[path]).all():
+                self._refuse(f"the observation ({path})", obs[path], ~np.isfinite(obs[path]), slots, steps)
+        for path, (start, n) in self._ranges.items():
+            values = obs[path].reshape(len(slots), -1)
+            if (outside := (values < start) | (values >= start + n)).any():
+                self._refuse(f"the observation ({path}), outside its space,", values, outside, slots, steps)
+
+    def _refuse(self, field: str, values: np.ndarray, bad: np.ndarray, slots: np.ndarray, steps: np.ndarray) -> None:
+        where = tuple(np.argwhere(bad)[0])
+        slot, value = slots[where[0]], str(values[where]).replace("nan", "NaN")
+        when = f"step {steps[slot]} of its episode" if steps[slot] else "its reset"
+        raise RunError(
+            f"{self.name} gave {value} in {field} in environment {slot}, at {when}. Nothing was learned from it. "
+            "`tropism check` looks for such faults."
+        )

@@ -1,0 +1,83 @@
+"""What surrounds the network when acting: normalising an observation, and drawing an action."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tropism.kernels.jit import kernel
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Statistics(NamedTuple):
+    """Views of a normaliser's buffers. A disabled one has mean 0, variance 1, no epsilon and an infinite clip."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    epsilon: float
+    clip: float
+
+
+class Head(NamedTuple):
+    edges: np.ndarray  # where each categorical group's logits begin and end; just [0] for a Gaussian
+    log_std: np.ndarray  # a Gaussian's free deviations; empty if the network gives them after the means
+    log_std_range: tuple[float, float]
+    squash: bool
+
+
+@kernel
+def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
+    """Standardise raw [N, D] into the first D columns of `out`."""
+    for j in range(raw.shape[1]):
+        mean, scale = statistics.mean[j], 1 / math.sqrt(statistics.var[j] + statistics.epsilon)
+        for i in range(len(raw)):
+            out[i, j] = min(max((raw[i, j] - mean) * scale, -statistics.clip), statistics.clip)
+
+
+@kernel
+def softmax(logits: np.ndarray, i: int, mask: np.ndarray, row: int, first: int, last: int, p: np.ndarray) -> float:
+    """Fill p[first:last] from logits[i], with 0 where mask[row] forbids (if there is a mask). Returns log-sum-exp."""
+    peak, weight = -np.inf, 0.0
+    for k in range(first, last):
+        if not len(mask) or mask[row, k]:
+            peak = max(peak, logits[i, k])
+    for k in range(first, last):
+        p[k] = math.exp(logits[i, k] - peak) if not len(mask) or mask[row, k] else 0.0
+        weight += p[k]
+    for k in range(first, last):
+        p[k] /= weight
+    return peak + math.log(weight)
+
+
+@kernel
+def choose(
+    head: Head, outputs: np.ndarray, mask: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
+) -> None:
+    """Fill raw `actions` [N, size] and their `log_probs` [N] (before any squashing) from the network's outputs.
+
+    `noise` [N, size] is uniform for categorical groups and standard normal for a Gaussian. Empty noise acts greedily.
+    """
+    size, greedy = actions.shape[1], len(noise) == 0
+    p = np.empty(outputs.shape[1])
+    for i in range(len(outputs)):
+        log_prob = 0.0
+        for g in range(size):
+            if len(head.edges) > 1:
+                first, last = head.edges[g], head.edges[g + 1]
+                log_total = softmax(outputs, i, mask, i, first, last, p)
+                chosen, below = first, 0.0
+                for k in range(first, last):
+                    if p[k] > p[chosen] if greedy else p[k] > 0 and below <= noise[i, g]:
+                        chosen = k
+                    below += p[k]
+                actions[i, g] = chosen - first
+                log_prob += outputs[i, chosen] - log_total
+            else:
+                low, high = head.log_std_range
+                log_std = head.log_std[g] if len(head.log_std) else min(max(outputs[i, size + g], low), high)
+                z = 0.0 if greedy else noise[i, g]
+                u = outputs[i, g] + math.exp(log_std) * z
+                actions[i, g] = math.tanh(u) if head.squash else u
+                log_prob -= 0.5 * z * z + log_std + LOG_SQRT_2PI
+        log_probs[i] = log_prob

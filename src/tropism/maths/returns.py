@@ -1,0 +1,64 @@
+"""Returns and advantages. Arrays are time-major, [T, B]."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tropism.kernels.sums import discounted_sums
+
+
+class Ends(NamedTuple):
+    terminated: np.ndarray  # the task itself ended, and nothing follows
+    truncated: np.ndarray  # a time limit cut it short
+
+
+def advantages(
+    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, ends: Ends, gamma: float, lam: float
+) -> np.ndarray:
+    """Generalised advantage estimates (Schulman et al. 2016).
+
+    A time limit still bootstraps from `next_values`; only termination zeroes it. Either cuts the trace.
+    """
+    errors = np.ascontiguousarray(rewards + gamma * next_values * ~ends.terminated - values, np.float64)
+    traces = gamma * lam * ~(ends.terminated | ends.truncated)
+    return discounted_sums(errors, traces, np.zeros(errors.shape[1]), True)
+
+
+def standardize(x: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """Shift and scale `x` so that its live entries have mean 0 and variance 1. A lone entry is left alone."""
+    sample = x[live]
+    return (x - sample.mean()) / (sample.std() + 1e-8) if sample.size > 1 else x
+
+
+def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    """1 for a perfect critic, 0 for one no better than a constant (or when the returns do not vary)."""
+    spread = returns.var() if returns.size else 0.0
+    return float(1 - (returns - values).var() / spread) if spread > 0 else 0.0
+
+
+class RewardScale:
+    """Divides rewards by the running root mean square of their discounted sum.
+
+    The usual standard deviation nears 0 when returns are large but alike, and the clipping that then has to follow
+    erases the differences between rewards. The root mean square needs no clipping.
+    """
+
+    def __init__(self, columns: int, gamma: float) -> None:
+        self.gamma = gamma
+        self.sums = np.zeros(columns)
+        self.squares, self.count = 0.0, 0
+
+    def update(self, rewards: np.ndarray, starts: np.ndarray) -> None:
+        sums = discounted_sums(np.ascontiguousarray(rewards, np.float64), self.gamma * ~starts, self.sums, False)
+        self.sums = sums[-1].copy()
+        self.squares += float(np.square(sums).sum())
+        self.count += sums.size
+
+    def __call__(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards * (self.count / self.squares) ** 0.5 if self.squares > 0 else rewards
+
+    def state(self) -> dict[str, Any]:
+        return {"sums": self.sums, "squares": self.squares, "count": self.count}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.sums, self.squares, self.count = state["sums"].copy(), state["squares"], state["count"]

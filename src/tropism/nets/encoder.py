@@ -1,0 +1,82 @@
+"""Encoders: raw observations [N, ...] to features [N, F], by way of an `Observer`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tropism.errors import UsageError
+from tropism.nets.images import ImageEncoder
+from tropism.nets.observer import Observer
+from tropism.settings.policy import PolicySettings
+
+
+class Encoder(nn.Module):
+    """The built-in encoder: the observer's vector beside a convolutional network's features for each image."""
+
+    def __init__(self, observer: Observer, settings: PolicySettings) -> None:
+        super().__init__()
+        example = observer.example(1)
+        shapes = [_channels_first(example[path], layout).shape[1:] for path, layout in observer.images.items()]
+        cnns = [ImageEncoder((c, h, w), settings.cnn, settings.bfloat16) for c, h, w in shapes]
+        self.cnns = nn.ModuleList(cnns)
+        self.features = observer.vector_size + sum(cnn.features for cnn in cnns)
+
+    def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
+        parts = [observer.vector(obs)] if observer.vector_size else []
+        for cnn, (path, layout) in zip(self.cnns, observer.images.items()):
+            parts.append(cnn(_channels_first(observer.image(obs, path), layout)))
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class UserEncoder(nn.Module):
+    """A user's module from observations to features."""
+
+    def __init__(self, observer: Observer, module: nn.Module, keyword: str) -> None:
+        super().__init__()
+        self.module = module
+        self.features = output_size(module, keyword, observer.nested(observer.example(2)))
+
+    def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
+        features = self.module(observer.nested(obs))
+        return features.reshape(-1, self.features)
+
+
+def _channels_first(images: Tensor, layout: str) -> Tensor:
+    if layout == "hw":
+        return images[:, None]
+    return images.permute(0, 3, 1, 2) if layout == "hwc" else images
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """No gradients, no dropout and frozen batch statistics, and afterwards every part back in the mode it was in."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def output_size(module: Any, keyword: str, *example: Any) -> int:
+    """Try a user's module on a batch of two, and return how many numbers it gives for each."""
+    if not isinstance(module, nn.Module):
+        hint = " Call it first." if isinstance(module, Callable) else ""  # type: ignore[arg-type]
+        raise UsageError(f"{keyword}= takes an instance of torch.nn.Module, not {module!r}.{hint}")
+    try:
+        with evaluating(module):
+            output = module(*example)
+    except Exception as error:
+        given = ", ".join(str(list(x.shape)) if isinstance(x, Tensor) else type(x).__name__ for x in example)
+        raise UsageError(
+            f"The module given as {keyword}= failed on a batch of two inputs ({given}): {error}"
+        ) from error
+    if not isinstance(output, Tensor) or output.shape[:1] != (2,):
+        raise UsageError(f"The module given as {keyword}= must return one tensor with a row for each input.")
+    return output[0].numel()

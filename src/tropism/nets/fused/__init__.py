@@ -1,0 +1,1 @@
+"""The built-in networks run by kernels. Each class mirrors a module and shares its weights and gradients."""

@@ -1,0 +1,33 @@
+"""An `Observer` run by kernels."""
+
+import numpy as np
+
+from tropism.kernels.acting import Statistics, normalize
+from tropism.nets.normalizer import CLIP, EPSILON
+from tropism.nets.observer import Observer
+from tropism.spaces import Obs
+
+
+class FusedObserver:
+    def __init__(self, module: Observer) -> None:
+        self.module = module
+        normalizer = module.normalizer
+        limits = (EPSILON, CLIP) if normalizer.enabled else (0.0, np.inf)
+        self.statistics = Statistics(normalizer.mean.numpy(), normalizer.var.numpy(), *limits)
+        self._allocate = np.zeros if module.categories else np.empty
+
+    def vector(self, obs: Obs, rows: int) -> np.ndarray:
+        """What `Observer.vector` gives, for leaves whose leading dimensions hold `rows` observations."""
+        module, column = self.module, len(self.statistics.mean)
+        out = self._allocate((rows, module.vector_size), np.float32)
+        if module.numbers:
+            raw = module.raw_numbers(obs)
+            normalize(self.statistics, np.ascontiguousarray(raw, None if raw.dtype == np.float32 else np.float64), out)
+        for path, size in module.bits.items():
+            out[:, column : column + size] = obs[path].reshape(rows, size)
+            column += size
+        for path, entries in module.categories.items():
+            for values, (start, n) in zip(obs[path].reshape(rows, len(entries)).T, entries):
+                out[np.arange(rows), values.astype(np.int64) + (column - start)] = 1
+                column += n
+        return out

@@ -1,0 +1,82 @@
+"""Heads: from a network's last layer to the parameters of an action distribution, and from those to raw actions."""
+
+import math
+
+import torch
+from gymnasium.spaces import MultiBinary
+from torch import Tensor, nn
+
+from tropism.errors import UsageError
+from tropism.maths import distributions
+from tropism.spaces import Actions
+
+LOG_STD_RANGE = (-10.0, 2.0)
+
+
+class CategoricalHead(nn.Module):
+    """Its parameters are the logits of every group, end to end, with illegal actions masked out."""
+
+    def __init__(self, actions: Actions, outputs: int) -> None:
+        super().__init__()
+        self.groups = actions.groups
+        self.one_logit_per_bit = isinstance(actions.space, MultiBinary) and outputs == actions.size
+        if outputs != actions.width and not self.one_logit_per_bit:
+            raise UsageError(f"network= gives {outputs} outputs, but {actions.space} needs {actions.width} logits.")
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        if self.one_logit_per_bit:
+            outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(-2)
+        return outputs if mask is None else outputs.masked_fill(~mask, distributions.ILLEGAL)
+
+    def mode(self, params: Tensor) -> Tensor:
+        return torch.stack([group.argmax(-1) for group in params.split(list(self.groups), -1)], -1).float()
+
+    def sample(self, params: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        uniform = torch.rand(params.shape, generator=generator).clamp_min(1e-30).to(params.device)
+        return self.mode(params - (-uniform.log()).log())  # the Gumbel-max trick
+
+    def log_prob_and_entropy(self, params: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return distributions.categorical(params, self.groups, actions)
+
+
+class GaussianHead(nn.Module):
+    """Its parameters are the means, then the log standard deviations.
+
+    The network gives both, or only the means, and then the deviations are free parameters.
+    With `squash`, a tanh keeps actions inside the bounds; without, they are clipped on their way to the environment.
+    """
+
+    def __init__(self, actions: Actions, outputs: int, squash: bool, std: float) -> None:
+        super().__init__()
+        if outputs not in (actions.size, 2 * actions.size):
+            raise UsageError(
+                f"network= gives {outputs} outputs, but {actions.space} needs {actions.size} means, "
+                "or those and as many log standard deviations."
+            )
+        if squash and not actions.bounded.all():
+            raise UsageError(
+                f"A squashed policy needs finite action bounds, but {actions.space} is unbounded (infinite) in "
+                f"dimension {int(actions.bounded.argmin())}. Give the space bounds, or use ppo, a2c, es, ars or cem."
+            )
+        self.squash = squash
+        self.log_std = nn.Parameter(torch.full((outputs,), math.log(std))) if outputs == actions.size else None
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        if self.log_std is not None:
+            return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
+        mean, log_std = outputs.chunk(2, -1)
+        return torch.cat([mean, log_std.clamp(*LOG_STD_RANGE)], -1)
+
+    def mode(self, params: Tensor) -> Tensor:
+        mean = params.chunk(2, -1)[0]
+        return mean.tanh() if self.squash else mean
+
+    def sample(self, params: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        mean, log_std = params.chunk(2, -1)
+        action = mean + log_std.exp() * torch.randn(mean.shape, generator=generator).to(mean.device)
+        return action.tanh() if self.squash else action
+
+    def log_prob_and_entropy(self, params: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """For an unsquashed head. A squashed one is only ever scored on its own samples: see `squashed_gaussian`."""
+        mean, log_std = params.chunk(2, -1)
+        return distributions.gaussian(mean, log_std, actions)

@@ -1,0 +1,87 @@
+"""A network's memory: an input layer and a recurrent core, or nothing at all."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tropism.nets.cores import Core, Probe
+from tropism.nets.mlp import MLP
+from tropism.settings.policy import PolicySettings
+from tropism.spaces import Actions
+
+
+class Inputs(NamedTuple):
+    """What a network sees, time-major: tensors on the autograd path, and arrays before it or on the fused path."""
+
+    obs: dict[str, Any]  # raw leaves [T, B, ...], and the action mask if there is one
+    starts: Any  # bool [T, B]: an episode's first step, where the state and the next two fields are ignored
+    last_action: Any  # raw, float32 [T, B, size]
+    last_reward: Any  # [T, B]
+
+    def select(self, index: Any) -> "Inputs":
+        """Index every field alike."""
+        obs = {path: leaf[index] for path, leaf in self.obs.items()}
+        return Inputs(obs, self.starts[index], self.last_action[index], self.last_reward[index])
+
+    def tensors(self, device: torch.device) -> "Inputs":
+        obs = {path: torch.as_tensor(leaf, device=device) for path, leaf in self.obs.items()}
+        return Inputs(obs, *(torch.as_tensor(field, device=device) for field in self[1:]))
+
+
+class Memory(nn.Module):
+    """Features [T, B, F] to features that also know the episode so far. With no core it passes them on unchanged."""
+
+    def __init__(self, features: int, actions: Actions, settings: PolicySettings) -> None:
+        super().__init__()
+        self.actions, self.settings = actions, settings
+        self.core: Core | None = None
+        self.features, self.state_size = features, 0
+        self.later_layers = settings.hidden  # the hidden sizes left for the MLP that follows
+        if settings.core != "none":
+            size = features + settings.action_input * actions.width + settings.reward_input
+            self.input_layer = MLP([size, *settings.hidden[:1]], settings, gain=None)
+            size = self.input_layer.sizes[-1]
+            self.core = Core(settings.core, size, settings.core_size)
+            self.features = settings.core_size + settings.core_skip * size
+            self.state_size = self.core.state_size
+            self.later_layers = settings.hidden[1:]
+
+    def forward(
+        self, features: Tensor, inputs: Inputs, state: Tensor, probe: Probe | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if self.core is None:
+            return features, state
+        x = self.drive(features, inputs)
+        if probe is None:
+            h, state = self.core(x, inputs.starts, state)
+        else:
+            steps = []
+            for x_t, start in zip(x, inputs.starts):
+                x_t = probe("input", x_t)
+                state = probe("state", self.core.step(x_t, state * ~start[:, None], probe))
+                steps.append((x_t, probe("readout", state[:, : self.core.size])))
+            x, h = (torch.stack(column) for column in zip(*steps))
+        return self.join(h, x), state
+
+    def drive(self, features: Tensor, inputs: Inputs) -> Tensor:
+        """The input layer's output, [T, B, I], which drives the core."""
+        parts, ongoing = [features], ~inputs.starts[..., None]
+        if self.settings.action_input:
+            parts.append(self._embed(inputs.last_action) * ongoing)
+        if self.settings.reward_input:  # on a logarithmic scale, since rewards come in any size
+            reward = inputs.last_reward[..., None].float()
+            parts.append(reward.sign() * reward.abs().log1p() * ongoing)
+        return self.input_layer(torch.cat(parts, -1))
+
+    def join(self, h: Tensor, x: Tensor) -> Tensor:
+        """The output features, from the core's activity and its drive."""
+        return torch.cat([h, x], -1) if self.settings.core_skip else h
+
+    def _embed(self, action: Tensor) -> Tensor:
+        """One-hot groups, or a Box action as the environment got it."""
+        if self.actions.continuous:
+            bounded = torch.as_tensor(self.actions.bounded, device=action.device)
+            return torch.where(bounded, action.clamp(-1, 1), action)
+        ranges = [torch.arange(n, device=action.device) for n in self.actions.groups]
+        return torch.cat([action[..., g, None] == options for g, options in enumerate(ranges)], -1).float()

@@ -1,0 +1,38 @@
+"""The built-in multilayer perceptron."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import nn
+
+from tropism.settings.policy import PolicySettings
+
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
+
+
+class MLP(nn.Sequential):
+    """Linear layers of the given sizes (the input's first), each but the last followed by a nonlinearity.
+
+    `gain` scales the last layer's initial weights; without one, the last layer is a hidden layer like the others.
+    Weights start orthogonal (Saxe et al. 2014), or as PyTorch draws them, which is smaller, if not `orthogonal`.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], settings: PolicySettings, gain: float | None, orthogonal: bool = True
+    ) -> None:
+        super().__init__()
+        self.sizes = tuple(sizes)
+        self.activation, self.layer_norm = settings.activation, settings.layer_norm
+        self.hidden_layers = len(sizes) - 1 - (gain is not None)
+        for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+            linear = nn.Linear(inputs, outputs)
+            hidden = index < self.hidden_layers
+            if orthogonal:
+                nn.init.orthogonal_(linear.weight, math.sqrt(2) if hidden or gain is None else gain)
+                nn.init.zeros_(linear.bias)
+            self.append(linear)
+            if hidden and self.layer_norm:
+                self.append(nn.LayerNorm(outputs))
+            if hidden:
+                self.append(_ACTIVATIONS[self.activation]())

@@ -1,0 +1,95 @@
+"""From raw observations to what a network can take. Nothing here is learned by gradient."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+from torch import Tensor, nn
+
+from tropism.maths.moments import Moments
+from tropism.nets.images import image_layout
+from tropism.nets.normalizer import Normalizer
+from tropism.settings.policy import PolicySettings
+from tropism.spaces import Obs, Observations
+
+
+class Observer(nn.Module):
+    """Sorts a space's leaves into numbers (normalised), bits, categories (one-hot) and images (scaled to [0, 1])."""
+
+    def __init__(self, space: Space, settings: PolicySettings) -> None:
+        super().__init__()
+        self.observations = Observations(space)
+        self.numbers: dict[str, int] = {}  # path: size
+        self.bits: dict[str, int] = {}  # path: size
+        self.categories: dict[str, list[tuple[int, int]]] = {}  # path: (start, n) of each entry
+        self.images: dict[str, str] = {}  # path: layout
+        for path, leaf in self.observations.leaves.items():
+            if isinstance(leaf, MultiBinary):
+                self.bits[path] = math.prod(leaf.shape)
+            elif not isinstance(leaf, Box):
+                counts = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+                self.categories[path] = list(zip(np.ravel(leaf.start).tolist(), np.ravel(counts).tolist()))
+            elif layout := image_layout(leaf, settings.image_layout):
+                self.images[path] = layout
+            else:
+                self.numbers[path] = math.prod(leaf.shape)
+        self._ranges = {path: _intensity_range(self.observations.leaves[path]) for path in self.images}
+        self.normalizer = Normalizer(sum(self.numbers.values()), settings.normalize_obs)
+        one_hot = sum(n for entries in self.categories.values() for _, n in entries)
+        self.vector_size = sum(self.numbers.values()) + sum(self.bits.values()) + one_hot
+
+    def vector(self, obs: Mapping[str, Tensor]) -> Tensor:
+        """Every leaf but the images, as float32 [N, vector_size]: numbers, then bits, then categories."""
+        parts = [self._normalized(obs)] if self.numbers else []
+        parts += [obs[path].reshape(-1, size).float() for path, size in self.bits.items()]
+        for path, entries in self.categories.items():
+            for column, (start, n) in zip(obs[path].reshape(-1, len(entries)).long().unbind(1), entries):
+                parts.append((column[:, None] == torch.arange(start, start + n, device=column.device)).float())
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def image(self, obs: Mapping[str, Tensor], path: str) -> Tensor:
+        """One image leaf as float32 in [0, 1], in its own layout."""
+        low, high = self._ranges[path]
+        image = obs[path].float()
+        return (image - low if low else image) * (1 / (high - low))
+
+    def nested(self, obs: Mapping[str, Tensor]) -> Any:
+        """What a user's module gets: the space's own structure and shapes, [N, *shape], with categories as int64."""
+        leaves = {path: self.image(obs, path) for path in self.images}
+        leaves |= {path: obs[path].float() for path in self.bits}
+        leaves |= {path: obs[path].long() for path in self.categories}
+        if self.numbers:
+            parts = self._normalized(obs).split(list(self.numbers.values()), 1)
+            leaves |= {path: part.reshape(obs[path].shape) for path, part in zip(self.numbers, parts)}
+        return self.observations.nest(leaves)
+
+    def raw_numbers(self, obs: Obs) -> np.ndarray:
+        """The leaves that get normalised, side by side, as [N, size]. Leading dimensions are merged."""
+        parts = [obs[path].reshape(-1, size) for path, size in self.numbers.items()]
+        return np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+
+    def update(self, obs: Obs) -> None:
+        """Move the running statistics by these observations."""
+        if self.numbers and self.normalizer.enabled and len(sample := self.raw_numbers(obs)):
+            self.normalizer.update(Moments.of(sample))
+
+    def example(self, count: int) -> dict[str, Tensor]:
+        """Placeholder observations, [count, ...], for finding a module's output size."""
+        obs = {}
+        for path, leaf in self.observations.leaves.items():
+            values = np.zeros((count, *leaf.shape), leaf.dtype) + getattr(leaf, "start", 0)
+            obs[path] = torch.as_tensor(values, device=self.normalizer.mean.device)
+        return obs
+
+    def _normalized(self, obs: Mapping[str, Tensor]) -> Tensor:
+        parts = [obs[path].reshape(-1, size) for path, size in self.numbers.items()]
+        return self.normalizer(torch.cat([part.double() for part in parts], 1) if len(parts) > 1 else parts[0])
+
+
+def _intensity_range(space: Box) -> tuple[float, float]:
+    low, high = float(space.low.min()), float(space.high.max())
+    return (low, high) if 0 < high - low < 1e9 else (0.0, 1.0)

@@ -1,0 +1,152 @@
+"""The policy: observer, encoder, memory, MLP, head."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from tropism.errors import UsageError
+from tropism.nets.cores import Probe
+from tropism.nets.encoder import Encoder, UserEncoder, evaluating, output_size
+from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.memory import Inputs, Memory
+from tropism.nets.mlp import MLP
+from tropism.nets.observer import Observer
+from tropism.settings.policy import PolicySettings
+from tropism.spaces import MASK, Actions
+
+
+class Output(NamedTuple):
+    params: Tensor  # [T, B, P]: masked logits, or means and then log standard deviations
+    features: Tensor  # [T, B, F]: the encoder's output, which a critic may share
+    state: Tensor  # [B, S], after the last step; S is 0 without a core
+
+
+class _ActingState(NamedTuple):
+    hidden: Tensor
+    last_action: Tensor
+
+
+class Policy(nn.Module):
+    """Maps observations to actions. It holds its observation statistics and both spaces, and no critic, optimiser
+    or running state. Get one from a run or from `tropism.load`, and use it through `act`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        settings: PolicySettings,
+        *,
+        squash: bool = False,
+        encoder: nn.Module | None = None,
+        network: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if network is not None and settings.core != "none":
+            raise UsageError("network= replaces the layers that hold the core. To add memory, pass it as encoder=.")
+        self.observation_space, self.action_space = observation_space, action_space
+        self.settings = PolicySettings(**{name: getattr(settings, name) for name in PolicySettings.model_fields})
+        self.actions = Actions(action_space)
+        self.squash = squash and self.actions.continuous
+        self.user_modules = [name for name, given in (("encoder", encoder), ("network", network)) if given is not None]
+        self.notes: dict[str, Any] = {}  # saved with the policy, such as the preprocessing that it expects
+
+        self.observer = Observer(observation_space, settings)
+        self.encoder: Encoder | UserEncoder
+        if encoder is not None:
+            self.encoder = UserEncoder(self.observer, encoder, "encoder")
+        elif network is not None:  # it reads the observations itself, and leaves the later stages nothing to do
+            self.encoder = UserEncoder(self.observer, network, "network")
+        else:
+            self.encoder = Encoder(self.observer, settings)
+        self.memory = Memory(self.encoder.features, self.actions, self.settings)
+
+        self.mlp: nn.Module
+        if network is None:
+            outputs = self.actions.width * (2 if self.squash else 1)
+            sizes = [self.memory.features, *self.memory.later_layers, outputs]
+            self.mlp = MLP(sizes, settings, gain=0.01, orthogonal=not self.squash)
+        else:
+            self.mlp = nn.Identity() if encoder is None else network
+            outputs = output_size(self.mlp, "network", torch.zeros(2, self.memory.features))
+        self.head: CategoricalHead | GaussianHead
+        if self.actions.continuous:
+            self.head = GaussianHead(self.actions, outputs, self.squash, settings.initial_std)
+        else:
+            self.head = CategoricalHead(self.actions, outputs)
+
+    @property
+    def device(self) -> torch.device:
+        return self.observer.normalizer.mean.device
+
+    @property
+    def recurrent(self) -> bool:
+        return self.memory.core is not None
+
+    def initial_state(self, batch: int) -> Tensor:
+        return torch.zeros(batch, self.memory.state_size, device=self.device)
+
+    def forward(self, inputs: Inputs, state: Tensor, probe: Probe | None = None) -> Output:
+        features = self.encode(inputs)
+        remembered, state = self.memory(features, inputs, state, probe)
+        return Output(self.decide(remembered, inputs.obs.get(MASK)), features, state)
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        """The encoder's features, [T, B, F]."""
+        obs = {path: leaf.flatten(0, 1) for path, leaf in inputs.obs.items()}
+        return self.encoder(self.observer, obs).reshape(*inputs.starts.shape, self.encoder.features)
+
+    def decide(self, remembered: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The action distribution's parameters, [T, B, P], from the memory's output."""
+        outputs = self.mlp(remembered.flatten(0, 1))
+        return self.head(outputs.reshape(*remembered.shape[:2], outputs.shape[1:].numel()), mask)
+
+    def act(
+        self, obs: Any, state: Any = None, *, greedy: bool = True, mask: Any = None, reward: float = 0.0
+    ) -> tuple[Any, Any]:
+        """One observation in, one action out, both in the environment's own units and dtypes.
+
+        Pass `state=None` at an episode's start, and after that the state that the last call returned. `mask` is
+        `info["action_mask"]` and `reward` is the last reward. With `greedy=False` the action is sampled, from
+        PyTorch's global generator.
+        """
+        leaves = self.observer.observations.flatten(obs)
+        for path, leaf in leaves.items():
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                raise UsageError(f"The observation holds NaN or infinity at {path}.")
+        if mask is not None:
+            leaves[MASK] = self.actions.mask(mask)
+        start = state is None
+        hidden, last_action = (self.initial_state(1), torch.zeros(1, 1, self.actions.size)) if start else state
+        leaves = {path: leaf[None, None] for path, leaf in leaves.items()}
+        inputs = Inputs(leaves, [[start]], last_action, [[float(reward)]]).tensors(self.device)
+        with evaluating(self):
+            params, _, hidden = self(inputs, hidden)
+            raw = self.head.mode(params) if greedy else self.head.sample(params)
+        action = self.actions.decode(raw[0].cpu().numpy())
+        return action[0, ...] if self.actions.continuous else action[0], _ActingState(hidden, raw)
+
+    def adopt(self, other: "Policy") -> None:
+        """Take the weights and statistics of a policy with the same architecture.
+
+        Between SAC's head and the others' the means carry over, and the standard deviations stay as they are.
+        """
+        for name in ("hidden", "activation", "layer_norm", "core", "normalize_obs"):
+            mine, theirs = getattr(self.settings, name), getattr(other.settings, name)
+            if mine != theirs and not (name == "hidden" and "network" in self.user_modules):
+                raise UsageError(f"The saved policy has {name}={theirs!r}, and cannot start one with {name}={mine!r}.")
+        weights, saved = self.state_dict(), other.state_dict()
+        if self.squash != other.squash and self.actions.size == other.actions.size and isinstance(self.mlp, MLP):
+            for name in (f"mlp.{len(self.mlp) - 1}.weight", f"mlp.{len(self.mlp) - 1}.bias"):
+                if name in saved and saved[name].shape[1:] == weights[name].shape[1:]:
+                    means = saved[name][: self.actions.size].to(self.device)
+                    saved[name] = torch.cat([means, weights[name][self.actions.size :]])
+            saved.pop("head.log_std", None)
+            saved |= {name: value for name, value in weights.items() if name == "head.log_std"}
+        try:
+            self.load_state_dict(saved)
+        except RuntimeError as error:
+            raise UsageError(f"The saved policy does not fit this task or these settings. {error}") from error
