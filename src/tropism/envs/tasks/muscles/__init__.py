@@ -1,0 +1,1 @@
+"""Muscle-driven limbs in MuJoCo, and the movements that they are asked to make."""
