@@ -1,1 +1,56 @@
-"""Open a policy up: record it, perturb it, find its fixed points and compare it with recorded neurons."""
+"""Open a policy up: record it, perturb it, find its fixed points and compare it with recorded neurons.
+
+Names load on first use, so that PyTorch and Matplotlib are imported only by what needs them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tropism.analysis.dynamics import fixed_points
+    from tropism.analysis.neurons import compare_neurons
+    from tropism.analysis.page import write_page
+    from tropism.analysis.perturbations import Add, Clamp, Delay, Silence
+    from tropism.analysis.projections import jpca, pca
+    from tropism.analysis.recording import Recording
+    from tropism.analysis.sessions import perturb, record
+
+__all__ = [
+    "Add",
+    "Clamp",
+    "Delay",
+    "Recording",
+    "Silence",
+    "compare_neurons",
+    "fixed_points",
+    "jpca",
+    "pca",
+    "perturb",
+    "record",
+    "write_page",
+]
+
+_HOMES = {
+    "Add": "perturbations",
+    "Clamp": "perturbations",
+    "Delay": "perturbations",
+    "Recording": "recording",
+    "Silence": "perturbations",
+    "compare_neurons": "neurons",
+    "fixed_points": "dynamics",
+    "jpca": "projections",
+    "pca": "projections",
+    "perturb": "sessions",
+    "record": "sessions",
+    "write_page": "page",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -15,7 +15,8 @@ class Sketch:
 
     def __init__(self, limb: Limb, targets: np.ndarray) -> None:
         self.limb = limb
-        points = np.concatenate([limb.data.xanchor, limb.data.site_xpos, self._filled(targets).reshape(-1, 3)])
+        routes = [limb.route(muscle) for muscle in range(len(limb.muscles))]
+        points = np.concatenate([limb.data.xanchor, *routes, self._filled(targets).reshape(-1, 3)])
         low, high = points.min(axis=0), points.max(axis=0)
         self._axes = np.sort(np.argsort(high - low)[1:])
         self._centre, self._scale = (low + high) / 2, _SIZE * _OVERSAMPLE / (1.4 * max((high - low).max(), 1e-3))

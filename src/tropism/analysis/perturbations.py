@@ -1,0 +1,148 @@
+"""Edits to a policy's activity or senses, over a window of steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tropism.errors import UsageError, suggest
+from tropism.policy import Policy
+from tropism.spaces import ROOT, Obs
+
+NEURAL_SITES = ("input", "recurrent", "state", "readout")
+
+
+@dataclass(frozen=True, eq=False)
+class Perturbation:
+    site: str
+    """Where: "state" (carried on), "readout" (seen only by the layers after the core), "recurrent" (what the last
+    state feeds each unit), "input" (the input layer), "obs", or a sensory channel's name."""
+    _: KW_ONLY
+    units: Any = None
+    """Indices or a slice into the site. None: all."""
+    start: int = 0
+    """The first step that is edited."""
+    stop: int | None = None
+    """The first step that is not. None: to the end."""
+
+    def __post_init__(self) -> None:
+        if self.start < 0 or (self.stop is not None and self.stop <= self.start):
+            raise UsageError(f"{self} has an empty window. It needs 0 <= start < stop.")
+
+    def edited(self, history: list[np.ndarray]) -> Any:
+        """The chosen units' new values, given what they have been at each step up to this one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Perturbation):
+    """Add a number, or one for each unit."""
+
+    value: Any
+
+    def edited(self, history: list[np.ndarray]) -> Any:
+        return history[-1] + np.asarray(self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(Perturbation):
+    """Hold at a number, or at one for each unit."""
+
+    value: Any
+
+    def edited(self, history: list[np.ndarray]) -> Any:
+        return np.asarray(self.value)
+
+
+class Silence(Perturbation):
+    """Hold at zero. `Silence("recurrent")` cuts the recurrent connections."""
+
+    def edited(self, history: list[np.ndarray]) -> Any:
+        return 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Delay(Perturbation):
+    """Give the value of `steps` steps ago, or the episode's first while there is none that old."""
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.steps, int | np.integer) or self.steps < 0:
+            raise UsageError(f"A delay is a whole number of steps, 0 or more, not {self.steps!r}.")
+
+    def edited(self, history: list[np.ndarray]) -> Any:
+        return history[max(0, len(history) - 1 - self.steps)]
+
+
+def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The positions of each sensory channel in the flattened observation: a Dict's keys, and the task's own names."""
+    leaves = policy.observer.observations.leaves
+    ends = np.cumsum([int(np.prod(leaf.shape)) for leaf in leaves.values()])
+    everything = np.arange(ends[-1])
+    found = dict(zip((path.removeprefix(f"{ROOT}.") for path in leaves), np.split(everything, ends[:-1])))
+    found |= {name: np.ravel(everything[where]) for name, where in channels.items()}
+    return {f"{ROOT}.{name}" if name in NEURAL_SITES else name: at for name, at in found.items()} | {ROOT: everything}
+
+
+class Editor:
+    """Applies perturbations in order through one episode. Call `sense` once a step, and `probe` at each site."""
+
+    def __init__(self, perturbations: Sequence[Perturbation], policy: Policy, channels: Mapping[str, Any]) -> None:
+        sites = {name: at[None] for name, at in senses(policy, channels).items()}
+        if (core := policy.memory.core) is not None:
+            # A unit has several entries at some sites, one in each row: an LSTM's h and c, or each gate's input.
+            sites["input"] = np.arange(core.layer.input_size)[None]
+            sizes = {"recurrent": len(core.layer.weight_hh_l0), "state": core.state_size, "readout": core.size}
+            sites |= {site: np.arange(size).reshape(-1, core.size) for site, size in sizes.items()}
+        self._edits: dict[str, list[tuple[Perturbation, np.ndarray, list[np.ndarray]]]] = {}
+        for perturbation in perturbations:
+            entries = _entries(perturbation, sites)
+            place = perturbation.site if perturbation.site in NEURAL_SITES else ROOT
+            self._edits.setdefault(place, []).append((perturbation, entries, []))
+
+    def sense(self, obs: Obs) -> Obs:
+        if ROOT not in self._edits:
+            return obs
+        flat = self._apply(ROOT, np.concatenate([leaf.ravel() for leaf in obs.values()], dtype=np.float64))
+        parts = np.split(flat, np.cumsum([leaf.size for leaf in obs.values()])[:-1])
+        return {path: _like(leaf, part) for (path, leaf), part in zip(obs.items(), parts)}
+
+    def probe(self, site: str, activity: Tensor) -> Tensor:
+        if site not in self._edits:
+            return activity
+        return torch.as_tensor(self._apply(site, activity[0].cpu().numpy().copy()), device=activity.device)[None]
+
+    def _apply(self, place: str, values: np.ndarray) -> np.ndarray:
+        for perturbation, entries, history in self._edits[place]:
+            history.append(values[entries])
+            if perturbation.start < len(history) <= (perturbation.stop or len(history)):
+                values[entries] = perturbation.edited(history)
+        return values
+
+
+def _like(leaf: np.ndarray, values: np.ndarray) -> np.ndarray:
+    if leaf.dtype.kind in "iu":  # pixels saturate
+        values = np.clip(np.rint(values), np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max)
+    return values.astype(leaf.dtype).reshape(leaf.shape)
+
+
+def _entries(perturbation: Perturbation, sites: dict[str, np.ndarray]) -> np.ndarray:
+    if not isinstance(perturbation, Perturbation):
+        raise UsageError(f"A perturbation is an Add, a Clamp, a Silence or a Delay, not {perturbation!r}.")
+    site, units = perturbation.site, perturbation.units
+    if site not in sites:
+        why = " This policy has no recurrent core." if site in NEURAL_SITES else suggest(str(site), sites)
+        raise UsageError(f"There is no site {site!r} to perturb: choose from {', '.join(sites)}.{why}")
+    try:
+        entries = sites[site][:, slice(None) if units is None else units].reshape(len(sites[site]), -1)
+    except (IndexError, TypeError, ValueError) as error:
+        raise UsageError(f"The site {site!r} has {sites[site].shape[1]} units, and no units {units!r}.") from error
+    value = np.asarray(getattr(perturbation, "value", 0.0), np.float64)
+    if value.shape not in ((), (1,), entries.shape[1:]) or not np.isfinite(value).all():
+        raise UsageError(f"{perturbation} needs one finite value, or one for each of its {entries.shape[1]} units.")
+    return entries

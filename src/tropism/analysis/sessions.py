@@ -1,0 +1,201 @@
+"""Playing episodes with a probe in the policy: as it is, or perturbed beside a baseline."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from tropism.analysis.perturbations import Editor, Perturbation
+from tropism.analysis.recording import Recording
+from tropism.errors import RunError, UsageError
+from tropism.nets.encoder import evaluating
+from tropism.policy import Inputs, Policy
+from tropism.seeding import derive, episode_seeds
+from tropism.spaces import MASK, ROOT
+
+_FIELDS = {"input": "inputs", "recurrent": "recurrent", "state": "states", "readout": "hidden"}  # by site
+_EPISODES_WITHOUT_CONDITIONS = 8
+
+Steps = dict[str, list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The same episodes, from the same seeds, without and with perturbations."""
+
+    baseline: Recording
+    perturbed: Recording
+
+    @property
+    def return_change(self) -> np.ndarray:
+        """Perturbed minus baseline, for each episode."""
+        return self.perturbed.returns - self.baseline.returns
+
+    def distance(self, name: str) -> np.ndarray:
+        """How far apart the two are in "states", "actions", "position" or the like, [episode, step].
+
+        It is NaN once either episode has ended.
+        """
+        shared = np.minimum(self.baseline.lengths, self.perturbed.lengths)
+        a, b = (run[name][:, : shared.max()].astype(np.float64) for run in (self.baseline, self.perturbed))
+        distances = np.linalg.norm((a - b).reshape(*a.shape[:2], -1), axis=2)
+        return np.where(np.arange(a.shape[1]) < shared[:, None], distances, np.nan)
+
+
+def record(
+    policy: Policy,
+    env: gym.Env,
+    episodes: int | None = None,
+    *,
+    conditions: Sequence[str] | None = None,
+    seed: int = 0,
+    greedy: bool = True,
+    max_steps: int = 1000,
+) -> Recording:
+    """Play `episodes` in each of the task's `conditions` (by default one in each, held-out ones too; or 8 in all).
+
+    `env` is one environment, as from `tropism.make_env`. An episode is cut at `max_steps`.
+    """
+    _check(policy, env)
+    if (episodes is not None and episodes < 1) or max_steps < 1 or (conditions is not None and not len(conditions)):
+        raise UsageError("`episodes`, `max_steps` and the number of `conditions` must each be at least 1.")
+    known = [str(name) for name in task_attribute(env, "conditions", ())]
+    wanted = known if conditions is None else [conditions] if isinstance(conditions, str) else map(str, conditions)
+    names = [name for name in wanted for _ in range(episodes or 1)]
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"The task has no condition {unknown[0]!r}. It has {', '.join(known) or 'none'}.")
+    names = names or [str(k) for k in range(episodes or _EPISODES_WITHOUT_CONDITIONS)]
+    seeds = episode_seeds(derive(seed, "recording"), np.arange(len(names)), 0)
+    return _session(policy, env, names, seeds, greedy, max_steps, ())
+
+
+def perturb(policy: Policy, env: gym.Env, *perturbations: Perturbation, baseline: Recording | None = None) -> Effect:
+    """Play the episodes of `baseline` (by default, `record(policy, env)`) again, with the perturbations in order."""
+    _check(policy, env)
+    Editor(perturbations, policy, task_attribute(env, "channels", {}))  # refuses a wrong one before any work
+    baseline = baseline or record(policy, env)
+    replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy)
+    opening = _session(*replay, 1, ())
+    for name in ("states", "actions", "rewards"):
+        again, before = opening[name], baseline[name][:, :1]
+        if again.shape != before.shape or not np.allclose(again, before, rtol=1e-4, atol=1e-5):
+            raise UsageError(
+                f"The baseline cannot be reproduced: its first {name} differ. It must be an unperturbed recording of "
+                "this policy in this environment, and the environment must honour reset(seed=...)."
+            )
+    return Effect(baseline, _session(*replay, baseline.max_steps, perturbations))
+
+
+def task_attribute(env: gym.Env, name: str, default: Any) -> Any:
+    return getattr(env.unwrapped, name, default)
+
+
+def _check(policy: Policy, env: gym.Env) -> None:
+    if not isinstance(policy, Policy):
+        raise UsageError(f"This takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")
+    if not isinstance(env, gym.Env):
+        raise UsageError(f"This takes one environment, from tropism.make_env(run) or gymnasium.make(id), not {env!r}.")
+    if env.action_space.shape != policy.action_space.shape:
+        raise UsageError(f"The policy acts in {policy.action_space}, but the environment takes {env.action_space}.")
+
+
+def _session(
+    policy: Policy,
+    env: gym.Env,
+    names: Sequence[str],
+    seeds: np.ndarray,
+    greedy: bool,
+    max_steps: int,
+    perturbations: Sequence[Perturbation],
+) -> Recording:
+    channels, has_conditions = task_attribute(env, "channels", {}), bool(task_attribute(env, "conditions", ()))
+    played = []
+    with evaluating(policy):
+        for name, seed in zip(names, seeds.tolist()):
+            first = env.reset(seed=seed, options={"condition": name}) if has_conditions else env.reset(seed=seed)
+            generator = None if greedy else torch.Generator().manual_seed(seed)
+            played.append(_episode(policy, env, first, Editor(perturbations, policy, channels), generator, max_steps))
+    lengths = np.array([len(steps["rewards"]) for steps in played])
+    arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _regular(key, played, lengths)}
+    groups = {
+        group: {key.removeprefix(f"{group}."): array for key, array in arrays.items() if key.startswith(f"{group}.")}
+        for group in (ROOT, "info")
+    }
+    dt = task_attribute(env, "dt", None)
+    repeat = policy.notes.get("task", {}).get("action_repeat") or 1
+    return Recording(
+        conditions=tuple(names),
+        seeds=seeds.copy(),
+        lengths=lengths,
+        observations=arrays.get(ROOT, groups[ROOT]),
+        **{name: arrays.get(name, np.empty((len(names), lengths.max(), 0), np.float32)) for name in _FIELDS.values()},
+        actions=arrays["actions"],
+        rewards=arrays["rewards"],
+        info=groups["info"],
+        dt=float(dt) * repeat if isinstance(dt, int | float) else None,
+        held_out=tuple(name for name in map(str, task_attribute(env, "held_out", ())) if name in names),
+        greedy=greedy,
+        max_steps=max_steps,
+    )
+
+
+def _episode(
+    policy: Policy,
+    env: gym.Env,
+    first: tuple[Any, Mapping[str, Any]],
+    editor: Editor,
+    generator: torch.Generator | None,
+    max_steps: int,
+) -> Steps:
+    steps: Steps = defaultdict(list)
+
+    def probe(site: str, activity: Tensor) -> Tensor:
+        activity = editor.probe(site, activity)
+        steps[_FIELDS[site]].append(activity[0].cpu().numpy().copy())
+        return activity
+
+    (obs, info), reward = first, 0.0
+    state, raw = policy.initial_state(1), torch.zeros(1, 1, policy.actions.size)
+    for t in range(max_steps):
+        leaves = editor.sense(policy.observer.observations.flatten(obs))
+        if not (np.isfinite(reward) and all(np.isfinite(leaf).all() for leaf in leaves.values())):
+            raise RunError(f"The environment gave a NaN or infinite observation or reward at step {t}.")
+        for path, leaf in leaves.items():
+            steps[path].append(leaf)
+        if not policy.actions.continuous and info.get(MASK) is not None:
+            leaves[MASK] = policy.actions.mask(info[MASK])
+        inputs = Inputs({path: leaf[None, None] for path, leaf in leaves.items()}, [[t == 0]], raw, [[reward]])
+        params, _, state = policy(inputs.tensors(policy.device), state, probe)
+        raw = policy.head.mode(params) if generator is None else policy.head.sample(params, generator)
+        action = policy.actions.decode(raw[0].cpu().numpy())
+        steps["actions"].append(action[0, ...].copy())
+        obs, given, terminated, truncated, info = env.step(action[0, ...] if policy.actions.continuous else action[0])
+        reward = float(np.asarray(given).item())
+        steps["rewards"].append(np.array(reward))
+        for key, value in info.items():
+            if isinstance(value, int | float | np.ndarray | np.generic) and np.asarray(value).dtype.kind in "biuf":
+                steps[f"info.{key}"].append(np.array(value))
+        if terminated or truncated:
+            break
+    return steps
+
+
+def _regular(key: str, played: list[Steps], lengths: np.ndarray) -> bool:
+    """Whether every step of every episode has this entry, in one shape."""
+    complete = all(len(steps.get(key, ())) == length for steps, length in zip(played, lengths))
+    return complete and len({value.shape for steps in played for value in steps[key]}) == 1
+
+
+def _padded(episodes: list[list[np.ndarray]]) -> np.ndarray:
+    blocks = [np.stack(episode) for episode in episodes]
+    dtype = np.result_type(*{block.dtype for block in blocks})
+    shape = (len(blocks), max(map(len, blocks)), *blocks[0].shape[1:])
+    padded = np.full(shape, np.nan if dtype.kind == "f" else 0, dtype)
+    for row, block in zip(padded, blocks):
+        row[: len(block)] = block
+    return padded
