@@ -184,21 +184,24 @@ class Pool:
         references = [ray.put(value) for value in shared]
         waiting, idle = deque(enumerate(items)), deque(self.actors)
         running: dict[Any, tuple[Actor, int, Any]] = {}
+        ready: list[Any] = []
         losses: Counter[int] = Counter()
         while waiting or running:
             while waiting and idle:
                 actor, (index, item) = idle.popleft(), waiting.popleft()
                 running[actor.submit(function, item, *references)] = actor, index, item
             oldest = next(iter(running))
-            ready, _ = ray.wait(list(running), timeout=running[oldest][0].patience())
-            reference = ready[0] if ready else oldest
+            # Each wait looks at every worker, so one takes all the results that have arrived.
+            ready = ready or ray.wait(list(running), num_returns=len(running), timeout=0)[0]
+            ready = ready or ray.wait(list(running), timeout=running[oldest][0].patience())[0]
+            silent, reference = not ready, ready.pop() if ready else oldest
             actor, index, item = running.pop(reference)
             idle.append(actor)
             try:
                 result = actor.result(reference)
             except (RunError, UsageError) as error:
                 lost = isinstance(error, WorkerLostError)
-                if lost or not ready:
+                if lost or silent:
                     actor.replace()
                 losses[index] += 1
                 if lost and losses[index] < ATTEMPTS:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -17,8 +19,6 @@ from tropism.errors import MissingExtraError, RunError, TropismError, UsageError
 from tropism.settings import Settings
 
 Factory = Callable[..., gym.Env]
-
-_EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
 
 
 def look_up(env_id: str) -> EnvSpec:
@@ -77,6 +77,20 @@ def time_limit(env: Any) -> int | None:
     return min(limits, default=None)
 
 
+@contextmanager
+def _mujoco_warnings() -> Iterator[None]:
+    """Pass MuJoCo's remarks on a model to Python, or it prints them for every copy and writes a log file."""
+    mujoco, remarks = require("mujoco", "mujoco"), list[str]()
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(handler or remarks.append)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
+    for remark in remarks:
+        warnings.warn(f"MuJoCo: {remark}", DeprecationWarning if "deprecated" in remark else UserWarning, stacklevel=1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """Calling it makes one environment as training sees it: built, preprocessed and given its time limit."""
@@ -105,12 +119,13 @@ class Recipe:
         return TimeLimit(env, self.settings.max_episode_steps) if self.settings.max_episode_steps else env
 
     def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:
-        for package, (module, extra) in _EXTRAS.items():
-            if str(spec.entry_point).startswith(package):
-                require(module, extra)
+        entry = str(spec.entry_point)
+        if entry.startswith("gymnasium.envs.box2d"):
+            require("Box2D", "box2d")
         limit = None if self.settings.max_episode_steps else spec.max_episode_steps
         lean = dataclasses.replace(spec, max_episode_steps=limit, order_enforce=False, disable_env_checker=True)
-        return gym.make(lean, **self.settings.env_args | ({"render_mode": render_mode} if render_mode else {}))
+        with _mujoco_warnings() if entry.startswith("gymnasium.envs.mujoco") else nullcontext():
+            return gym.make(lean, **self.settings.env_args | ({"render_mode": render_mode} if render_mode else {}))
 
     def _from_factory(self, factory: Factory, render_mode: str | None) -> gym.Env:
         if render_mode is None:

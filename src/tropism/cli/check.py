@@ -1,0 +1,53 @@
+"""`tropism check`."""
+
+import argparse
+from statistics import fmean
+
+from tropism.cli import flags
+from tropism.learners import LEARNERS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id")
+    parser.add_argument("--steps", type=flags.count, default=5000, metavar="N", help="random steps to take (5000)")
+    parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses episodes and actions (0)")
+    parser.epilog = "It also takes --env-arg KEY=VALUE, --max-episode-steps N and the pixel settings, as train does."
+    flags.accept_settings(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from tropism.envs.check import check
+    from tropism.envs.task import Task
+    from tropism.runs.validation import validate_common
+
+    task = Task(args.env, validate_common(args.settings))
+    diagnosis = check(task, args.steps, args.seed)
+    errors = sum(finding.level == "error" for finding in diagnosis.findings)
+    ended = [episode.rewards for episode in diagnosis.episodes if episode.ended]
+    play = f"{sum(len(episode.rewards) for episode in diagnosis.episodes):,} steps, {len(ended):,} whole episodes"
+    if ended:
+        play += f", mean return {fmean(map(sum, ended)):.4g}, mean length {fmean(map(len, ended)):.4g}"
+    facts = {
+        "observations": task.observation_space,
+        "actions": task.action_space,
+        "time limit": f"{task.max_episode_steps:,} steps" if task.max_episode_steps else "none",
+        "random play": play,
+    }
+    if diagnosis.steps_per_second:
+        facts["speed"] = f"{diagnosis.steps_per_second:,.0f} steps a second, for one environment in Python"
+    if task.settings.backend == "auto" and (compiled := task.local().backend) != "sync":
+        facts["backend"] = f"{compiled}, which training uses in place of Python"
+    facts["learners"] = ", ".join(algo for algo in LEARNERS if algo not in diagnosis.unfit) + "".join(
+        f" (not {algo}: {reason})" for algo, reason in diagnosis.unfit.items()
+    )
+    print(task.name)
+    for name, fact in facts.items():
+        print(f"  {name:14}{' '.join(str(fact).split())}")
+    print()
+    for finding in diagnosis.findings:
+        print(f"{finding.level}: {finding.text}")
+    if errors:
+        print(f"Fix {'this error' if errors == 1 else f'these {errors} errors'} before training.")
+    else:
+        print("Nothing here stops it from training." if diagnosis.findings else "No problems found.")
+    return 1 if errors else 0

@@ -1,0 +1,253 @@
+"""What is wrong with an environment, found by playing it at random and then replaying the same episodes."""
+
+import re
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import check_env
+
+from tropism.envs.batch import Step
+from tropism.envs.sync import SyncBatch
+from tropism.envs.task import Task
+from tropism.envs.trial import random_actions
+from tropism.errors import TropismError
+from tropism.seeding import derive, episode_seeds, stream
+from tropism.spaces import MASK, Actions, Obs, Observations
+
+LONGEST_PLAY = 10.0
+"""Seconds after which random play stops, however few steps it has taken."""
+
+_SLOT = np.array([0])
+_HUGE_OBSERVATION, _HUGE_REWARD, _TINY_REWARD, _HUGE_ACTION = 1e5, 1e3, 1e-4, 1e4
+_NO_NEWS = re.compile("infinity|symmetric and normalized|unwrapped version|although similar|share an object")
+"""Gymnasium's advice that does not matter to Tropism, or that is found here in more detail."""
+
+
+class Finding(NamedTuple):
+    level: Literal["error", "warning"]  # an error stops or spoils training
+    text: str
+
+
+@dataclass
+class Played:
+    """One episode, or as much of it as was played."""
+
+    seed: np.ndarray
+    checksums: list[int] = field(default_factory=list)  # of the reset, and then of each step
+    actions: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    ended: bool = False
+
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding]
+    episodes: list[Played]
+    steps_per_second: float | None  # of one environment, resets included
+    unfit: dict[str, str]  # the learners that cannot take it, and why
+
+
+def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
+    diagnosis = Diagnosis([], [], None, _unfit(Actions(task.action_space)))
+    findings, episodes, watched = diagnosis.findings, diagnosis.episodes, _Watched(task.make())
+    try:
+        with closing(SyncBatch(lambda: watched, 1, task.name)) as batch:
+            _play(batch, episodes, steps, seed)
+        findings += _scales(task, watched, episodes)
+        findings += _endings(task, episodes)
+        findings += _seeding(task, episodes)
+        diagnosis.steps_per_second = sum(len(episode.actions) for episode in episodes) / watched.seconds
+    except TropismError as error:
+        findings.append(Finding("error", str(error)))
+    findings += watched.findings.values()
+    if not any(finding.level == "error" for finding in findings):
+        findings += _ask_gymnasium(task, watched.masked)
+    findings.sort(key=lambda finding: finding.level)
+    return diagnosis
+
+
+class _Watched(gym.Wrapper):
+    """Sees what the environment returns before a batch has cast and copied it. Keeps the first of each fault."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.findings: dict[tuple[str, str], Finding] = {}
+        self.observations, self.masked = Observations(env.observation_space), False
+        self.largest = dict.fromkeys(self.observations.leaves, 0.0)  # in magnitude, by leaf
+        self._previous: dict[str, Any] = {}
+        self._episode = self._step = 0
+        self.seconds = 0.0  # spent inside the environment
+
+    def reset(self, **keywords: Any) -> Any:
+        self._episode, self._step = self._episode + 1, 0
+        return self._watch(lambda: self.env.reset(**keywords), length=2)
+
+    def step(self, action: Any) -> Any:
+        self._step += 1
+        return self._watch(lambda: self.env.step(action), length=5)
+
+    def _watch(self, call: Callable[[], Any], length: int) -> Any:
+        start, result = time.perf_counter(), call()
+        self.seconds += time.perf_counter() - start
+        if not (isinstance(result, tuple) and len(result) == length and isinstance(result[-1], dict)):
+            return result  # the batch says what is wrong with it
+        self.masked |= MASK in result[-1]
+        for path, value in self.observations.flatten(result[0]).items():
+            given = result[0]
+            for key in self.observations.routes[path]:
+                given = given[key]
+            self._watch_leaf(path, self.observations.leaves[path], given, value)
+        reward = np.asarray(result[1] if length == 5 else 0.0)
+        if reward.dtype.kind == "f" and not np.isfinite(reward).all():
+            self._note("reward", "", "error", f"The reward is {reward} {self._when()}. Training would stop there.")
+        return result
+
+    def _watch_leaf(self, path: str, space: Any, given: Any, value: np.ndarray) -> None:
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            text = f"{_entry(path, value, ~np.isfinite(value))} {self._when()}. Training would stop there."
+            self._note("finite", path, "error", text)
+        elif not space.contains(value):
+            where = _entry(path, value, (value < space.low) | (value > space.high)) if isinstance(space, Box) else ""
+            text = f"{where or f'{path} is {value}'} {self._when()}, which is outside its space, {space}."
+            self._note("space", path, "error", f"{text} Widen the space, or keep the observation inside it.")
+        elif value.dtype.kind != "f" and not np.array_equal(np.ravel(given), value.ravel()):
+            text = f"{path} has values {self._when()} that its space's dtype, {space.dtype}, cannot hold."
+            self._note("dtype", path, "error", f"{text} They would be rounded or wrapped: give the space their dtype.")
+        elif value.size:
+            self.largest[path] = max(self.largest[path], float(np.abs(value).max()))
+        if isinstance(given, np.ndarray) and np.may_share_memory(given, self._previous.get(path, ())):
+            text = f"{path} is a reused array: each step writes over the last. Tropism copies it, but wrappers and "
+            self._note("reuse", path, "warning", text + "other code that keep observations will not. Return a copy.")
+        self._previous[path] = given
+
+    def _note(self, fault: str, path: str, level: Literal["error", "warning"], text: str) -> None:
+        self.findings.setdefault((fault, path), Finding(level, text))
+
+    def _when(self) -> str:
+        return f"at {f'step {self._step}' if self._step else 'the reset'} of episode {self._episode}"
+
+
+def _entry(path: str, value: np.ndarray, wrong: np.ndarray) -> str:
+    index = tuple(np.argwhere(wrong)[0].tolist())
+    return f"{path}{list(index) if index else ''} is {value[index]:g}"
+
+
+def _checksum(obs: Obs, step: Step | None = None) -> int:
+    arrays = (*obs.values(), *(step[1:4] if step else ()))
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+def _play(batch: SyncBatch, episodes: list[Played], steps: int, seed: int) -> None:
+    actions, rng, key = Actions(batch.envs[0].action_space), stream(seed, "actions"), derive(seed, "episodes")
+    deadline = time.monotonic() + LONGEST_PLAY
+    for _ in range(steps):
+        if not episodes or episodes[-1].ended:
+            episodes.append(episode := Played(episode_seeds(key, 0, len(episodes))))
+            obs = batch.reset(_SLOT, episode.seed)
+            episode.checksums.append(_checksum(obs))
+        action = random_actions(actions, obs, rng)
+        step = batch.step(action)
+        obs, episode.ended = step.obs, bool(step.terminated[0] or step.truncated[0])
+        episode.actions.append(action)
+        episode.rewards.append(float(step.reward[0]))
+        episode.checksums.append(_checksum(obs, step))
+        if time.monotonic() > deadline:
+            break
+
+
+def _replay(task: Task, episodes: list[Played]) -> str | None:
+    """Play the episodes again on a new environment, and say where they first differ."""
+    with closing(SyncBatch(task.recipe, 1, task.name)) as batch:
+        for episode in episodes:
+            for number, expected in enumerate(episode.checksums):
+                step = batch.step(episode.actions[number - 1]) if number else None
+                obs = step.obs if step else batch.reset(_SLOT, episode.seed)
+                if _checksum(obs, step) != expected:
+                    return f"step {number}" if number else "the reset"
+    return None
+
+
+def _seeding(task: Task, episodes: list[Played]) -> list[Finding]:
+    if where := _replay(task, episodes):
+        cause = (
+            f"Seeding does not repeat: the same seed and actions gave a different result at {where}. Call "
+            "super().reset(seed=seed), and draw all randomness from self.np_random."
+        )
+    elif len(episodes) > 2 and (where := _replay(task, episodes[-2:])):
+        cause = (
+            f"An episode depends on those before it: played without them, it differed at {where}. Have reset() "
+            "clear whatever is carried over, unless that is meant."
+        )
+    else:
+        return []
+    return [Finding("warning", f"{cause} Until then, a resumed run will differ from an unbroken one.")]
+
+
+def _endings(task: Task, episodes: list[Played]) -> Iterator[Finding]:
+    if task.max_episode_steps is None and not episodes[0].ended:
+        yield Finding(
+            "warning",
+            f"No episode ended in {len(episodes[0].actions):,} steps, and there is no time limit. If episodes never "
+            "end, training reports no return and evaluation is slow: set max_episode_steps.",
+        )
+
+
+def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[Finding]:
+    for path, largest in watched.largest.items():
+        if largest > _HUGE_OBSERVATION and isinstance(watched.observations.leaves[path], Box):
+            yield Finding("warning", f"{path} has an extreme scale: it reaches {largest:.3g}. Rescale it to about 1.")
+    rewards = np.abs([reward for episode in episodes for reward in episode.rewards])
+    largest = rewards[np.isfinite(rewards)].max(initial=0)
+    if largest > _HUGE_REWARD or 0 < largest < _TINY_REWARD:
+        yield Finding("warning", f"Rewards have an extreme scale: they reach {largest:.3g}. Rescale them to about 1.")
+    elif not rewards.any():
+        yield Finding("warning", "Random play was never rewarded. If rewards are that rare, try curiosity=e3b.")
+    actions = Actions(task.action_space)
+    if actions.continuous and actions.scale.max() > _HUGE_ACTION:
+        yield Finding(
+            "warning",
+            f"Actions have an extreme scale: a new policy explores the whole of {task.action_space}. "
+            "Give the bounds that matter, or infinite ones.",
+        )
+
+
+def _unfit(actions: Actions) -> dict[str, str]:
+    if not actions.continuous:
+        return {"sac": "it needs continuous actions"}
+    return {} if actions.bounded.all() else {"sac": "it needs finite action bounds"}
+
+
+def _ask_gymnasium(task: Task, masked: bool) -> list[Finding]:
+    with closing(task.make()) as env, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        complaints = []
+        try:
+            check_env(_Legal(env) if masked else env, skip_render_check=True, skip_close_check=True)
+        except Exception as error:
+            complaints.append(str(error) or repr(error))
+    complaints += [re.sub(r"\x1b\[\d+m|WARN: ", "", str(w.message)) for w in caught if "WARN: " in str(w.message)]
+    news = [text for text in dict.fromkeys(complaints) if not _NO_NEWS.search(text)]
+    return [Finding("warning", f"Gymnasium's checker says: {text}") for text in news]
+
+
+class _Legal(gym.Wrapper):
+    """Takes a legal action in place of the one given, because Gymnasium's checker knows nothing of masks."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        obs, self._info = self.env.reset(seed=seed, options=options)
+        return obs, self._info
+
+    def step(self, action: Any) -> Any:
+        actions = Actions(self.action_space)
+        if self._info.get(MASK) is not None and not actions.continuous:
+            action = random_actions(actions, {MASK: actions.mask(self._info[MASK])[None]}, stream(0))[0]
+        *rest, self._info = self.env.step(action)
+        return *rest, self._info
