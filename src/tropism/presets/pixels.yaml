@@ -1,3 +1,18 @@
 # Games get the pipeline of Mnih et al. (2015). Any other environment's images are left as they are.
 - when: {env: ["ALE/*", "*NoFrameskip-v?", "SuperMarioBros*"]}
   set: {action_repeat: 4, greyscale: true, image_size: 84, frame_stack: 4}
+
+- when: {algo: [ppo, a2c], env: ["ALE/*", "*NoFrameskip-v?", "SuperMarioBros*"]}
+  set: {num_envs: 8, hidden: [], activation: relu, lr: 2.5e-4, entropy_weight: 0.01}
+- when: {algo: ppo, env: ["ALE/*", "*NoFrameskip-v?"]}
+  set: {steps: 10_000_000, rollout_steps: 128, minibatch_size: 256, epochs: 4, clip: 0.1, eval_episodes: 10}
+
+# The emulator is deterministic, so one greedy episode says all. It is also slow, so the network can afford epochs.
+- when: {env: "SuperMarioBros*"}
+  set: {eval_episodes: 1}
+- when: {algo: ppo, env: "SuperMarioBros*"}
+  set: {steps: 1_500_000, rollout_steps: 64, minibatch_size: 128, epochs: 4, gamma: 0.95}
+
+# As in Pathak et al. (2017): half the size, and the small encoder.
+- when: {algo: [ppo, a2c], env: "SuperMarioBros*", curiosity: true}
+  set: {steps: 1_000_000, image_size: 42, cnn: small, hidden: [256], lr: 5e-4, intrinsic_gamma: 0.95}
