@@ -159,6 +159,13 @@ def test_rates_may_be_edited_but_not_what_shapes_the_state(tmp_path):
         tp.resume(tmp_path)
 
 
+def test_a_config_that_was_cut_short_is_not_filled_in_with_defaults(tmp_path):
+    config = small.train(out=tmp_path, lr=0.125).out / "config.yaml"
+    config.write_text(config.read_text().partition("\nlr:")[0])
+    with pytest.raises(FormatError, match="cut short"):
+        tp.resume(tmp_path)
+
+
 def test_a_lost_checkpoint_never_costs_the_trained_policy(tmp_path):
     run = small.train(out=tmp_path)
     (tmp_path / "checkpoint.safetensors").unlink()

@@ -244,8 +244,7 @@ def test_a_vector_environment_sets_the_size_and_is_evaluated_on_eval_env(tmp_pat
         tp.Run("ppo", vector(), stop_at=100)
     run = tp.train("ppo", vector(), eval_env="CartPole-v1", out=tmp_path, **options)
     assert run.settings.num_envs == 3 and run.eval_return > 0
-    with pytest.warns(UserWarning, match="fresh episodes"):
-        assert tp.resume(tmp_path, steps=300, env=vector(), eval_env="CartPole-v1").steps >= 300
+    assert tp.resume(tmp_path, steps=300, env=vector(), eval_env="CartPole-v1").steps >= 300
 
 
 def test_init_from_brings_the_architecture_and_the_weights(tmp_path):

@@ -32,19 +32,22 @@ class Config:
                     f"env_args[{name!r}], a {type(value).__name__}, cannot be saved in config.yaml. Use plain numbers, "
                     "text and lists, or give a function that makes the environment."
                 )
-        header = {"format": storage.FORMAT, "algo": self.algo, "env": self.env}
-        values = {"objects": self.objects} if self.objects else {}
-        values |= dict(self.settings)
-        return yaml_file.dump(header | {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()})
+        values: dict[str, Any] = {"algo": self.algo, "env": self.env} | (
+            {"objects": self.objects} if self.objects else {}
+        )
+        values |= dict(self.settings) | {
+            "format": storage.FORMAT
+        }  # last, so that a file cut short is known by its lack
+        return yaml_file.dump({name: list(v) if isinstance(v, tuple) else v for name, v in values.items()})
 
     @classmethod
     def read(cls, path: Path, **changes: Any) -> "Config":
         """A run's saved config. Presets do not apply, since it holds every setting."""
         file = ConfigFile.read(path)
         algo, env, objects = file.header.get("algo"), file.header.get("env"), file.header.get("objects") or []
-        whole = "format" in file.header and isinstance(algo, str) and isinstance(env, str | None) and file.values
+        whole = "format" in file.header and isinstance(algo, str) and isinstance(env, str | None)
         if not whole or not isinstance(objects, list):
-            raise FormatError(f"{path} is cut short, or not a run's config: it needs format, algo, env and settings.")
+            raise FormatError(f"{path} is cut short, or not a run's config: it needs algo, env and format.")
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
         return cls(str(algo), env, validate(str(algo), file.values | changes, origins), tuple(map(str, objects)))
 

@@ -18,6 +18,8 @@ from tropism.errors import RunError, UsageError
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
 from tropism.runs.logs import Logs
 
+_UNFINISHED = (".*.partial", ".tmp??????")  # what a kill in mid-write leaves: `storage`'s file, and safetensors' own
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -119,6 +121,9 @@ class Folder:
                     partial.write_bytes(kept["best"].tobytes())
             for path in (self.path / SNAPSHOTS).glob("*.safetensors"):
                 if path.stem.isdecimal() and int(path.stem) > steps:
+                    path.unlink()
+            for pattern in _UNFINISHED:
+                for path in (*self.path.glob(pattern), *(self.path / SNAPSHOTS).glob(pattern)):
                     path.unlink()
 
     @contextmanager

@@ -27,6 +27,8 @@ _SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
 def notes(config: Config) -> dict[str, Any]:
     """What a policy file says about its origin: enough to make its environment again."""
     shaping = {name: getattr(config.settings, name) for name in _SHAPING}
+    if config.settings.backend == "envpool":  # the one backend that has environments of its own
+        shaping["backend"] = "envpool"
     return {"algo": config.algo, "env": config.env, "task": shaping}
 
 
@@ -73,6 +75,7 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
         folder = folder.parent if (folder.parent / CONFIG).is_file() else folder  # a snapshot
     try:
         env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in _SHAPING}
+        shaping["backend"] = "envpool" if saved["task"].get("backend") == "envpool" else "auto"
     except (KeyError, AttributeError) as error:
         raise FormatError(f"{path} does not say which environment it was trained on.") from error
     return Task(trusted(env_id, folder) if env is None else env, validate_common(merge([shaping, changes])))

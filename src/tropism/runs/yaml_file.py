@@ -63,7 +63,8 @@ class Document:
         marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark] or [0]
         if "nesting depth" in str(error.problem):  # the scanner reads ahead, and can meet its own limit first
             return UsageError(f"{self._source}, line {marks[-1] + 1}: {_TOO_DEEP}")
-        hint = " Indent with spaces, not tabs." if "\t" in "".join(text.split("\n")[marks[-1] :][:1]) else ""
+        line = "".join(text.split("\n")[marks[-1] :][:1])
+        hint = " Indent with spaces, not tabs." if "\t" in line else f" It reads {line[:80]!r}." if line else ""
         cause = f"{error.problem}, {error.context} from line {marks[0] + 1}" if error.context else error.problem
         return UsageError(f"{self._source}, line {marks[-1] + 1}: this is not valid YAML ({cause}).{hint}")
 
@@ -144,7 +145,9 @@ def read(path: Path) -> Document:
             raise UsageError(f"{path} looks like {encoding} but is not ({error.reason}). Save it as UTF-8.") from error
         text = data.decode("cp1252", errors="replace")
     text = re.sub("\r+\n|\r", "\n", text).rstrip("\x1a")
-    return Document(re.sub("(?m)^\ufeff+", "", text), str(path))
+    text = re.sub("(?m)^\ufeff+", "", text)  # left where files were joined
+    text = re.sub("(?m)(^|(?<=[:-]))[ \xa0]+", lambda gap: " " * len(gap[0]), text)  # pasted from a web page
+    return Document(text, str(path))
 
 
 def _encoding(data: bytes) -> str:
