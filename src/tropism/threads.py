@@ -14,6 +14,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 _LARGE = 200_000  # parameters; below this a second PyTorch thread costs more than it gives
+_WORTH_A_THREAD = 4_000_000  # rows times parameters; below this, waking a thread takes longer than it saves
 
 
 def cores() -> int:
@@ -25,6 +26,11 @@ def choose_threads(policy: torch.nn.Module) -> int:
     """PyTorch threads: one for a small network, and up to eight for a large or convolutional one."""
     large = sum(p.numel() for p in policy.parameters()) > _LARGE or any(p.ndim > 3 for p in policy.parameters())
     return min(cores(), 8) if large else 1
+
+
+def worth_a_thread(threads: int | None, rows: int, network: torch.nn.Module) -> bool:
+    """Whether a minibatch through a network takes long enough to hand half of it to a second thread."""
+    return (threads or cores()) > 1 and rows * sum(p.numel() for p in network.parameters()) > _WORTH_A_THREAD
 
 
 @cache

@@ -24,7 +24,7 @@ class A2C:
 
     def __init__(self, settings: A2CSettings, context: Context) -> None:
         self.settings = settings
-        self.parts = ActorCritic(settings, context)
+        self.parts = ActorCritic(settings, context, settings.num_envs * settings.rollout_steps)
         self.policy, self.fused = self.parts.policy, self.parts.fused
 
     def step(self, remaining: float) -> Iteration:

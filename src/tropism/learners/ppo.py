@@ -36,7 +36,7 @@ class PPO:
 
     def __init__(self, settings: PPOSettings, context: Context) -> None:
         self.settings = settings
-        self.parts = ActorCritic(settings, context)
+        self.parts = ActorCritic(settings, context, settings.minibatch_size)
         self.policy, self.fused = self.parts.policy, self.parts.fused
         self._rng = stream(settings.seed, "minibatches")
 
@@ -55,7 +55,7 @@ class PPO:
         return parts.finish(rollout, reports, lr=settings.lr * rate, grad_norm=norm)
 
     def _minibatches(self, rollout: Rollout) -> Iterator[np.ndarray]:
-        """Shuffled minibatches, epoch after epoch. They are nearly equal, so that no small remainder gets a full step."""
+        """Shuffled minibatches, epoch after epoch. They are nearly equal, so no small remainder gets a full step."""
         settings, units = self.settings, self.parts.units(rollout)
         count = min(len(units), max(1, round(rollout.live.size / settings.minibatch_size)))
         for epoch in range(settings.epochs):

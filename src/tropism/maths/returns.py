@@ -62,3 +62,20 @@ class RewardScale:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.sums, self.squares, self.count = state["sums"].copy(), state["squares"], state["count"]
+
+
+def n_step_returns(
+    rewards: np.ndarray, valid: np.ndarray, terminated: np.ndarray, gamma: float, n: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From each step, look ahead over up to `n` valid steps. Each column's valid steps are one unbroken episode.
+
+    Returns the discounted sum of their rewards, the discount of the value that follows them (0 after a termination),
+    and how many they were.
+    """
+    rewards, factors = rewards * valid, np.where(valid, gamma * ~terminated, 1.0)
+    returns, discounts, spans = rewards.copy(), factors.copy(), valid.astype(np.int64)
+    for k in range(1, min(n, len(rewards))):
+        returns[:-k] += discounts[:-k] * rewards[k:]
+        discounts[:-k] *= factors[k:]
+        spans[:-k] += valid[k:]
+    return returns, discounts, spans

@@ -53,7 +53,7 @@ class Core(nn.Module):
         return torch.cat([read.sigmoid() * c.tanh(), c], -1)
 
     def forward(self, x: Tensor, starts: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Unroll over x [T, B, I], from a zero state wherever `starts` [T, B]. Returns h [T, B, H] and the last state."""
+        """Unroll over x [T, B, I], from a zero state wherever `starts` [T, B]. Gives h [T, B, H] and the last state."""
         state = state * ~starts[0, :, None]
         if len(x) == 1:
             state = self.step(x[0], state)

@@ -16,19 +16,16 @@ from tropism.nets.mlp import MLP
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import NO_MASK, FusedPolicy
 from tropism.spaces import MASK
-from tropism.threads import Pair, cores
-
-_WORTH_A_THREAD = 2_000_000  # samples times weights in a minibatch; below this, waking a thread takes longer
+from tropism.threads import Pair
 
 
 class FusedLoss:
-    def __init__(self, policy: Policy, critic: Critic, settings: OnPolicySettings) -> None:
+    def __init__(self, policy: Policy, critic: Critic, settings: OnPolicySettings, parallel: bool) -> None:
         assert isinstance(critic.mlp, MLP)
         self.recurrent, self.settings = policy.recurrent, settings
         self.actor, self.memory, self.mlp = FusedPolicy(policy), FusedMemory(critic.memory), FusedMLP(critic.mlp)
         self._d_log_std = flat_gradients(policy.head.parameters()).numpy()
-        self._weights = sum(parameter.numel() for parameter in critic.parameters())
-        self._serial, self._parallel = Pair(False), Pair((settings.threads or cores()) > 1)
+        self._both = Pair(parallel)
 
     def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self.actor.observer.vector(inputs.obs, inputs.starts.size)
@@ -55,12 +52,13 @@ class FusedLoss:
             rows = (np.arange(steps)[:, None] * size + chosen).ravel()
             count = max(1, np.count_nonzero(self._samples.live[rows]))
         loss = Loss(clip, settings.entropy_weight, settings.value_weight, settings.value_loss == "huber", 1 / count)
-        both = self._parallel if len(rows) * self._weights > _WORTH_A_THREAD else self._serial
         if self.recurrent:
             shared = self._x[rows], self.targets.rollout.inputs.select(np.s_[:-1, chosen]), chosen, rows, loss
-            reports = both(partial(self._unroll_actor, *shared), partial(self._unroll_critic, *shared))
+            reports = self._both(partial(self._unroll_actor, *shared), partial(self._unroll_critic, *shared))
         else:
-            reports = both(partial(self._tiles, self.actor.mlp, rows, loss), partial(self._tiles, self.mlp, rows, loss))
+            reports = self._both(
+                partial(self._tiles, self.actor.mlp, rows, loss), partial(self._tiles, self.mlp, rows, loss)
+            )
         return reports[0] + reports[1]
 
     def _tiles(self, mlp: FusedMLP, rows: np.ndarray, loss: Loss) -> np.ndarray:
@@ -85,4 +83,4 @@ class FusedLoss:
         return report
 
     def close(self) -> None:
-        self._parallel.close()
+        self._both.close()

@@ -16,6 +16,7 @@ from tropism.learners.optimizers import make_optimizer
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
 from tropism.policy.actors import fusable
+from tropism.threads import worth_a_thread
 
 _ROWS_AT_ONCE = 1024  # when only values are wanted
 
@@ -23,14 +24,16 @@ _ROWS_AT_ONCE = 1024  # when only values are wanted
 class ActorCritic:
     """An iteration is `collect`, `estimate`, any number of `loss.backward` and `optimizer.step`, then `finish`."""
 
-    def __init__(self, settings: OnPolicySettings, context: Context) -> None:
+    def __init__(self, settings: OnPolicySettings, context: Context, minibatch_size: int) -> None:
         self.settings, self.bonus = settings, context.bonus
         self.policy = policy = context.make_policy()
         self.critic = Critic(policy, settings, 1 if self.bonus is None else 2, context.critic).to(policy.device)
         rates = settings.lr, settings.core_lr, settings.max_grad_norm
         self.optimizer = make_optimizer([policy, self.critic], *rates, epsilon=1e-5, factory=context.optimizer)
         self.fused = settings.fused and fusable(policy) and context.critic is None and context.optimizer is None
-        self.loss = (FusedLoss if self.fused else AutogradLoss)(policy, self.critic, settings)
+        parallel = worth_a_thread(settings.threads, minibatch_size, self.critic)
+        shared = policy, self.critic, settings
+        self.loss = FusedLoss(*shared, parallel) if self.fused else AutogradLoss(*shared)
         self.collector = Collector(context.task, policy, settings.num_envs, settings.seed, settings.fused)
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self._critic_state = np.zeros((self.collector.size, self.critic.memory.state_size), np.float32)

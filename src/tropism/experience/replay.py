@@ -1,0 +1,173 @@
+"""One replay for every off-policy need. It holds sequences, and a single transition is a sequence of length 1."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from tropism.errors import UsageError
+from tropism.experience.bonus import Transitions
+from tropism.experience.rollout import Rollout
+from tropism.policy import Inputs, Policy
+
+# What comes after a row: a stored step; nothing known (a time limit, or the present); or nothing at all.
+_UNKNOWN, _STEP, _TERMINAL = range(3)
+
+
+class Windows(NamedTuple):
+    """N stretches of up to T steps, time-major, each from one episode and padded at its end."""
+
+    inputs: Inputs  # [T + 1, N]: step t leads from row t to row t + 1, which holds its action and reward
+    state: np.ndarray  # [N, S]: the policy's state when it met row 0
+    ages: np.ndarray  # [T + 1, N]: how far into its episode each row is
+    valid: np.ndarray  # bool [T, N]: false for padding
+    trained: np.ndarray  # bool [T, N]: valid, and not there only to warm up a state or to lengthen a return
+    terminated: np.ndarray  # bool [T, N]
+
+    def transitions(self) -> Transitions:
+        before, after = self.inputs.select(np.s_[:-1]), self.inputs.select(np.s_[1:])
+        return Transitions(before.obs, after.last_action, after.obs, before.starts, self.valid)
+
+
+class Replay:
+    """A ring of rows for each environment. A row is one input to the policy, so each observation is stored once.
+
+    An episode of n steps takes n + 1 rows: the last holds its true final observation.
+    """
+
+    def __init__(self, policy: Policy, capacity: int, columns: int) -> None:
+        self.rows, self.columns = math.ceil(capacity / columns) + 2, columns
+        leaves = policy.observer.observations.leaves
+        self._paths = list(leaves)
+        fields = {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()} | {
+            "action": ((policy.actions.size,), np.float32),
+            "reward": ((), np.float32),
+            "state": ((policy.memory.state_size,), np.float32),
+            "age": ((), np.int32),
+            "next": ((), np.int8),
+        }
+        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
+        if (needed := self.rows * columns * row_bytes) > (free := _free_memory()):
+            raise UsageError(
+                f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB ({row_bytes:,} bytes a step), but "
+                f"{free / 1e9:,.1f} GB of memory is free. Set replay_size below {free // row_bytes:,}, or shrink the "
+                "observations."
+            )
+        self._data = {name: np.zeros((self.rows, columns, *shape), dtype) for name, (shape, dtype) in fields.items()}
+        self._cursor = np.zeros(columns, np.int64)  # each column's newest row, counted without wrapping
+        self._steps, self._episodes, self._longest = 0, 0, 0  # ever added
+
+    @property
+    def empty(self) -> bool:
+        return not (self._data["next"][: self._cursor.max()] == _STEP).any()
+
+    @property
+    def mean_episode_length(self) -> float:
+        return self._steps / max(self._episodes, 1)
+
+    def add(self, rollout: Rollout) -> None:
+        """Append a rollout. Its first row is the newest one here, which was waiting for its step."""
+        live, ended, inputs = rollout.live, rollout.ended, rollout.inputs
+        steps = np.arange(len(inputs.starts))[:, None]
+        at = self._cursor + np.cumsum(np.pad(live * (1 + ended), ((1, 0), (0, 0))), 0)
+        column = np.broadcast_to(np.arange(self.columns), at.shape)
+        waiting_age = self._data["age"][self._cursor % self.rows, column[0]]
+        ages = steps - np.maximum.accumulate(np.where(inputs.starts, steps, -waiting_age), 0)
+        # A rollout may be longer than the ring, and then only its end is kept.
+        kept = np.pad(live, ((0, 1), (0, 0)), constant_values=True) & (at > at[-1] - self.rows)
+        follows = np.where(steps < len(live), _STEP, _UNKNOWN) + np.zeros_like(at)
+        self._write(at[kept], column[kept], inputs.select(kept), rollout.states[kept], ages[kept], follows[kept])
+
+        last = ended & live & (at[:-1] + 1 > at[-1] - self.rows)
+        follows = np.where(rollout.ends.terminated[last], _TERMINAL, _UNKNOWN)
+        finals = rollout.final_inputs().select(last[ended])
+        self._write(at[:-1][last] + 1, column[:-1][last], finals, 0.0, ages[:-1][last] + 1, follows)
+        self._cursor = at[-1]
+        self._steps += rollout.steps
+        self._episodes += int(np.count_nonzero(rollout.starts & live))
+        self._longest = max(self._longest, int(ages[:-1].max()) + 1)
+
+    def _write(self, at: np.ndarray, column: np.ndarray, inputs: Inputs, state: Any, age: Any, follows: Any) -> None:
+        row = {"action": inputs.last_action, "reward": inputs.last_reward, "state": state, "age": age, "next": follows}
+        for name, values in (row | {path: inputs.obs[path] for path in self._paths}).items():
+            self._data[name][at % self.rows, column] = values
+
+    def abandon_episodes(self) -> None:
+        """End the episodes under way as a time limit would, because their environments were lost."""
+        self._cursor = self._cursor + 1
+        self._data["next"][self._cursor % self.rows, np.arange(self.columns)] = _UNKNOWN
+
+    def transitions(self, rng: np.random.Generator, count: int, lookahead: int) -> Windows:
+        """Steps drawn uniformly, each followed by up to `lookahead` - 1 more that only lengthen its return."""
+        windows = self._windows(*self._draw(rng, count), lookahead)
+        windows.trained[1:] = False
+        return windows
+
+    def sequences(self, rng: np.random.Generator, count: int, length: int | None, burn_in: int) -> Windows:
+        """Windows of `length` steps around steps drawn uniformly, or whole episodes if `length` is None.
+
+        A window that opens in mid-episode has a stale state, so `burn_in` untrained steps come first.
+        """
+        drawn, column = self._draw(rng, count)
+        earliest = np.maximum(drawn - self._data["age"][drawn % self.rows, column], self._oldest()[column])
+        if length is None:
+            first, length = earliest, self._longest
+        else:
+            first = np.maximum(drawn - rng.integers(length, size=count) - burn_in, earliest)
+        windows = self._windows(first, column, burn_in + length)
+        warm_up = np.where(windows.inputs.starts[0], 0, np.minimum(burn_in, drawn - first))
+        windows.trained[np.arange(len(windows.trained))[:, None] < warm_up] = False
+        return windows
+
+    def _oldest(self) -> np.ndarray:
+        return np.maximum(self._cursor - self.rows + 1, 0)
+
+    def _draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and columns that a stored step follows. About half of all rows are such, at the least."""
+        span = min(int(self._cursor.max()), self.rows) * self.columns
+        follows, found = self._data["next"].reshape(-1), np.zeros(0, np.int64)
+        while len(found) < count:
+            tried = rng.integers(span, size=2 * count)
+            found = np.concatenate([found, tried[follows[tried] == _STEP]])
+        row, column = np.divmod(found[:count], self.columns)
+        return self._cursor[column] - (self._cursor[column] - row) % self.rows, column
+
+    def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:
+        def gather(name: str, index: np.ndarray) -> np.ndarray:
+            array = self._data[name]
+            return array.reshape(self.rows * self.columns, *array.shape[2:]).take(index, 0)
+
+        index = (first + np.arange(steps + 1)[:, None]) % self.rows * self.columns + column
+        follows = gather("next", index)
+        valid = np.logical_and.accumulate(follows[:-1] == _STEP, 0)
+        steps = int(np.count_nonzero(valid.any(1)))
+        index, valid, terminated = index[: steps + 1], valid[:steps], follows[1 : steps + 1] == _TERMINAL
+        ages, obs = gather("age", index), {path: gather(path, index) for path in self._paths}
+        starts = np.zeros(ages.shape, bool)  # padding may hold other episodes' starts, which are best ignored
+        starts[0] = ages[0] == 0
+        inputs = Inputs(obs, starts, gather("action", index), gather("reward", index))
+        return Windows(inputs, gather("state", index[0]), ages, valid, valid.copy(), terminated & valid)
+
+    def state(self) -> dict[str, Any]:
+        data = {name: array[: self._cursor.max() + 1] for name, array in self._data.items()}
+        counts = self._steps, self._episodes, self._longest
+        return {"rows": self.rows, "data": data, "cursor": self._cursor, "counts": counts}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if (state["rows"], len(state["cursor"])) != (self.rows, self.columns):
+            raise UsageError("replay_size and num_envs cannot change when a run is resumed.")
+        for name, saved in state["data"].items():
+            self._data[name][: len(saved)] = saved
+        self._cursor = state["cursor"].copy()
+        self._steps, self._episodes, self._longest = state["counts"]
+
+
+def _free_memory() -> int:
+    """Bytes available, which inside a container may be far fewer than the machine has."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

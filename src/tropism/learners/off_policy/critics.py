@@ -1,0 +1,97 @@
+"""The twin action-value networks."""
+
+import inspect
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from tropism.errors import UsageError
+from tropism.nets.encoder import Encoder, output_size
+from tropism.nets.memory import Memory
+from tropism.nets.mlp import MLP
+from tropism.nets.observer import Observer
+from tropism.policy import Policy
+from tropism.settings.policy import PolicySettings
+
+
+class Critics(nn.Module):
+    """Two Q-functions on one encoder and one memory, which are not the actor's (Ni et al. 2022).
+
+    A user's `critic=` is called with what their `network=` would read and the action in [-1, 1], or, if it takes one
+    argument, with the two side by side. Its twin is a copy with fresh weights.
+    """
+
+    def __init__(self, policy: Policy, settings: PolicySettings, custom: nn.Module | None) -> None:
+        super().__init__()
+        observer, size = policy.observer, policy.actions.size
+        self.custom, self._joined = custom is not None, custom is None or _takes_one_argument(custom)
+        self.encoder: nn.Module | None = None  # None: the twins read the observations themselves
+        features = 0
+        if "encoder" in policy.user_modules:
+            self.encoder, features = deepcopy(policy.encoder), policy.encoder.features
+        elif self._joined:
+            self.encoder = encoder = Encoder(observer, settings)
+            features = encoder.features
+        if self.custom:
+            settings = settings.model_copy(update={"core": "none"})
+        self.memory = Memory(features, policy.actions, settings)
+        if custom is None:
+            sizes = [self.memory.features + size, *self.memory.later_layers, 1]
+            self.twins = nn.ModuleList(MLP(sizes, settings, gain=1.0, orthogonal=False) for _ in range(2))
+            return
+        self.twins = nn.ModuleList([custom, _reinitialized(custom)])
+        self.to(policy.device)
+        with torch.no_grad():
+            seen = observer.nested(observer.example(2)) if self.encoder is None else torch.zeros(2, features)
+        example = self._arguments(seen, torch.zeros(2, size, device=policy.device))
+        if (outputs := output_size(custom, "critic", *example)) != 1:
+            raise UsageError(f"critic= gives {outputs} values for each observation and action, but must give one.")
+
+    def encode(self, observer: Observer, obs: dict[str, Tensor]) -> Any:
+        return observer.nested(obs) if self.encoder is None else self.encoder(observer, obs)
+
+    def forward(self, seen: Any, actions: Tensor) -> Tensor:
+        """Both twins' values, [2, N]. The built-in twins go through each layer together."""
+        arguments = self._arguments(seen, actions)
+        if self.custom:
+            return torch.stack([twin(*arguments).reshape(-1) for twin in self.twins])
+        x = arguments[0].expand(2, -1, -1)
+        layer: Any
+        for layer, other in zip(*self.twins):  # type: ignore[call-overload]
+            if not isinstance(layer, nn.Linear | nn.LayerNorm):
+                x = layer(x)
+                continue
+            weight, bias = torch.stack([layer.weight, other.weight]), torch.stack([layer.bias, other.bias])[:, None]
+            if isinstance(layer, nn.Linear):
+                x = torch.baddbmm(bias, x, weight.mT)
+            else:
+                x = torch.addcmul(bias, layer_norm(x, x.shape[-1:]), weight[:, None])
+        return x[..., 0]
+
+    def _arguments(self, seen: Any, actions: Tensor) -> tuple[Any, ...]:
+        seen = seen.to(actions.device) if isinstance(seen, Tensor) else seen
+        return (torch.cat([seen, actions], 1),) if self._joined else (seen, actions)
+
+    @torch.no_grad()
+    def follow(self, leader: "Critics", tau: float) -> None:
+        """Polyak averaging of the weights. Buffers, such as BatchNorm's statistics, are copied."""
+        for mine, theirs in zip(self.parameters(), leader.parameters()):
+            mine.lerp_(theirs, tau)
+        for buffer, source in zip(self.buffers(), leader.buffers()):
+            buffer.copy_(source)
+
+
+def _takes_one_argument(module: nn.Module) -> bool:
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    return len(parameters) == 1 and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL
+
+
+def _reinitialized(module: nn.Module) -> nn.Module:
+    twin = deepcopy(module)
+    for part in twin.modules():
+        if callable(reset := getattr(part, "reset_parameters", None)):
+            reset()
+    return twin
