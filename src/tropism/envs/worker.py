@@ -95,7 +95,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 env=os.environ | ONE_THREAD,
                 pass_fds=(*numbers[:2], *files),
-                start_new_session=True,  # out of Ctrl-C's reach, so that the run can finish its iteration and save
+                process_group=0,  # out of Ctrl-C's reach, so that the run can finish its iteration and save
             )
         self._channel, self._busy = _Channel(ours), True
         self._stop = weakref.finalize(self, _stop, self.process, ours, self._report)
