@@ -182,14 +182,16 @@ class Pool:
         """As `map`, but yields (index, result) as each arrives. With `keep_going`, a failed item's is its error."""
         ray = import_module("ray")
         references = [ray.put(value) for value in shared]
-        waiting, idle = deque(enumerate(items)), deque(self.actors)
+        fresh, again, idle = enumerate(items), deque[tuple[int, Any]](), deque(self.actors)
         running: dict[Any, tuple[Actor, int, Any]] = {}
         ready: list[Any] = []
         losses: Counter[int] = Counter()
-        while waiting or running:
-            while waiting and idle:
-                actor, (index, item) = idle.popleft(), waiting.popleft()
+        while True:  # an item is drawn only when a worker is free, so it may depend on the results so far
+            while idle and (work := again.pop() if again else next(fresh, None)):
+                actor, (index, item) = idle.popleft(), work
                 running[actor.submit(function, item, *references)] = actor, index, item
+            if not running:
+                return
             oldest = next(iter(running))
             # Each wait looks at every worker, so one takes all the results that have arrived.
             ready = ready or ray.wait(list(running), num_returns=len(running), timeout=0)[0]
@@ -205,7 +207,7 @@ class Pool:
                     actor.replace()
                 losses[index] += 1
                 if lost and losses[index] < ATTEMPTS:
-                    waiting.appendleft((index, item))
+                    again.append((index, item))
                     continue
                 result = RunError(f"The same work has ended {ATTEMPTS} workers. {error}") if lost else error
                 if not keep_going:

@@ -113,6 +113,10 @@ class Worker:
     def receive(self) -> Any:
         return self._receive(self.timeout)
 
+    def fileno(self) -> int:
+        """For `select`: it is readable once `receive` would not wait."""
+        return self._channel.socket.fileno()
+
     def close(self) -> None:
         if self._busy:
             self.process.kill()
