@@ -99,9 +99,9 @@ def slow_counter(length=lambda: 3):
 def test_auto_takes_workers_only_where_they_pay_and_give_the_same_results(monkeypatch):
     monkeypatch.setattr(trial, "cores", lambda: 2)
     slow, lock = task(slow_counter()), threading.Lock()
-    assert slow.backend == "process"
     with closing(slow.open(2, evaluation=True)) as batch:
-        assert isinstance(batch, SyncBatch)
+        assert isinstance(batch, SyncBatch) and "backend" not in vars(slow)  # not even the trial has run
+    assert slow.backend == "process"
     assert task(slow_counter(), steps=1000).backend == task(slow_counter(), num_envs=1).backend == "sync"
     assert task(slow_counter(lambda: lock and 3)).backend == "sync"
     monkeypatch.setattr(specimens, "LENGTH", 5, raising=False)  # a worker imports the module afresh, without this

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from tropism.envs import cluster
-from tropism.errors import RunError
+from tropism.errors import RunError, UsageError
 
 
 class DiesOnce(gym.Wrapper):
@@ -96,10 +96,16 @@ def assert_local_instance_keeps_to_itself():
 
 
 def lead():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(UsageError, match="Could not join a Ray cluster"):
+            cluster.connect(f"127.0.0.1:{unused.getsockname()[1]}")
     ray = cluster.connect()
     with closing(cluster.Pool(1)) as pool:
         assert pool.map(lambda held, item: -item, [1]) == [-1]
         assert_local_instance_keeps_to_itself()
+    with pytest.raises(UsageError, match="has a local Ray instance"):
+        cluster.connect("auto")
     address = ray.get_runtime_context().gcs_address
     from ray._private.node import Node  # what `ray start` builds. The command itself looks for an outward address
     from ray._private.parameter import RayParams

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ ATTEMPTS = 3
 
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this keeps any platform on 127.0.0.1
 _STORE_BYTES = 512 << 20  # Ray's default is 30% of the machine's memory
+_started_here: set[str] = set()  # the addresses of local instances
 
 
 def connect(address: str | None = None) -> Any:
@@ -32,6 +34,8 @@ def connect(address: str | None = None) -> Any:
     """
     ray = require("ray", "ray")
     if ray.is_initialized():
+        if address and ray.get_runtime_context().gcs_address in _started_here - {address}:
+            raise UsageError(f"To join {address}, call ray.shutdown() first: this process has a local Ray instance.")
         return ray
     options = {"address": address or "local", "logging_level": logging.ERROR}
     with ExitStack() as stack:
@@ -41,15 +45,26 @@ def connect(address: str | None = None) -> Any:
             stack.enter_context(_on_loopback())
             options |= {"num_cpus": cores(), "include_dashboard": False, "object_store_memory": _STORE_BYTES}
         try:
+            if address is not None:
+                _knock(address)
             ray.init(**options)
-        except (ConnectionError, ValueError) as error:
+        except (OSError, OverflowError, ValueError) as error:
             if address is None:
                 raise RunError(f"Could not start a local Ray instance: {error}") from error
             raise UsageError(
                 f"Could not join a Ray cluster at ray_address={address!r}: {error}. Give the host:port that "
                 "`ray start --head` printed, or leave it out to start a local instance."
             ) from error
+    if address is None:
+        _started_here.add(ray.get_runtime_context().gcs_address)
     return ray
+
+
+def _knock(address: str) -> None:
+    """Fail at once if nothing listens at host:port, where Ray would keep trying."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if host and port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 @contextmanager

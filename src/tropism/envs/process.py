@@ -129,6 +129,8 @@ class ProcessBatch:
 
     def close(self) -> None:
         for worker in self.workers:
+            worker.dismiss()
+        for worker in self.workers:
             worker.close()
 
     def _own(self, number: int, slots: np.ndarray) -> list[int]:

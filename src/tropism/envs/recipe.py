@@ -52,7 +52,8 @@ def look_up(env_id: str) -> EnvSpec:
 def portable(spec: EnvSpec) -> EnvSpec:
     """The same entry for use in another process, where `__main__` is a different module."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 
@@ -124,8 +125,9 @@ class Recipe:
             require("Box2D", "box2d")
         limit = None if self.settings.max_episode_steps else spec.max_episode_steps
         lean = dataclasses.replace(spec, max_episode_steps=limit, order_enforce=False, disable_env_checker=True)
+        keywords: dict[str, Any] = self.settings.env_args | ({"render_mode": render_mode} if render_mode else {})
         with _mujoco_warnings() if entry.startswith("gymnasium.envs.mujoco") else nullcontext():
-            return gym.make(lean, **self.settings.env_args | ({"render_mode": render_mode} if render_mode else {}))
+            return gym.make(lean, **keywords)
 
     def _from_factory(self, factory: Factory, render_mode: str | None) -> gym.Env:
         if render_mode is None:

@@ -78,6 +78,11 @@ class Task:
             require("ray", "ray")
         return wanted
 
+    @property
+    def evaluation_backend(self) -> str:
+        """What steps evaluation's environments, which are too few and too brief to pay for workers."""
+        return self.local().backend if self.settings.backend in ("auto", "process", "ray") else self.backend
+
     def open(self, size: int, evaluation: bool = False) -> Batch:
         """A batch of `size` environments, unless the backend fixes another number: see its `size`.
 
@@ -86,7 +91,7 @@ class Task:
         source: Any = self.recipe.source
         if self._vector is not None:
             return open_vector(self._vector, self.name)
-        match self.backend:
+        match self.evaluation_backend if evaluation else self.backend:
             case "native":
                 assert self._native is not None
                 return self._native(size)
@@ -95,9 +100,9 @@ class Task:
             case "envpool":
                 size = min(size, EVALUATION_SLOTS) if evaluation else size
                 return PoolBatch(source, size, self.settings.workers or cores())
-            case "process" if not evaluation:
+            case "process":
                 return ProcessBatch(self.recipe, size, self.observation_space, self.action_space)
-            case "ray" if not evaluation:
+            case "ray":
                 from tropism.envs.actors import open_ray
 
                 return open_ray(self.recipe, size)

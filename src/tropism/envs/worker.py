@@ -117,9 +117,14 @@ class Worker:
         """For `select`: it is readable once `receive` would not wait."""
         return self._channel.socket.fileno()
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """Have it leave, without waiting. An idle worker closes its object first."""
         if self._busy:
             self.process.kill()
+        _hang_up(self._channel.socket)
+
+    def close(self) -> None:
+        self.dismiss()
         self._stop()
 
     def _receive(self, timeout: float) -> Any:
@@ -161,12 +166,17 @@ class Worker:
         return "\nIts traceback, most recent call last:\n" + "\n".join(reversed(frames)) if frames else ""
 
 
-def _stop(process: subprocess.Popen, end: socket.socket, report: IO[bytes]) -> None:
+def _hang_up(end: socket.socket) -> None:
     with suppress(OSError):
-        end.shutdown(socket.SHUT_RDWR)  # the worker takes this as the word to close its object and leave
+        end.shutdown(socket.SHUT_RDWR)
+
+
+def _stop(process: subprocess.Popen, end: socket.socket, report: IO[bytes]) -> None:
+    _hang_up(end)
     with suppress(subprocess.TimeoutExpired):
         process.wait(_CLOSE_SECONDS)
-    process.kill()
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)  # its own group, so any simulator that it launched goes too
     process.wait()
     end.close()
     report.close()
@@ -174,7 +184,7 @@ def _stop(process: subprocess.Popen, end: socket.socket, report: IO[bytes]) -> N
 
 def serve(channel_fd: str, report_fd: str, parent: str, parent_on_main_thread: str) -> None:
     """The worker's whole life."""
-    channel, held = _Channel(socket.socket(fileno=int(channel_fd))), None
+    channel = _Channel(socket.socket(fileno=int(channel_fd)))
     with open(int(report_fd), "rb+", closefd=False) as report:
         request = report.read()
         report.seek(0)
@@ -185,6 +195,7 @@ def serve(channel_fd: str, report_fd: str, parent: str, parent_on_main_thread: s
         signal.signal(interrupt, lambda *_: None)
     _follow(int(parent), parent_on_main_thread == "1")
     warnings.filterwarnings("ignore", ".*Overriding environment")  # a recipe registers ids before their modules do
+    held: Any = None
     reply: Any = None
     try:
         held = pickle.loads(request)()

@@ -46,7 +46,7 @@ class Evaluator:
             raise UsageError(f"An evaluation needs at least one episode, not {episodes}.")
         self.task, self.episodes = task, episodes
         self.max_steps = max_steps or task.max_episode_steps or STEP_LIMIT
-        self.batch = task.open(min(episodes, 256 if task.backend == "native" else 10), evaluation=True)
+        self.batch = task.open(min(episodes, 256 if task.evaluation_backend == "native" else 10), evaluation=True)
 
     def __call__(self, policy: Policy, seed: int, greedy: bool = True, fused: bool = True) -> Evaluation:
         check_fit(policy, self.task)
