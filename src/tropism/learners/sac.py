@@ -17,6 +17,7 @@ from tropism.learners.gradient_settings import GradientSettings, scheduled
 from tropism.learners.off_policy.autograd import REPORTED, AutogradLoss, Minibatch
 from tropism.learners.off_policy.critics import Critics
 from tropism.learners.off_policy.fused import FusedLoss
+from tropism.learners.off_policy.regularisers import Regulariser, RegulariserSettings
 from tropism.learners.optimizers import FlatAdam, make_optimizer
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.returns import n_step_returns
@@ -26,7 +27,7 @@ from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Si
 from tropism.threads import worth_a_thread
 
 
-class SACSettings(GradientSettings):
+class SACSettings(RegulariserSettings, GradientSettings):
     steps: Count = 50_000
     num_envs: Count = 1
     rollout_steps: Count = 50
@@ -81,6 +82,7 @@ class SAC:
         parallel = worth_a_thread(settings.threads, settings.minibatch_size, self.critics)
         networks = policy, self.critics, self.targets
         self.loss = FusedLoss(*networks, parallel) if self.fused else AutogradLoss(*networks)
+        self.regulariser = Regulariser(settings, policy, context.task)
         self.collector = Collector(context.task, policy, settings.num_envs, settings.seed, settings.fused)
         self._rng = stream(settings.seed, "minibatches")
         self._steps, self._updates_owed = 0, 0.0
@@ -106,19 +108,20 @@ class SAC:
             self.policy.train()
             reports = [self._update(rate) for _ in range(int(updates))]
             self.policy.eval()
-            metrics |= dict(zip(REPORTED, np.mean(reports, 0).tolist()))
+            metrics |= {name: sum(report[name] for report in reports) / len(reports) for name in reports[0]}
             metrics |= {"temperature": self._temperature(), "lr": settings.lr * rate}
             if self.bonus is not None:  # it learns from the replay that it scores
                 metrics |= self.bonus.update(self._sample().transitions())
         return Iteration(rollout.steps, rollout.episodes, metrics)
 
-    def _update(self, rate: float) -> tuple[float, ...]:
-        settings = self.settings
-        report = self.loss.backward(self._minibatch(self._sample()), self._temperature())
+    def _update(self, rate: float) -> dict[str, float]:
+        settings, windows = self.settings, self._sample()
+        report = dict(zip(REPORTED, map(float, self.loss.backward(self._minibatch(windows), self._temperature()))))
+        report |= self.regulariser.backward(windows)
         self.loss.both(partial(self._step_critics, rate), partial(self.actor_optimizer.step, rate))
         if settings.learn_temperature:  # it falls while the entropy is above its target, and rises while below
             target = -self.policy.actions.size if settings.target_entropy is None else settings.target_entropy
-            self.temperature_optimizer.gradient[0] = report[REPORTED.index("entropy")] - target
+            self.temperature_optimizer.gradient[0] = report["entropy"] - target
             self.temperature_optimizer.step(rate)
         return report
 
