@@ -1,0 +1,23 @@
+# A muscle task rewards every step and shows nearly its whole state, so a short horizon and a critic with no memory do.
+- when: {algo: sac, env: ["tropism/Reach-v0", "tropism/Track-v0", "*myoElbowPose1D6M*"]}
+  set:
+    steps: 40000
+    num_envs: 5
+    rollout_steps: 10
+    hidden: [64, 64]
+    critic_hidden: [64, 64]
+    critic_memory: false
+    gamma: 0.9
+    n_step: 2
+    lr: 3e-3
+    lr_schedule: linear
+    tau: 0.03
+    temperature: 0.05
+    minibatch_size: 128
+    updates_per_step: 0.25
+    sequence_length: 8
+    burn_in: 4
+
+# One input layer, the core, and a readout straight from the core: all that the policy does is then in its units.
+- when: {algo: sac, env: ["tropism/Reach-v0", "tropism/Track-v0", "*myoElbowPose1D6M*"], recurrent: true}
+  set: {hidden: [64], core_skip: false}
