@@ -3,14 +3,17 @@
 from typing import Any, Literal
 
 from tropism import search
-from tropism.learners.evolution import EvolutionSettings, Trials
+from tropism.learners.evolution import EvolutionSettings, PopulationSize, Trials
 from tropism.learners.protocol import Context, Iteration
-from tropism.settings.fields import Count, NonNegative, Positive
+from tropism.settings.fields import Count, NonNegative, Positive, Sizes
 
 
 class ESSettings(EvolutionSettings):
     steps: Count = 2_000_000
-    lr: Positive = 0.03
+    hidden: Sizes = (32, 32)
+    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
+    population: PopulationSize = 32
+    lr: Positive = 0.04
     """Adam's step size."""
     lr_schedule: Literal["linear", "constant"] = "linear"
     """`linear` takes `lr` to 0 at the horizon."""

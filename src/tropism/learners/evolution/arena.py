@@ -47,9 +47,9 @@ class Generation(NamedTuple):
     key: int  # of its episodes' seeds
 
     def seeds(self, chunk: slice, episodes: int) -> np.ndarray:
-        """[K, episodes]. A mirrored pair shares its seeds, and without pairs all members do."""
+        """[K, episodes]. A mirrored pair shares its seeds, so that luck cancels in its difference."""
         directions, _ = self.members.locate(np.arange(chunk.start, chunk.stop))
-        return episode_seeds(self.key, directions[:, None] * self.members.mirrored, np.arange(episodes))
+        return episode_seeds(self.key, directions[:, None], np.arange(episodes))
 
 
 class Scores(NamedTuple):

@@ -29,9 +29,8 @@ class Vmapped:
         parts = population.parts(chunk) if low_rank else self.genome.split(population[chunk])
         self._centres: dict[str, Tensor] = {}
         self._loaded: Weights = {}
-        for (name, like), centre, part in zip(
-            self.genome.parameters.items(), self.genome.split(population.centre), parts
-        ):
+        centres = self.genome.split(population.centre)
+        for (name, like), centre, part in zip(self.genome.parameters.items(), centres, parts):
             if isinstance(part, Factors):
                 self._centres[name] = _tensor(centre, like).view(like.shape)
                 self._loaded[name] = _tensor(part.left, like), _tensor(part.right, like)

@@ -23,9 +23,8 @@ class Stack:
 
     @classmethod
     def of(cls, mlp: MLP, genome: Genome) -> "Stack":
-        layers = members.Layers(
-            np.array(mlp.sizes), mlp.hidden_layers, activations.CODES[mlp.activation], mlp.layer_norm
-        )
+        activation = activations.CODES[mlp.activation]
+        layers = members.Layers(np.array(mlp.sizes), mlp.hidden_layers, activation, mlp.layer_norm)
         return cls(layers, genome, mlp.parameters())
 
     def load(self, vectors: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
@@ -76,5 +77,6 @@ class Trials:
 
 
 def _episodes(chunk: Scores) -> list[Episode]:
-    played = zip(np.ndindex(chunk.returns.shape), chunk.returns.ravel().tolist(), chunk.lengths.ravel().tolist())
-    return [Episode(total, length, chunk.metrics.get(index, {})) for index, total, length in played]  # type: ignore[arg-type]
+    indices = product(range(len(chunk.returns)), range(chunk.returns.shape[1]))
+    played = zip(indices, chunk.returns.ravel().tolist(), chunk.lengths.ravel().tolist())
+    return [Episode(total, length, chunk.metrics.get(index, {})) for index, total, length in played]
