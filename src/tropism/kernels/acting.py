@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.kernels.jit import kernel
+from tropism.kernels.jit import kernel, lean
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -35,7 +35,7 @@ def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
             out[i, j] = min(max((raw[i, j] - mean) * scale, -statistics.clip), statistics.clip)
 
 
-@kernel
+@lean
 def softmax(logits: np.ndarray, i: int, mask: np.ndarray, row: int, first: int, last: int, p: np.ndarray) -> float:
     """Fill p[first:last] from logits[i], with 0 where mask[row] forbids (if there is a mask). Returns log-sum-exp."""
     peak, weight = -np.inf, 0.0

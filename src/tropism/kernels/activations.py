@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32
 
-from tropism.kernels.jit import kernel
+from tropism.kernels.jit import kernel, lean
 
 TANH, RELU, LEAKY_RELU = range(3)
 CODES = {"tanh": TANH, "relu": RELU, "leaky_relu": LEAKY_RELU}
@@ -32,7 +32,7 @@ def sigmoid(x: float32) -> float32:
     return float32(0.5) + float32(0.5) * tanh(float32(0.5) * x)
 
 
-@kernel
+@lean
 def activate(code: int, x: np.ndarray) -> None:
     """Apply a nonlinearity to a vector, in place."""
     if code == TANH:
@@ -44,7 +44,7 @@ def activate(code: int, x: np.ndarray) -> None:
             x[i] = x[i] if x[i] > 0 else leak * x[i]
 
 
-@kernel
+@lean
 def through_activation(code: int, y: np.ndarray, gradient: np.ndarray) -> None:
     """Multiply a gradient vector, in place, by the nonlinearity's slope where its output was `y`."""
     if code == TANH:

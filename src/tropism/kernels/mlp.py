@@ -8,7 +8,8 @@ import numpy as np
 from numpy import float32
 
 from tropism.kernels.activations import activate, through_activation
-from tropism.kernels.jit import kernel, reduction
+from tropism.kernels.jit import kernel, lean, reduction
+from tropism.kernels.matmul import multiply, multiply_transposed
 
 NORM_EPSILON = float32(1e-5)
 
@@ -49,21 +50,21 @@ def _matrix(vector: np.ndarray, start: int, rows: int, columns: int) -> np.ndarr
     return vector[start : start + rows * columns].reshape(rows, columns)
 
 
-@kernel
+@lean
 def add_to_rows(matrix: np.ndarray, vector: np.ndarray) -> None:
     for i in range(matrix.shape[0]):
         for j in range(matrix.shape[1]):
             matrix[i, j] += vector[j]
 
 
-@kernel
+@lean
 def add_rows_to(vector: np.ndarray, matrix: np.ndarray) -> None:
     for i in range(matrix.shape[0]):
         for j in range(matrix.shape[1]):
             vector[j] += matrix[i, j]
 
 
-@kernel
+@lean
 def _layer_norm(z: np.ndarray, affine: np.ndarray, unit: np.ndarray, inverse_std: np.ndarray) -> None:
     """Normalise each row of z in place, and keep the unit-variance rows for the backward pass."""
     n = z.shape[1]
@@ -78,7 +79,7 @@ def _layer_norm(z: np.ndarray, affine: np.ndarray, unit: np.ndarray, inverse_std
             z[i, j] = unit[i, j] * affine[0, j] + affine[1, j]
 
 
-@kernel
+@lean
 def _through_layer_norm(d: np.ndarray, scale: np.ndarray, unit: np.ndarray, inverse_std: np.ndarray) -> None:
     n = d.shape[1]
     for i in range(len(d)):
@@ -96,7 +97,7 @@ def forward(net: Net, x: np.ndarray, work: np.ndarray) -> np.ndarray:
     for layer in range(len(net.sizes) - 1):
         inputs, outputs = net.sizes[layer], net.sizes[layer + 1]
         z = _matrix(work, at, rows, outputs)
-        np.dot(x, _matrix(net.weights, w, outputs, inputs).T, z)
+        multiply_transposed(x, _matrix(net.weights, w, outputs, inputs), z, _matrix(work, at + z.size, inputs, outputs))
         w += outputs * inputs
         add_to_rows(z, net.weights[w : w + outputs])
         w, at = w + outputs, at + z.size
@@ -141,12 +142,12 @@ def backward(
         w -= outputs * (inputs + 1)
         if len(gradient):
             below = at - rows * (2 * inputs + 1 if layer - 1 < normed else inputs)
-            product = _matrix(work, spare + 2 * rows * widest, outputs, inputs)
-            np.dot(d.T, _matrix(work, below, rows, inputs) if layer else x, product)
-            add_rows_to(gradient[w : w + product.size], product.reshape(1, -1))
-            add_rows_to(gradient[w + product.size : w + product.size + outputs], d)
+            multiply(
+                d.T, _matrix(work, below, rows, inputs) if layer else x, _matrix(gradient, w, outputs, inputs), True
+            )
+            add_rows_to(gradient[w + outputs * inputs :], d)
         if layer or to_input:
             d_below = _matrix(work, spare + (layer % 2) * rows * widest, rows, inputs)
-            np.dot(d, _matrix(net.weights, w, outputs, inputs), d_below)
+            multiply(d, _matrix(net.weights, w, outputs, inputs), d_below, False)
             d = d_below
     return d

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tropism.kernels import recurrence
+from tropism.kernels.matmul import multiply, multiply_transposed, transpose
 from tropism.kernels.mlp import add_rows_to, add_to_rows
 from tropism.nets.fused.mlp import FusedMLP
 from tropism.nets.fused.scratch import Scratch
@@ -30,9 +31,12 @@ class FusedMemory:
         self._x = x = self.input_layer.forward(self.with_feedback(features, inputs))
         self._gates = self._scratch("gates", steps, batch, len(w_ih))
         self._trace = self._scratch("trace", 4, steps, batch, self._size)
-        add_to_rows(np.dot(x, w_ih.T, out=self._gates.reshape(len(x), -1)), b_ih)
+        driven, transposed = self._gates.reshape(len(x), -1), self._scratch("w_hh", *w_hh.T.shape)
+        multiply_transposed(x, w_ih, driven, self._scratch("w_ih", *w_ih.T.shape))
+        add_to_rows(driven, b_ih)
+        transpose(w_hh, transposed)
         state = np.array(state, np.float32, order="C")
-        recurrence.unroll(self._kind, self._gates, np.ascontiguousarray(w_hh.T), b_hh, self._starts, state, self._trace)
+        recurrence.unroll(self._kind, self._gates, transposed, b_hh, self._starts, state, self._trace)
         h = self._trace[0].reshape(len(x), -1)
         if self.settings.core_skip:
             h = np.concatenate([h, x], 1, out=self._scratch("output", len(x), self.module.features))
@@ -51,13 +55,13 @@ class FusedMemory:
         d_recurrent = scratch("d_recurrent", *self._gates.shape) if self._kind == recurrence.GRU else d_driven
         recurrence.through_time(self._kind, self._gates, w_hh, self._starts, self._trace, d_h, d_driven, d_recurrent)
         d_driven, d_recurrent = d_driven.reshape(rows, -1), d_recurrent.reshape(rows, -1)
-        g_ih += d_driven.T @ self._x
-        g_hh += d_recurrent.T @ self._trace[1].reshape(rows, size)
+        multiply(d_driven.T, self._x, g_ih, True)
+        multiply(d_recurrent.T, self._trace[1].reshape(rows, size), g_hh, True)
         add_rows_to(g_bias_ih, d_driven)
         add_rows_to(g_bias_hh, d_recurrent)
-        d_x = np.dot(d_driven, w_ih, out=scratch("d_x", *self._x.shape))
-        if self.settings.core_skip:
-            d_x += d[:, size : self.module.features]
+        d_x = scratch("d_x", *self._x.shape)
+        d_x[:] = d[:, size : self.module.features] if self.settings.core_skip else 0
+        multiply(d_driven, w_ih, d_x, True)
         self.input_layer.backward(d_x)
 
     def with_feedback(self, features: np.ndarray, inputs: Inputs) -> np.ndarray:

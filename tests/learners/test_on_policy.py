@@ -1,0 +1,134 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+
+import tropism as tp
+from tests.probes import Counter, Noise, Probe, assert_same_gradients, build, shake, take_gradients
+from tropism.kernels.surrogate import CLIP_FRACTION, KL
+from tropism.learners.on_policy.autograd import AutogradLoss
+
+HEADS = {
+    "categorical": {"action_space": Discrete(3)},
+    "masked": {"action_space": MultiDiscrete([4, 3]), "masks": True},
+    "binary": {"action_space": MultiBinary(3)},
+    "gaussian": {"action_space": Box(-1, 3, (2,))},
+}
+MIXED = Dict(x=Box(-5, 5, (3,), np.float64), n=Discrete(3, start=2), bits=MultiBinary(2))
+
+
+def compare_paths(head, **settings):
+    env = partial(Noise, observation_space=MIXED, **HEADS[head])
+    settings = {"num_envs": 6, "rollout_steps": 30, "hidden": (20, 9), "entropy_weight": 0.1} | settings
+    learner = build("ppo", env, **settings)
+    learner.step(1.0)
+    parts = learner.parts
+    rollout = parts.collect()
+    shake(parts.policy, parts.critic)
+    parts.estimate(rollout)
+    reference = AutogradLoss(parts.policy, parts.critic, parts.settings)
+    reference.load(parts.loss.targets)
+    chosen = np.random.default_rng(0).permutation(parts.units(rollout))[:-2]
+    report = parts.loss.backward(chosen, 0.2)
+    fused = take_gradients(parts.policy, parts.critic)
+    np.testing.assert_allclose(report, reference.backward(chosen, 0.2), rtol=1e-4, atol=1e-6)
+    assert learner.fused and 0 < report[CLIP_FRACTION] < 1
+    assert_same_gradients(fused, take_gradients(parts.policy, parts.critic))
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("activation", ["tanh", "relu", "leaky_relu"])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_fused_gradients_match_autograds(head, activation, layer_norm):
+    compare_paths(head, activation=activation, layer_norm=layer_norm, value_loss="huber" if layer_norm else "squared")
+
+
+@pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
+@pytest.mark.parametrize(
+    ("head", "settings"),
+    [
+        ("masked", {"reward_input": True, "layer_norm": True}),
+        ("gaussian", {"core_skip": False, "critic_memory": False}),
+        ("gaussian", {"hidden": (), "action_input": False}),
+    ],
+)
+def test_fused_gradients_match_autograds_through_time(core, head, settings):
+    compare_paths(head, core=core, core_size=19, **settings)
+
+
+def test_fused_gradients_match_autograds_for_linear_and_wide_policies():
+    compare_paths("categorical", hidden=())
+    compare_paths("gaussian", hidden=(70, 128, 3))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("core", ["none", "rnn", "gru", "lstm"])
+def test_the_first_ratio_is_one(core, fused):
+    env = partial(Noise, **HEADS["masked"])
+    learner = build("ppo", env, core=core, fused=fused, num_envs=3, rollout_steps=9, reward_input=True)
+    shake(learner.policy)
+    learner.step(1.0)  # so that the next rollout starts in mid-episode, with statistics that have moved
+    rollout = learner.parts.collect()
+    learner.parts.estimate(rollout)
+    assert not rollout.starts[0].all()
+    assert learner.parts.loss.backward(learner.parts.units(rollout), 0.2)[KL] < 1e-6
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c"])
+@pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 1), ("both", 1)])
+def test_a_time_limit_bootstraps_and_termination_wins(algo, ending, value):
+    env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending)
+    learner = build(algo, env, gamma=0.9, normalize_reward=False, num_envs=2, rollout_steps=8, lr=0.02, hidden=(8,))
+    for remaining in np.linspace(1, 0, 150 if algo == "ppo" else 1200):
+        metrics = learner.step(remaining).metrics
+    assert metrics["value"] == pytest.approx(value, rel=0.03)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_time_limit_is_valued_with_the_state_from_before_the_reset(fused):
+    def values(length):
+        env = partial(Counter, length=length, ending="truncated")
+        parts = build("ppo", env, core="lstm", num_envs=1, rollout_steps=6, fused=fused).parts
+        shake(parts.critic)
+        return parts._values(parts.collect())
+
+    (after_reset, cut), (_, uncut) = values(3), values(100)
+    np.testing.assert_allclose(cut[:3], uncut[:3], atol=1e-6)
+    assert abs(cut[2] - after_reset[3]) > 1e-3
+
+
+def test_the_kl_stop_ends_an_update_and_leaves_no_gradient_behind():
+    stopped, free = (build("ppo", "CartPole-v1", lr=0.01, target_kl=kl) for kl in (1e-4, None))
+    stopped.step(1.0), free.step(1.0)
+    assert 0 < stopped.parts.optimizer.steps < free.parts.optimizer.steps == 8 * 1024 // 128
+    assert not stopped.parts.optimizer.gradient.any()
+
+
+def test_recomputing_advantages_changes_the_update_and_rates_decay():
+    plain, recomputed = (build("ppo", "CartPole-v1", recompute_advantages=on, lr=1e-3) for on in (False, True))
+    assert plain.step(0.25).metrics["lr"] == recomputed.step(0.25).metrics["lr"] == 2.5e-4
+    assert not torch.equal(plain.policy.mlp[0].weight, recomputed.policy.mlp[0].weight)
+
+
+def test_a_second_thread_changes_nothing():
+    learners = [build("ppo", "CartPole-v1", minibatch_size=1024, threads=threads) for threads in (1, 2)]
+    for learner in learners:
+        learner.step(1.0)
+    assert learners[1].parts.loss._both._helper is not None
+    assert np.array_equal(*(learner.parts.optimizer.weights for learner in learners))
+    learners[1].close()
+
+
+@pytest.mark.parametrize(("algo", "fused"), [("ppo", True), ("ppo", False), ("a2c", True)])
+def test_it_learns_cartpole(algo, fused):
+    run = tp.train(algo, "CartPole-v1", stop_at=475, fused=fused)
+    assert run.fused == fused
+    assert tp.evaluate(run.policy, "CartPole-v1", episodes=20, seed=1).mean_return > 400
+
+
+@pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
+def test_recurrent_ppo_solves_the_delayed_cue_with_default_settings(core):
+    run = tp.train("ppo", "tropism/DelayedCue-v0", core=core, stop_at=0.99)
+    assert tp.evaluate(run.policy, "tropism/DelayedCue-v0", episodes=100, seed=1).mean_return > 0.9

@@ -1,0 +1,139 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from torch import nn
+
+import tropism as tp
+from tests.probes import Noise, Probe, assert_same_gradients, build, shake, take_gradients
+from tropism.learners.off_policy.autograd import AutogradLoss
+
+MUSCLES = Box(0, 1, (3,))
+
+
+def prepared(**settings):
+    """A learner with a filled replay and unremarkable weights, and a minibatch for it."""
+    sizes = {"hidden": (20, 9), "core_size": 11, "minibatch_size": 40, "sequence_length": 3, "burn_in": 1}
+    learner = build("sac", partial(Noise, action_space=MUSCLES), num_envs=2, **sizes | settings)
+    learner.step(1.0)
+    shake(learner.policy, learner.critics, learner.targets)
+    return learner, learner._minibatch(learner._sample())
+
+
+def gradients(learner, batch, fused):
+    loss = learner.loss if fused else AutogradLoss(learner.policy, learner.critics, learner.targets)
+    return loss.backward(batch, 0.3), take_gradients(learner.policy, learner.critics)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation": "relu"},
+        {"activation": "tanh", "n_step": 3},
+        {"activation": "leaky_relu", "critic_layer_norm": True},
+        {"core": "rnn", "core_skip": False, "n_step": 2},
+        {"core": "gru", "critic_memory": False},
+        {"core": "gru", "sequence_length": None},
+        {"core": "lstm", "reward_input": True, "layer_norm": True},
+    ],
+    ids=str,
+)
+def test_fused_gradients_match_autograds(settings):
+    learner, batch = prepared(**settings)
+    (report, fused), (expected, reference) = (gradients(learner, batch, fused) for fused in (True, False))
+    np.testing.assert_allclose(report, expected, rtol=1e-4)
+    assert_same_gradients(fused, reference)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
+def test_padding_changes_no_gradient(core, fused):
+    learner, batch = prepared(core=core, sequence_length=None, n_step=2)
+    _, before = gradients(learner, batch, fused)
+    inputs, padding = batch.windows.inputs, ~batch.windows.valid
+    assert padding.any()
+    inputs.obs["obs"][1:][padding], inputs.last_action[1:][padding], inputs.last_reward[1:][padding] = 77, -0.5, 1e6
+    assert_same_gradients(gradients(learner, batch, fused)[1], before, tolerance=1e-7)
+
+
+@pytest.mark.parametrize(("ending", "n_step", "value"), [("truncated", 1, 10), ("truncated", 3, 10), ("both", 3, 1)])
+def test_a_time_limit_bootstraps_and_termination_wins(ending, n_step, value):
+    env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending, action_space=MUSCLES)
+    no_entropy = {"temperature": 1e-6, "learn_temperature": False}
+    small = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 50, "tau": 0.2, "lr": 0.01}
+    learner = build("sac", env, gamma=0.9, n_step=n_step, **no_entropy, **small)
+    for _ in range(20):
+        metrics = learner.step(1.0).metrics
+    assert metrics["value"] == pytest.approx(value, rel=0.03)
+
+
+class Target(Probe):
+    def pay(self, t, action):
+        return -float(np.square(action - [0.9, 14]).sum())
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_it_finds_the_best_action_in_lopsided_bounds_and_holds_the_entropy_at_its_target(fused):
+    env = partial(Target, action_space=Box(np.float32([0, 10]), np.float32([1, 15])))
+    learner = build("sac", env, hidden=(32,), minibatch_size=64, warmup_steps=100, lr=0.02, fused=fused)
+    entropies = [learner.step(1.0).metrics.get("entropy") for _ in range(20)]
+    np.testing.assert_allclose(learner.policy.act(np.zeros(2))[0], [0.9, 14], atol=0.25)
+    assert np.mean(entropies[-5:]) == pytest.approx(-2, abs=0.5)
+
+
+def test_the_update_ratio_is_kept_after_the_warm_up():
+    learner = build("sac", "Pendulum-v1", hidden=(8,), warmup_steps=70, updates_per_step=0.25, num_envs=2)
+    for _ in range(3):
+        learner.step(1.0)
+    assert learner.critic_optimizer.steps == (300 - 70) // 4
+
+
+def test_targets_trail_the_weights_and_copy_the_buffers():
+    learner, _ = prepared(tau=0.25)
+    learner.critics.extra, learner.targets.extra = nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2, affine=False)
+    learner.critics.extra.running_mean += 5
+    for follow in learner.loss.follow, partial(learner.targets.follow, learner.critics):
+        weight, before = learner.critics.twins[1][0].weight, learner.targets.twins[1][0].weight.clone()
+        follow(0.25)
+        torch.testing.assert_close(learner.targets.twins[1][0].weight, 0.75 * before + 0.25 * weight)
+    assert learner.targets.extra.running_mean.tolist() == [5, 5]
+
+
+class Judge(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 1)
+
+    def forward(self, obs, action):
+        return self.linear(torch.cat([obs, action], 1))
+
+
+@pytest.mark.parametrize("make", [Judge, partial(nn.Linear, 4, 1)])
+def test_a_users_critic_trains_with_a_different_twin(make):
+    critic = make()
+    before = next(critic.parameters()).clone()
+    tp.train("sac", "Pendulum-v1", steps=100, warmup_steps=90, critic=critic, network=nn.Linear(3, 2), eval_every=0)
+    assert not torch.equal(next(critic.parameters()), before)
+
+
+def test_misfits_are_refused_with_the_reason():
+    with pytest.raises(tp.UsageError, match=r"discrete.*ppo, a2c, es"):
+        tp.train("sac", "CartPole-v1")
+    with pytest.raises(tp.UsageError, match="infinite"):
+        tp.train("sac", partial(Probe, action_space=Box(-np.inf, np.inf, (1,))))
+    with pytest.raises(tp.UsageError, match=r"needs 2,07\d\.\d GB"):
+        huge = partial(Noise, action_space=MUSCLES, observation_space=Box(0, 255, (3, 960, 720), np.uint8))
+        tp.train("sac", huge, replay_size=1_000_000, cnn="small")
+
+
+def test_it_learns_pendulum():
+    run = tp.train("sac", "Pendulum-v1", steps=10_000, stop_at=-200)
+    assert tp.evaluate(run.policy, "Pendulum-v1", episodes=50, seed=1).mean_return > -260
+
+
+@pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
+def test_recurrent_sac_solves_the_delayed_cue_with_default_settings(core):
+    run = tp.train("sac", "tropism/DelayedCue-v0", core=core, stop_at=0.95)
+    assert tp.evaluate(run.policy, "tropism/DelayedCue-v0", episodes=100, seed=1).mean_return > 0.9

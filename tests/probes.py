@@ -1,0 +1,111 @@
+"""Tiny environments whose right answers are known, and a way to build a learner without a run."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from tropism.envs.task import Task
+from tropism.learners import find_learner
+from tropism.learners.protocol import Context
+from tropism.policy import Policy
+
+
+class Probe(gym.Env):
+    """Observations come from `observe(t)`, rewards from `pay(t, action)`, and it ends at step `length`."""
+
+    def __init__(self, length=1, action_space=None, observation_space=None, ending="terminated", masks=False):
+        self.length, self.ending, self.masks = length, ending, masks
+        self.action_space = action_space or Discrete(2)
+        self.observation_space = observation_space or Box(-np.inf, np.inf, (2,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(0), self.info()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = self.pay(self.t, action)
+        self.t += 1
+        over = self.t >= self.length
+        flags = over and self.ending != "truncated", over and self.ending != "terminated"
+        return self.observe(self.t), reward, *flags, self.info()
+
+    def observe(self, t):
+        return np.zeros(2, np.float32)
+
+    def pay(self, t, action):
+        return 1.0
+
+    def info(self):
+        return {}
+
+
+class Counter(Probe):
+    """Shows its step number and a tag drawn for the episode, and pays the step number."""
+
+    def observe(self, t):
+        if t == 0:
+            self.tag = self.np_random.integers(1000, 1_000_000)
+        return np.array([t, self.tag], np.float32)
+
+    def pay(self, t, action):
+        return float(t)
+
+
+class Noise(Probe):
+    """Random observations, rewards, masks and episode lengths, with both kinds of ending."""
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        result = super().reset(seed=seed)
+        self.length, self.ending = self.np_random.integers(1, 8), self.np_random.choice(["terminated", "truncated"])
+        return result
+
+    def observe(self, t):
+        return self.observation_space.sample()
+
+    def pay(self, t, action):
+        return 3 * self.np_random.normal()
+
+    def info(self):
+        if not self.masks:
+            return {}
+        groups = np.ravel(getattr(self.action_space, "nvec", getattr(self.action_space, "n", None)))
+        return {
+            "action_mask": np.concatenate(
+                [self.np_random.permutation(n) < self.np_random.integers(1, n + 1) for n in groups]
+            )
+        }
+
+
+def build(algo, env, seed=0, bonus=None, **settings):
+    learner = find_learner(algo)
+    settings = learner.Settings(**{"seed": seed, "threads": 1} | settings)
+    task = Task(env, settings)
+    torch.manual_seed(seed)
+    spaces = task.observation_space, task.action_space
+    return learner(settings, Context(task, lambda **options: Policy(*spaces, settings, **options), bonus))
+
+
+def shake(*modules, scale=0.3):
+    """Move every weight, so that no test passes because something started at zero or one."""
+    with torch.no_grad():
+        for module in modules:
+            for parameter in module.parameters():
+                parameter += scale * torch.randn_like(parameter)
+
+
+def take_gradients(*modules):
+    gradients = [p.grad.clone() for module in modules for p in module.parameters()]
+    for module in modules:
+        module.zero_grad(set_to_none=False)
+    return gradients
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    assert len(actual) == len(expected)
+    for found, wanted in zip(actual, expected):
+        assert wanted.norm() > 0
+        assert (found - wanted).norm() <= tolerance * wanted.norm()
