@@ -3,6 +3,8 @@
 import argparse
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,14 +33,29 @@ def main(args: argparse.Namespace) -> None:
 
     for name in args.settings.keys() & {*Run.__init__.__annotations__}:
         raise UsageError(f"--{name.replace('_', '-')} is not a setting. `tropism train --help` shows what it takes.")
-    out = args.out or _fresh_folder(args.algo, args.env)
-    run = Run(args.algo, args.env, out=out, config=args.config, display=args.display, progress=True, **args.settings)
-    finish(run, out)
+    with nullcontext(args.out) if args.out else _fresh_folder(args.algo, args.env) as out:
+        options = {"out": out, "config": args.config, "display": args.display, "progress": True}
+        finish(Run(args.algo, args.env, **options, **args.settings), out)
 
 
-def _fresh_folder(algo: str, env: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", f"{algo}-{env.rpartition(':')[2].rpartition('/')[2]}")
-    return next(folder for number in count(1) if not (folder := Path("runs", f"{name}-{number}")).exists())
+@contextmanager
+def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
+    """A new folder under runs/, claimed at once so that commands started together each get their own."""
+    name = re.sub(r"[^\w.-]+", "-", f"{algo}-{env.rpartition(':')[2].rpartition('/')[2]}")[:100]
+    for number in count(1):
+        folder = Path("runs", f"{name}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise UsageError(f"Cannot make {folder}: {error.strerror}. Choose a folder with --out.") from error
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):  # they go only if they are empty, as when the call was refused
+            folder.rmdir()
+            folder.parent.rmdir()
 
 
 def finish(run: "Run", folder: Path) -> None:

@@ -110,7 +110,7 @@ class Folder:
 
     def rewind(self, checkpoint: dict[str, Any] | None, steps: int) -> None:
         """Put the logs, the best policy and the snapshots back as they were at a checkpoint, or at the start."""
-        kept = checkpoint["folder"] if checkpoint else {"logs": (0, 0), "best": None}
+        kept: dict[str, Any] = checkpoint["folder"] if checkpoint else {"logs": (0, 0), "best": None}
         self._sizes = kept["logs"]
         self._logs = Logs(self.path, self._sizes)
         with self._writing():

@@ -67,6 +67,12 @@ class Interrupts:
         for number, handler in self._outer.pop().items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def deliver(self) -> None:
+        """Raise the interrupt that was put off, if there is one."""
+        if self.pending:
+            self.pending = False
+            raise KeyboardInterrupt
+
     def _note(self, number: int, _: object) -> None:
         if not self.pending:
             self.pending, self._since = True, time.monotonic()

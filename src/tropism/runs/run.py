@@ -110,7 +110,8 @@ class Run:
                     run._restore(plan.checkpoint, folder.path / CHECKPOINT)
                     run._save_policy(folder.path / POLICY)
                 folder.rewind(plan.checkpoint, run.steps)
-                storage.write_text(folder.path / CONFIG, plan.config.text())
+                if steps is not None or settings:
+                    storage.write_text(folder.path / CONFIG, plan.config.text())
         except BaseException:
             folder.release()
             raise
@@ -185,9 +186,12 @@ class Run:
         """The run's folder, if it has one."""
         return self._folder.path if self._folder else None
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
-        return f"<Run: {self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend>"
+        return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend"
+
+    def __repr__(self) -> str:
+        return f"<Run: {self}, {self.steps:,} steps>"
 
     def __iter__(self) -> Iterator[Report]:
         try:
@@ -210,9 +214,7 @@ class Run:
                 self.close()
             elif self._interrupts.pending:
                 self._pause()
-        if self._interrupts.pending:
-            self._interrupts.pending = False
-            raise KeyboardInterrupt
+        self._interrupts.deliver()
         return report
 
     def finish(self) -> Self:
@@ -226,6 +228,7 @@ class Run:
         """Save a checkpoint, and let go of the environments and the folder. The policy stays usable."""
         self._pause()
         self._close_learner()
+        self._interrupts.deliver()
 
     def __enter__(self) -> Self:
         return self
@@ -236,7 +239,7 @@ class Run:
     def _iterate(self) -> Report:
         settings, tally = self.settings, self._tally
         if self._shows_progress and not self._progress:
-            self._progress = Progress(repr(self)[len("<Run: ") : -1], self.steps, settings.steps)
+            self._progress = Progress(str(self), self.steps, settings.steps)
         iteration, seconds = self._agent.step(self.steps, settings.steps)
         metrics = tally.add(iteration, seconds) | {name: float(value) for name, value in iteration.metrics.items()}
         if self._eval_task and tally.evaluation_is_due(settings):

@@ -1,7 +1,7 @@
 """A run's counters, and what follows from them: its recent returns, and when it evaluates."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -56,4 +56,4 @@ class Tally:
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> "Tally":
-        return cls(**state | {"recent": [Episode(*episode) for episode in state["recent"]]})
+        return replace(cls(**state), recent=[Episode(*episode) for episode in state["recent"]])

@@ -117,7 +117,7 @@ class Document:
                 raise self._refuse(start, "a key should be a name.")
             if key in mapping:
                 raise self._refuse(start, f"{key!r} is set a second time. Keep one.")
-            if depth == 0:
+            if depth == 0 and start.start_mark:
                 self.lines[key] = start.start_mark.line + 1
             mapping[key] = self._node(next(self._events), depth + 1)
         return mapping
