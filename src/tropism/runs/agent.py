@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, fields
 from typing import Any
 
+from numba.core import event
 from torch import nn
 
 from tropism.envs.task import Task
@@ -70,11 +71,12 @@ class Agent:
         self._weights = dict(self.policy.named_parameters())
 
     def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
-        """One iteration, and the seconds it took."""
-        with self._sandbox.entered(self.threads):
+        """One iteration, and the seconds it took, less any spent on compiling kernels or loading them from disk."""
+        compiling = event.TimingListener()
+        with self._sandbox.entered(self.threads), event.install_listener("numba:compiler_lock", compiling):
             began = time.perf_counter()
             iteration = self.learner.step(1 - steps / horizon)
-            seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - began - (compiling.duration if compiling.done else 0.0)
             values = iteration.metrics | {name: weight.detach().sum().item() for name, weight in self._weights.items()}
         for name, value in values.items():
             if not math.isfinite(value):

@@ -158,7 +158,7 @@ class Run:
 
     @property
     def train_seconds(self) -> float:
-        """Seconds spent collecting and learning, and not on evaluation or saving."""
+        """Seconds spent collecting and learning, and not on evaluation, saving or compiling kernels."""
         return self._tally.train_seconds
 
     @property
