@@ -12,6 +12,7 @@ from tropism.errors import TropismError, UsageError
 
 if TYPE_CHECKING:
     from tropism import analysis, search
+    from tropism.experiments.export import export
     from tropism.policy import Policy
     from tropism.runs.api import evaluate, load, make_env, resume, train
     from tropism.runs.run import Report, Run
@@ -26,6 +27,7 @@ __all__ = [
     "UsageError",
     "analysis",
     "evaluate",
+    "export",
     "load",
     "make_env",
     "maximize",
@@ -39,6 +41,7 @@ _HOMES = {
     "Report": "runs.run",
     "Run": "runs.run",
     "evaluate": "runs.api",
+    "export": "experiments.export",
     "load": "runs.api",
     "make_env": "runs.api",
     "maximize": "search",

@@ -1,0 +1,1 @@
+"""From one run to a result: reports, comparisons, tuning and export."""
