@@ -1,6 +1,7 @@
 """Atari through ale-py, as Machado et al. (2018) advise: whole games, true scores, no forced no-ops or fire.
 
-The `ale` backend runs the pixel pipeline in ale-py's C++ and gives the frames that `Pixels` gives in Python.
+The `ale` backend runs the pixel pipeline in ale-py's C++ and gives the frames that `Pixels` gives in Python, except
+that the last frame of a finished game can be stale.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from tropism.errors import require
 from tropism.settings import Settings
 from tropism.spaces import ROOT, Obs
 
+_CONSOLE_FPS = 60
 _SHARED_KEYWORDS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
 
@@ -39,7 +41,9 @@ def spec(env_id: str, settings: Settings) -> EnvSpec:
 def make(**keywords: Any) -> gym.Env:
     ale_py = require("ale_py", "atari")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or every game prints a banner
-    return _PlainSeeds(ale_py.AtariEnv(**keywords))
+    env = _PlainSeeds(ale_py.AtariEnv(**keywords))
+    env.metadata = {**env.metadata, "render_fps": _CONSOLE_FPS / np.mean(keywords["frameskip"]).item()}
+    return env
 
 
 class _PlainSeeds(gym.Wrapper):

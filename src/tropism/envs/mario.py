@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.wrappers import HumanRendering
 
 from tropism.envs.batch import EPISODE_METRICS
 from tropism.envs.recipe import look_up
@@ -33,13 +34,16 @@ def spec(env_id: str) -> EnvSpec:
     return EnvSpec(found.id, f"{__name__}:make", kwargs=keywords)
 
 
-def make(game: str, buttons: str = "complex", **keywords: Any) -> gym.Env:
+def make(game: str, buttons: str = "complex", render_mode: str | None = None, **keywords: Any) -> gym.Env:
     """One game, a frame to a step. `buttons` is right_only (5 actions), simple (7) or complex (12)."""
     if str(buttons) not in _BUTTONS:
         raise UsageError(f"buttons is {buttons!r}, not one of {', '.join(_BUTTONS)}.{suggest(str(buttons), _BUTTONS)}")
     actions = getattr(require(f"{_PACKAGE}.actions", "mario"), _BUTTONS[buttons])
     joypad = require("nes_py.wrappers", "mario").JoypadSpace
-    return Progress(joypad(load_env_creator(game)(**keywords), actions))
+    window = render_mode == "human"  # the emulator's own is drawn only on request, and at no set speed
+    console = load_env_creator(game)(render_mode="rgb_array" if window else render_mode, **keywords)
+    env = Progress(joypad(console, actions))
+    return HumanRendering(env) if window else env
 
 
 class Progress(gym.Wrapper):
@@ -60,8 +64,7 @@ class Progress(gym.Wrapper):
         return self._screen(), reward, terminated, truncated, info
 
     def render(self) -> Any:
-        frame = self.env.render()
-        return None if frame is None else self._screen()
+        return self._screen() if self.render_mode else None
 
     def _screen(self) -> np.ndarray:
         """The emulator copies its screen nine times as fast as NumPy copies the strided view that it returns."""

@@ -1,6 +1,8 @@
 """Settings of the curiosity bonus."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from tropism.settings.fields import Count, Fraction, Group, NonNegative, Positive
 
@@ -22,3 +24,10 @@ class CuriositySettings(Group):
     """The size of the bonus's embedding of an observation."""
     curiosity_minibatch_size: Count = 256
     """Transitions in each of the bonus's gradient steps. It passes once over what a learner gives it."""
+
+    @model_validator(mode="after")
+    def _leave_a_reward(self) -> Self:
+        if self.extrinsic_weight == 0 and not (self.curiosity and self.intrinsic_weight):
+            remedy = "an intrinsic_weight above 0" if self.curiosity else "curiosity (icm, rnd or e3b)"
+            raise ValueError(f"extrinsic_weight=0 leaves no reward to learn from: it needs {remedy}")
+        return self
