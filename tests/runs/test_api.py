@@ -102,6 +102,16 @@ def test_no_code_runs_from_a_runs_folder_even_where_it_can_be_imported(foreign, 
         assert main([*command, "." if inside else "theirs"]) == 2
 
 
+def test_no_code_runs_from_a_bundle_around_the_run_or_through_env_args(foreign, monkeypatch, capsys):
+    monkeypatch.chdir(foreign.parent)
+    name_module(small.train(out=foreign / "first").out, "theirs.planted")
+    config = small.train(out=foreign / "second").out / "config.yaml"
+    config.write_text(config.read_text().replace("env_args: {}", "env_args: {env_id: 'theirs.planted:Any-v0'}"))
+    for run in ("theirs/first", "theirs/second"):
+        assert main(["eval", run]) == 2
+        assert "runs no code from a run's folder" in capsys.readouterr().err
+
+
 def test_loading_imports_nothing_that_a_file_names(tmp_path, monkeypatch):
     (tmp_path / "my_tasks.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)

@@ -80,6 +80,7 @@ def test_numbers_in_a_file_are_read_as_numbers(tmp_path):
         ("seed: 1\ngamma: 99", "my.yaml, line 2: gamma cannot be 99"),
         ("gama: 0.9", "line 1: There is no setting called 'gama'. Did you mean 'gamma'?"),
         ("num_envs: 2\nnum-envs: 4", "line 2: 'num_envs' is set a second time"),
+        ("n_steps: 8", "Did you mean 'rollout_steps'?"),
         ("lr: 0,001", "line 1: lr cannot be '0,001'"),
         ("steps: 1.5", "steps cannot be 1.5"),
         ("activation: ReLU", "Did you mean 'relu'?"),
@@ -104,6 +105,7 @@ def test_a_setting_of_another_learner_says_whose_it_is():
 
 
 def test_numpy_values_are_settings_too():
+    assert type(validate("ppo", {"env_args": {"g": np.float64(3)}}).env_args["g"]) is float
     settings = validate("ppo", {"seed": np.int64(3), "hidden": np.array([4, 4]), "lr": np.float32(0.5)})
     assert (settings.seed, settings.hidden, settings.lr) == (3, (4, 4), 0.5)
 

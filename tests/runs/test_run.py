@@ -3,6 +3,8 @@ import math
 import os
 import signal
 import threading
+from itertools import islice
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -89,6 +91,18 @@ def test_breaking_out_saves_and_iterating_again_goes_on(tmp_path):
     assert [report.steps for report in run] == [n * ITERATION for n in (3, 4, 5, 6)]
     assert same_weights(run.policy, small.train(out=tmp_path / "whole").policy)
     assert small.reports(tmp_path / "run") == small.reports(tmp_path / "whole")
+
+
+def test_checkpoints_follow_the_clock_unless_steps_are_given(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("tropism.runs.run.time", SimpleNamespace(monotonic=lambda: now[0]))
+    for every, expected in {None: [0, 0, 0, 4, 4], 2 * ITERATION: [0, 2, 2, 4, 4], 0: [0] * 5}.items():
+        run, saved = small.start(out=tmp_path / str(every), checkpoint_every=every), []
+        for _ in islice(run, 5):
+            policy = run.out / "policy.safetensors"
+            saved.append(tp.load(policy).notes["steps"] // ITERATION if policy.exists() else 0)
+            now[0] += 25
+        assert saved == expected
 
 
 def test_closing_saves_and_leaves_a_usable_policy(tmp_path):

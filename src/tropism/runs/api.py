@@ -1,5 +1,6 @@
 """The functions of the public interface."""
 
+from numbers import Integral
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from tropism.runs import saved
 from tropism.runs.isolation import Sandbox
 from tropism.runs.run import Run
 from tropism.runs.validation import validate_common
+from tropism.seeding import derive
 from tropism.threads import choose_threads
 
 
@@ -74,13 +76,13 @@ def evaluate(
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"evaluate takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")
-    if not isinstance(episodes, int) or episodes < 1:
+    if not isinstance(episodes, Integral) or episodes < 1:
         raise UsageError(f"episodes must be a whole number of at least 1, not {episodes!r}.")
     seed = validate_common({"seed": seed}).seed
     given = {"env_args": env_args, "max_episode_steps": max_episode_steps}
     task = _task_for(policy, env, {name: value for name, value in given.items() if value is not None})
-    with Sandbox(seed, policy.device).entered(choose_threads(policy)):
-        return evaluation.evaluate(policy, task, episodes, seed, greedy)
+    with Sandbox(derive(seed, "evaluation"), policy.device).entered(choose_threads(policy)):
+        return evaluation.evaluate(policy, task, int(episodes), seed, greedy)
 
 
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:

@@ -80,7 +80,8 @@ def plan_resume(folder: Folder, env: Any, steps: Any, changes: Mapping[str, Any]
         _check_edits(config, checkpoint["config"], path)
     if steps is not None:
         config = _extend(config, before.settings.steps, Tally.restored(checkpoint["tally"]) if checkpoint else Tally())
-    task = Task(saved.trusted(config.env, folder.path) if env is None else env, config.settings)
+    source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
+    task = Task(source, config.settings)
     return Plan(config, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
 
 

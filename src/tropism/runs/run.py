@@ -27,6 +27,7 @@ from tropism.seeding import derive
 from tropism.settings import Settings
 
 _CHECKPOINT_SECONDS = 60.0
+_SAVING_SHARE = 0.05  # of the time, at most: a large replay takes many seconds to write
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Run:
         self._close_learner = weakref.finalize(self, self._agent.learner.close)
         self._tally, self._interrupts = Tally(), Interrupts()
         self._progress: Progress | None = None
-        self._saved_steps, self._saved_time = 0, time.monotonic()
+        self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
         self.policy.notes = saved.notes(plan.config)
         if self._eval_task:
             with self._closing_on_failure():
@@ -274,15 +275,16 @@ class Run:
     def _checkpoint_is_due(self) -> bool:
         every = self.settings.checkpoint_every
         if every is None:
-            return time.monotonic() - self._saved_time >= _CHECKPOINT_SECONDS
+            return time.monotonic() >= self._save_by
         return every > 0 and self.steps // every > self._saved_steps // every
 
     def _checkpoint(self) -> None:
         assert self._folder
-        config = {"algo": self._config.algo, **dict(self.settings)}
+        began, config = time.monotonic(), {"algo": self._config.algo, **dict(self.settings)}
         self._folder.save_checkpoint({"config": config, "tally": self._tally.state(), "agent": self._agent.state()})
         self._save_policy(self._folder.path / POLICY)
-        self._saved_steps, self._saved_time = self.steps, time.monotonic()
+        pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
+        self._saved_steps, self._save_by = self.steps, began + pause
 
     def _save_policy(self, path: Path) -> None:
         save_policy(self.policy, path, steps=self.steps)

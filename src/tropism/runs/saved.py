@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -78,32 +79,42 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
         shaping["backend"] = "envpool" if saved["task"].get("backend") == "envpool" else "auto"
     except (KeyError, AttributeError) as error:
         raise FormatError(f"{path} does not say which environment it was trained on.") from error
-    return Task(trusted(env_id, folder) if env is None else env, validate_common(merge([shaping, changes])))
+    settings = validate_common(merge([shaping, changes]))
+    return Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
 
 
-def trusted(env_id: str | None, folder: Path) -> str:
-    """A saved id, unless making it would import a module that lies in the run's own folder."""
+def trusted(env_id: str | None, env_args: Mapping[str, Any], folder: Path) -> str:
+    """A saved id, unless making it could import a module that came with the run."""
     if not isinstance(env_id, str):
         raise UsageError(
             f"The run in {folder} was given its environment as an object, which is not saved. "
             "In Python, hand it over again as env=."
         )
-    module, _, _ = env_id.rpartition(":")
-    parts, search = module.split(".") if module else [], None
-    for depth, part in enumerate(parts, 1):
-        if loaded := sys.modules.get(".".join(parts[:depth])):
-            search = list(getattr(loaded, "__path__", ()))
-            continue
-        spec = PathFinder.find_spec(part, search)
-        if spec and spec.origin and _within(Path(spec.origin), folder):
+    for name in (env_id, *env_args.values()):  # some environments wrap another, which an argument names
+        module = name.rpartition(":")[0] if isinstance(name, str) else ""
+        if module and module not in sys.modules and (place := _came_with(folder.resolve(), module)):
             raise UsageError(
-                f"{env_id} would import {spec.origin}, and Tropism runs no code from a run's folder. "
-                "If you trust that file, move it elsewhere on the import path."
+                f"{name} would import from {place}, and Tropism runs no code from a run's folder, or from a package "
+                "that holds it. If you trust that code, move it elsewhere on the import path."
             )
-        search = list(spec.submodule_search_locations or ()) if spec else []
     return env_id
 
 
-def _within(file: Path, folder: Path) -> bool:
-    place, folder, installed = file.parent.resolve(), folder.resolve(), Path(sys.prefix).resolve()
-    return place.is_relative_to(folder) and not (place.is_relative_to(installed) and installed.is_relative_to(folder))
+def _came_with(folder: Path, module: str) -> Path | None:
+    """The place on the way to a module that is in `folder` or is a package around it. Nothing is imported."""
+    parts, search, installed = module.split("."), None, Path(sys.prefix).resolve()
+    for depth, part in enumerate(parts, 1):
+        if loaded := sys.modules.get(".".join(parts[:depth])):
+            search, files = list(getattr(loaded, "__path__", ())), []
+        elif spec := PathFinder.find_spec(part, search):
+            search, files = list(spec.submodule_search_locations or ()), [spec.origin] if spec.origin else []
+        else:
+            return None
+        for place in (Path(file).parent.resolve() for file in files):
+            own_venv = place.is_relative_to(installed) and installed.is_relative_to(folder)
+            if place.is_relative_to(folder) and not own_venv:
+                return place
+        for package in map(Path, search):
+            if folder.is_relative_to(package.resolve()):
+                return package
+    return None

@@ -13,6 +13,18 @@ from tropism.learners import LEARNERS, find_learner
 from tropism.settings import Settings
 
 _KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
+_ELSEWHERE = {  # other libraries' names, where the nearest spelling would mislead
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "clip_range": "clip",
+    "net_arch": "hidden",
+    "buffer_size": "replay_size",
+    "learning_starts": "warmup_steps",
+}
 
 
 def validate(algo: str, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Settings:
@@ -39,6 +51,8 @@ def _plain(value: Any, field: Any) -> Any:
         return str(value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, dict):
+        return {key: item.item() if isinstance(item, np.generic) else item for key, item in value.items()}
     options = get_args(field.annotation) if field else ()
     if value is None and field and field.default_factory:
         return field.default_factory()
@@ -66,7 +80,8 @@ def _unknown(algo: str, name: str) -> str:
         return f"{name!r} is not a setting. Pass it to the call or the command itself."
     if owners := [other for other in LEARNERS if name in find_learner(other).Settings.model_fields]:
         return f"{name!r} is a setting of {', '.join(owners)}, not of {algo}."
-    hint = suggest(name.lower(), [*find_learner(algo).Settings.model_fields, *_KEYWORDS])
+    known = [*find_learner(algo).Settings.model_fields, *_KEYWORDS]
+    hint = suggest(_ELSEWHERE[name] if _ELSEWHERE.get(name) in known else name.lower(), known)
     hint = hint or f" `tropism train {algo} --help` lists them, and the environment's own go in env_args."
     return f"There is no setting called {name!r}.{hint}"
 
