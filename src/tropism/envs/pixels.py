@@ -111,13 +111,14 @@ class Pixels(gym.Wrapper):
             self.metadata = {**env.metadata, "render_fps": fps / self._repeat}
 
     def _check(self, settings: PixelSettings, stated: str) -> None:
-        pictures = any(frames.picture for frames in self._frames.values())
-        for name in requested(settings):
-            if not (self._frames if name in ("action_repeat", "frame_stack") else pictures):
-                needs = (
-                    f"a picture (uint8 or float, at most {_PICTURE_CHANNELS} channels)" if self._frames else "images"
-                )
-                raise UsageError(f"{name} needs {needs}, but the observation space is {self.env.observation_space}.")
+        usable = ("action_repeat", "frame_stack") if self._frames else ()
+        idle = [name for name in requested(settings) if name not in usable]
+        if idle and not any(frames.picture for frames in self._frames.values()):
+            needs = f"a picture (uint8 or float, at most {_PICTURE_CHANNELS} channels)" if self._frames else "images"
+            defaults = ", ".join(f"{name}={PixelSettings.model_fields[name].default}" for name in idle)
+            raise UsageError(
+                f"{idle[0]} needs {needs}, but the observation space is {self.env.observation_space}. Set {defaults}."
+            )
         for path, frames in self._frames.items():
             if stated == "auto" and image_layout(frames.space) == "hwc":
                 raise UsageError(
