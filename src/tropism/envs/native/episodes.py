@@ -70,7 +70,7 @@ def _act(rules: Rules, outputs: np.ndarray, seed: int, step: int) -> float:
     gaussian = len(rules.head.log_std) > 0
     noise = np.float32(0) if rules.greedy else draw(seed, step, gaussian)
     if gaussian:
-        raw = np.float32(outputs[0] + math.exp(rules.head.log_std[0]) * noise)
+        raw = np.float64(np.float32(outputs[0] + math.exp(rules.head.log_std[0]) * noise))
         return np.float64(np.float32(min(max(raw * rules.scale + rules.offset, rules.low), rules.high)))
     chosen = 0
     for k in range(len(outputs)):
