@@ -109,6 +109,13 @@ def test_a_curve_over_seeds_stops_where_an_unfinished_run_has_got_to(tmp_path, f
     assert x[-1] == 64 and runs[-1].tolist() == [1, 2, 9]
 
 
+def test_one_late_run_does_not_hide_the_others(tmp_path, forge):
+    for seed in range(4):
+        forge(tmp_path / str(seed), seed=seed)
+    forge(tmp_path / "late", [3], seed=4, steps=32, train_seconds=99)
+    assert figures.curves(gather([tmp_path])[0], "return", "train_seconds")[0][[0, -1]].tolist() == [1, 4]
+
+
 def test_a_long_noisy_run_is_averaged(tmp_path, forge):
     forge(tmp_path / "run", [1, -1] * 5000)
     assert np.abs(figures.curves(gather([tmp_path])[0], "return", "steps")[1][2:]).max() < 0.05

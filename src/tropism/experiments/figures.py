@@ -86,8 +86,10 @@ def curves(group: Group, metric: str, against: str, logarithmic: bool = False) -
     found = [(run, points) for run in group.runs if (points := run.series(metric, against)).size]
     if not found:
         return np.zeros(0), np.zeros((0, 0))
-    last = min([points[0, -1] for run, points in found if not run.finished] or [max(p[0, -1] for _, p in found)])
-    first = min(max(points[0, 0] for _, points in found), last)
+    # The latest quarter does not set the ends: one run's seconds may include compiling the kernels.
+    first, last = np.percentile([points[0, [0, -1]] for _, points in found], 75, axis=0, method="higher")
+    last = min([points[0, -1] for run, points in found if not run.finished] or [last])
+    first = min(first, last)
     spacing = np.geomspace if logarithmic and first > 0 else np.linspace
     grid = spacing(first, last, _POINTS if first < last else 1)
     return grid, np.stack([np.interp(grid, *_binned(points, grid)) for _, points in found], -1)
