@@ -85,6 +85,17 @@ def check_es_matches_a_local_run_though_a_worker_is_killed_in_mid_generation(add
     assert on_ray == train(partial(DiesOnce, None), backend="sync")
 
 
+def check_an_experiment_spreads_its_runs_and_their_folders_come_home(address, folder):
+    import tropism as tp
+    from tropism.cli.main import main
+
+    options = f"--trials 3 --seeds 1 --steps 2000 --no-clips --backend ray --workers 2 --ray-address {address}"
+    assert main(["tune", "cem", "CartPole-v1", "--out", str(folder), *options.split()]) == 0
+    [run] = folder.glob("recheck/trial-*/seed-0")
+    on_ray = {name: tensor.tolist() for name, tensor in tp.load(run).state_dict().items()}
+    assert on_ray == weights("cem", "CartPole-v1", config=folder / "best.yaml")
+
+
 def assert_local_instance_keeps_to_itself():
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     assert not [p for p in family if any(word.endswith("dashboard/dashboard.py") for word in p.cmdline()[:3])]
