@@ -17,7 +17,8 @@ def filled(lengths, capacity, rollouts, idle=False, **options):
         partial(Counter, n, action_space=Box(-1, 1, (1,)), ending="terminated" if n % 2 else "truncated")
         for n in lengths
     ]
-    env = VectorWrapper(SyncVectorEnv(makers)) if idle else lambda order=cycle(makers): next(order)()
+    order = cycle(makers)
+    env = VectorWrapper(SyncVectorEnv(makers)) if idle else lambda: next(order)()
     learner = build("sac", env, num_envs=len(lengths), replay_size=capacity, hidden=(2,), backend="sync", **options)
     collected = [learner.collector.collect(steps) for steps in rollouts]
     for rollout in collected:

@@ -63,7 +63,7 @@ def test_a_time_limit_bootstraps_and_termination_wins(ending, n_step, value):
     env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending, action_space=MUSCLES)
     no_entropy = {"temperature": 1e-6, "learn_temperature": False}
     small = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 50, "tau": 0.2, "lr": 0.01}
-    learner = build("sac", env, gamma=0.9, n_step=n_step, **no_entropy, **small)
+    learner = build("sac", env, gamma=0.9, n_step=n_step, normalize_reward=False, **no_entropy, **small)
     for _ in range(20):
         metrics = learner.step(1.0).metrics
     assert metrics["value"] == pytest.approx(value, rel=0.03)

@@ -11,6 +11,8 @@ class GradientSettings(Settings):
     """Steps that each environment takes in an iteration."""
     gamma: Fraction = 0.99
     """The discount of future rewards."""
+    normalize_reward: bool = True
+    """Divide rewards by the running size of their discounted sum."""
     lr: Positive = 1e-3
     """The learning rate."""
     core_lr: Positive | None = None

@@ -20,11 +20,15 @@ from tropism.learners.off_policy.fused import FusedLoss
 from tropism.learners.off_policy.regularisers import Regulariser, RegulariserSettings
 from tropism.learners.optimizers import FlatAdam, make_optimizer
 from tropism.learners.protocol import Context, Iteration
-from tropism.maths.returns import n_step_returns
+from tropism.maths.returns import RewardScale, n_step_returns
 from tropism.policy.actors import fusable
 from tropism.seeding import stream
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
 from tropism.threads import worth_a_thread
+
+_RETURN_SIZE = 10.0
+"""What normalised returns measure. Much larger, and the critics spend long just growing; much smaller, and the
+differences between actions drown in the optimiser's noise."""
 
 
 class SACSettings(RegulariserSettings, GradientSettings):
@@ -47,7 +51,7 @@ class SACSettings(RegulariserSettings, GradientSettings):
     """Rewards in a return before it bootstraps."""
     tau: Fraction = 0.01
     """How far the target critics move towards the critics at each update."""
-    temperature: Positive = 0.2
+    temperature: Positive = 0.05
     """The starting weight of the entropy."""
     learn_temperature: bool = True
     """Adjust the temperature to hold the entropy at `target_entropy`."""
@@ -84,6 +88,7 @@ class SAC:
         self.loss = FusedLoss(*networks, parallel) if self.fused else AutogradLoss(*networks)
         self.regulariser = Regulariser(settings, policy, context.task)
         self.collector = Collector(context.task, policy, settings.num_envs, settings.seed, settings.fused)
+        self.reward_scale = RewardScale(self.collector.size, settings.gamma)
         self._rng = stream(settings.seed, "minibatches")
         self._steps, self._updates_owed = 0, 0.0
 
@@ -93,6 +98,7 @@ class SAC:
         rollout = self.collector.collect(settings.rollout_steps, uniform=uniform)
         self.replay.add(rollout)
         self.policy.observer.update(rollout.live_obs())
+        self.reward_scale.update(rollout.rewards, rollout.starts)
         self._steps += rollout.steps
         metrics: dict[str, float] = {}
         if self.bonus is not None and rollout.steps:
@@ -142,9 +148,12 @@ class SAC:
 
     def _minibatch(self, windows: Windows) -> Minibatch:
         settings, count = self.settings, len(windows.state)
-        rewards = settings.extrinsic_weight * windows.inputs.last_reward[1:]
+        rewards = windows.inputs.last_reward[1:]
+        if settings.normalize_reward:
+            rewards = _RETURN_SIZE * self.reward_scale(rewards)
+        rewards = settings.extrinsic_weight * rewards
         if self.bonus is not None:  # scored now, since what was new when it was stored may be familiar by now
-            rewards += settings.intrinsic_weight * self.bonus.score(windows.transitions())
+            rewards += settings.intrinsic_weight * _RETURN_SIZE * self.bonus.score(windows.transitions())
         looked_ahead = n_step_returns(rewards, windows.valid, windows.terminated, settings.gamma, settings.n_step)
         now = np.flatnonzero(windows.trained)
         returns, discounts, spans = (x.take(now) for x in looked_ahead)
@@ -154,7 +163,7 @@ class SAC:
 
     def _parts(self) -> dict[str, Any]:
         optimizers = ("actor_optimizer", "critic_optimizer", "temperature_optimizer")
-        return {name: getattr(self, name) for name in ("replay", *optimizers)}
+        return {name: getattr(self, name) for name in ("replay", "reward_scale", *optimizers)}
 
     def state(self) -> dict[str, Any]:
         return {name: part.state() for name, part in self._parts().items()} | {

@@ -54,7 +54,8 @@ class ActorCritic:
             self._metrics = self.bonus.update(transitions)
             self._metrics["intrinsic_reward"] = float(self._bonuses.sum() / max(rollout.steps, 1))
             self._metrics["extrinsic_reward"] = float(rollout.rewards.sum() / max(rollout.steps, 1))
-        self.policy.train()
+        if not self.fused:
+            self.policy.train()
         return rollout
 
     def estimate(self, rollout: Rollout) -> None:
@@ -109,7 +110,8 @@ class ActorCritic:
 
     def finish(self, rollout: Rollout, reports: list[np.ndarray], **metrics: float) -> Iteration:
         """Only now do the observation statistics move, so that the update saw what acting saw."""
-        self.policy.eval()
+        if self.policy.training:
+            self.policy.eval()
         self.policy.observer.update(rollout.live_obs())
         self._critic_state = self._next_critic_state
         if reports:

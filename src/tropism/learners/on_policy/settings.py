@@ -15,7 +15,5 @@ class OnPolicySettings(GradientSettings):
     """The weight of the value loss, which is half the squared error."""
     value_loss: Literal["squared", "huber"] = "squared"
     """The form of the value loss."""
-    normalize_reward: bool = True
-    """Divide rewards by the running size of their discounted sum."""
     normalize_advantages: bool = True
     """Standardise each rollout's advantages."""
