@@ -1,0 +1,60 @@
+"""The peers' virtual environments, under `.venv-bench/`.
+
+Each sees this environment's packages behind its own, so every library runs on the same PyTorch, NumPy and Gymnasium.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HOME = ROOT / ".venv-bench"
+PINS = {
+    "sb3": ["stable-baselines3==2.9.2", "sb3-contrib==2.9.2"],
+    "tianshou": ["tianshou==2.1.0"],
+    "evotorch": ["evotorch==0.6.1"],
+    "jax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "optax==0.2.9", "distrax==0.1.9"],
+}
+_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "evotorch": "evotorch", "jax": "rejax"}
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class NotInstalled(Exception):
+    """A peer would not install, or would not import."""
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def variables(threads: int | None = None) -> dict[str, str]:
+    """A timed process's environment variables: bytecode is cached, no GPU shows, and only `threads` limits threads."""
+    dropped = {"PYTHONDONTWRITEBYTECODE", *_THREAD_VARIABLES}
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    limits = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
+    return kept | limits | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@cache
+def python(name: str | None) -> Path:
+    """The interpreter of a peer's environment, which is made if need be. None: this one."""
+    if name is None:
+        return Path(sys.executable)
+    folder, pins = HOME / name, " ".join(PINS[name])
+    interpreter, receipt = folder / "bin" / "python", folder / "installed.txt"
+    if receipt.is_file() and receipt.read_text() == pins:
+        return interpreter
+    print(f"Installing {pins}", flush=True)
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    (packages / "shared.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    for arguments in ["-m", "pip", "install", "-q", "--no-compile", *PINS[name]], ["-c", f"import {_MODULES[name]}"]:
+        done = subprocess.run([interpreter, *arguments], env=variables(), capture_output=True, text=True)
+        if done.returncode:
+            raise NotInstalled(f"{pins} would not install:\n{done.stderr}")
+    receipt.write_text(pins)
+    return interpreter

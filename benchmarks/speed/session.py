@@ -1,0 +1,67 @@
+"""What runs in a library's own process. It answers a `Player`'s calls, a line of JSON each."""
+
+import dataclasses
+import importlib
+import json
+import math
+import os
+import resource
+import sys
+import time
+from collections.abc import Generator
+from typing import Any
+
+import psutil
+
+from benchmarks.speed.workloads import RACES, WORKLOADS
+
+
+class Session:
+    def __init__(self, script: str) -> None:
+        self._script = importlib.import_module(f"benchmarks.speed.libraries.{script}")
+        self._iterations: Generator[int, None, None] | None = None
+
+    def begin(self, workload: str, changes: dict[str, Any], options: dict[str, Any]) -> None:
+        """Set a workload up afresh, with some fields changed, and take it through its start-up."""
+        self.close()
+        work = dataclasses.replace(WORKLOADS[workload], **changes)
+        self._iterations = getattr(self._script, work.kind)(work, **options)
+        next(self._iterations)
+
+    def advance(self, seconds: float, iterations: int) -> dict[str, float]:
+        """Time whole iterations: at least `iterations`, and for at least `seconds`."""
+        began, cpu_began, steps, done = time.perf_counter(), time.process_time(), 0, 0
+        while done < iterations or time.perf_counter() - began < seconds:
+            steps, done = steps + next(self._iterations), done + 1
+        return {
+            "steps": steps,
+            "seconds": time.perf_counter() - began,
+            "cpu_seconds": time.process_time() - cpu_began,
+            "megabytes": psutil.Process().memory_info().rss / 1e6,
+            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        }
+
+    def race(self, name: str, seed: int, limit: float = math.inf) -> dict[str, Any]:
+        from benchmarks.speed.referee import Referee  # it brings Gymnasium, which not every library would load
+
+        referee = Referee(RACES[name], seed, limit)
+        self._script.race(name, seed, referee)
+        return {"seconds": referee.seconds, "steps": referee.steps, "reached": referee.reached}
+
+    def close(self) -> None:
+        if self._iterations is not None:
+            self._iterations.close()
+
+
+def main(script: str) -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that nothing a library prints is taken for a reply
+    session = Session(script)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(session, method)(*arguments)), file=replies, flush=True)
+    session.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
