@@ -1,4 +1,5 @@
-# A muscle task rewards every step and shows nearly its whole state, so a short horizon and a critic with no memory do.
+# A muscle task rewards every step, so a short horizon does. The critic keeps its memory: without one it cannot know the
+# muscles' activation, and the hand trembles.
 - when: {algo: sac, env: ["tropism/Reach-v0", "tropism/Track-v0", "*myoElbowPose1D6M*"]}
   set:
     steps: 40000
@@ -6,9 +7,10 @@
     rollout_steps: 10
     hidden: [64, 64]
     critic_hidden: [64, 64]
-    critic_memory: false
+    layer_norm: false
+    normalize_reward: false
+    n_step: 1
     gamma: 0.9
-    n_step: 2
     lr: 3e-3
     lr_schedule: linear
     tau: 0.03

@@ -80,7 +80,7 @@ def test_the_reward_falls_with_error_and_effort():
     _, rewards, infos = play(gym.make("tropism/Reach-v0"), "90")
     errors = np.array([np.linalg.norm(info["target"] - info["position"]) for info in infos[1:]])
     effort = np.mean(np.random.default_rng(0).random((40, 6), np.float32) ** 2, axis=1)
-    np.testing.assert_allclose(rewards[1:], 1 / (1 + errors / 0.05) - 0.1 * effort, atol=1e-6)
+    np.testing.assert_allclose(rewards[1:], 1 / (1 + errors / 0.05) - effort, atol=1e-6)
     assert infos[-1]["episode_metrics"] == pytest.approx({"mean_error": errors.mean(), "final_error": errors[-1]})
 
 

@@ -27,7 +27,7 @@ class MovementOptions(Group):
     """Steps by which length, velocity and error reach the policy late."""
     error_scale: Positive = 0.05
     """The error, in metres, at which the reward is one half."""
-    effort_cost: NonNegative = 0.1
+    effort_cost: NonNegative = 1.0
     """The weight of the mean squared control."""
     start_noise: NonNegative = 0.01
     """The most that each joint starts away from its pose, in radians or metres."""
