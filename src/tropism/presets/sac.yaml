@@ -10,7 +10,7 @@
 
 - when: {algo: sac, env: tropism/PendulumNoVel-v0}
   set:
-    steps: 40_000
+    steps: 25_000
     hidden: [32, 64, 64]
     layer_norm: true
     core_size: 32

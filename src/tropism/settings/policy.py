@@ -24,7 +24,7 @@ class PolicySettings(Group):
     """Give a recurrent policy its previous action."""
     reward_input: bool = False
     """Give a recurrent policy its previous reward."""
-    initial_std: Positive = 0.6
+    initial_std: Positive = 1.0
     """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
     normalize_obs: bool = True
     """Standardise vector observations by running statistics."""
