@@ -10,6 +10,9 @@ import numpy as np
 from benchmarks.speed.workloads import Race
 
 EPISODES = 20
+# Every run is judged from the same starts. On Pendulum, a well-trained policy's mean over twenty random starts runs
+# from about -95 to -195, which would make a mark trivial for one seed and out of reach for another. These give -143.
+FIRST_SEED = 10_060
 GROWTH, LEAST_GAP = 1.1, 200  # between evaluations, the steps grow by this factor and by at least this many
 
 Act = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
@@ -26,10 +29,9 @@ def make_env(race: Race) -> gym.Env:
 class Referee:
     """Counts the process's CPU seconds from `start`, except while it evaluates. It ends a race after `limit`."""
 
-    def __init__(self, race: Race, seed: int, limit: float) -> None:
+    def __init__(self, race: Race, limit: float) -> None:
         self.mark, self.seconds, self.steps, self.reached = race.mark, 0.0, 0, False
         self._envs = [make_env(race) for _ in range(EPISODES)]
-        self._first_seed = 10_000 + EPISODES * seed
         self._limit = limit
 
     def start(self) -> None:
@@ -44,7 +46,7 @@ class Referee:
         return last or self.reached or self.seconds >= self._limit
 
     def _passes(self, act: Act) -> bool:
-        obs = np.stack([env.reset(seed=self._first_seed + i)[0] for i, env in enumerate(self._envs)])
+        obs = np.stack([env.reset(seed=FIRST_SEED + i)[0] for i, env in enumerate(self._envs)])
         live, state, total = set(range(EPISODES)), None, 0.0
         while live:
             actions, state = act(obs.copy(), state)

@@ -44,7 +44,7 @@ class Session:
     def race(self, name: str, seed: int, limit: float = math.inf) -> dict[str, Any]:
         from benchmarks.speed.referee import Referee  # it brings Gymnasium, which not every library would load
 
-        referee = Referee(RACES[name], seed, limit)
+        referee = Referee(RACES[name], limit)
         self._script.race(name, seed, referee)
         return {"seconds": referee.seconds, "steps": referee.steps, "reached": referee.reached}
 

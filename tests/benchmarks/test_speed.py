@@ -3,7 +3,9 @@ import math
 import numpy as np
 import pytest
 
+import tropism as tp
 from benchmarks.speed import marks, tables
+from benchmarks.speed.libraries.tropism import act
 from benchmarks.speed.referee import EPISODES, Referee
 from benchmarks.speed.results import Results
 from benchmarks.speed.session import Session
@@ -54,7 +56,7 @@ def test_results_merge_unless_they_come_from_another_machine(tmp_path):
 
 
 def test_the_referee_passes_a_balancing_controller_and_fails_a_constant_one():
-    referee = Referee(RACES["ppo-cartpole"], 0, math.inf)
+    referee = Referee(RACES["ppo-cartpole"], math.inf)
     referee.start()
     assert not referee.check(1000, lambda obs, _: (np.zeros(EPISODES, int), None))
     assert referee.check(2000, lambda obs, _: ((obs @ [0.1, 0.5, 10, 2] > 0).astype(int), None))
@@ -67,3 +69,12 @@ def test_tropisms_script_counts_the_steps_of_whole_iterations(workload, steps):
     session.begin(workload, {"hidden": (8, 8)}, {})
     assert session.advance(0, 2)["steps"] == 2 * steps
     session.close()
+
+
+def test_the_referee_sees_the_actions_that_a_recurrent_policy_would_take():
+    with tp.Run("ppo", "tropism/PendulumNoVel-v0", core="lstm", fused=False) as run:
+        policy, batch_state, state = run.policy, None, None
+    for obs in np.random.default_rng(0).uniform(-1, 1, (5, 3, 2)).astype(np.float32):
+        actions, batch_state = act(policy, obs, batch_state)
+        action, state = policy.act(obs[1], state)
+        np.testing.assert_allclose(actions[1], action, atol=1e-6)

@@ -75,12 +75,12 @@ def race(name: str, seed: int, referee: Referee) -> None:
     with make_run() as run:
         referee.start()
         for report in run:
-            if referee.check(report.steps, partial(_act, run.policy), last=run.finished):
+            if referee.check(report.steps, partial(act, run.policy), last=run.finished):
                 break
 
 
 @torch.no_grad()
-def _act(policy: Policy, obs: np.ndarray, state):
+def act(policy: Policy, obs: np.ndarray, state):
     """`policy.act`, for a batch."""
     size = len(obs)
     hidden, raw = state or (policy.initial_state(size), torch.zeros(1, size, policy.actions.size))
