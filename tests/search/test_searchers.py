@@ -52,6 +52,12 @@ def test_weight_decay_pulls_the_es_mean_towards_zero():
     np.testing.assert_allclose(plain.mean - decayed.mean, 0.1 * 0.5 * 3.0)
 
 
+def test_weight_decay_goes_on_when_no_pair_tells_its_members_apart():
+    es = ES(np.ones(4), population=4, lr=0.1, weight_decay=0.5)
+    es.tell([1, 1, 2, 2])
+    np.testing.assert_allclose(es.mean, 0.95)
+
+
 def test_ties_share_their_weight():
     fitness = np.array([7.0, 1.0, 3.0, 3.0, 9.0])
     np.testing.assert_allclose(centred_ranks(fitness), [0.25, -0.5, -0.125, -0.125, 0.5])

@@ -17,7 +17,7 @@ class ESSettings(EvolutionSettings):
     """Adam's step size."""
     lr_schedule: Literal["linear", "constant"] = "linear"
     """`linear` takes `lr` to 0 at the horizon."""
-    weight_decay: NonNegative = 0.005
+    weight_decay: NonNegative = 0.05
     """Each step also shrinks the weights by `lr` times this."""
     shaping: Literal["ranks", "z_scores"] = "ranks"
     """How fitness becomes each member's weight in the update."""

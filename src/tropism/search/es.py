@@ -56,8 +56,8 @@ class ES:
 
     def tell(self, fitness: ArrayLike, remaining: float = 1.0) -> None:
         utility = self._shape(as_fitness(fitness, self.population, self.generation))
-        gradient = estimate_gradient(self.ask(), utility)
-        if gradient.any():  # where nothing was learnt, neither momentum nor decay moves the mean
+        if utility.any():  # on flat fitness, neither momentum nor decay moves the mean
+            gradient = estimate_gradient(self.ask(), utility)
             step = self._adam(gradient * self._sigma) - self._weight_decay * self.mean
             self.mean = (self.mean + self._lr * remaining * step).astype(self.mean.dtype)
         self.generation += 1
