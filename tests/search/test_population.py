@@ -17,7 +17,7 @@ def test_noise_is_standard_normal_and_uncorrelated():
 
 
 @pytest.mark.parametrize(
-    "searcher", [ES(np.ones(23)), ES(np.ones(23), rank=2, shapes=[(4, 5), (3,)]), CEM(np.ones(23))]
+    "searcher", [ES(np.ones(23)), ES(np.ones(23), noise_rank=2, shapes=[(4, 5), (3,)]), CEM(np.ones(23))]
 )
 def test_a_member_is_the_same_however_it_is_asked_for(searcher):
     everyone = np.asarray(searcher.ask())

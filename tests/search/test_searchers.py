@@ -20,7 +20,7 @@ def advance(searcher, generations):
     return searcher
 
 
-@pytest.mark.parametrize("noise", [{}, {"rank": 1, "shapes": [(3, 3), (3,)]}], ids=["full", "rank 1"])
+@pytest.mark.parametrize("noise", [{}, {"noise_rank": 1, "shapes": [(3, 3), (3,)]}], ids=["full", "rank 1"])
 def test_the_es_estimate_is_the_gradient_of_a_quadratic(noise):
     random = np.random.default_rng(0)
     root, x = random.normal(size=(12, 12)), random.normal(size=12)
@@ -107,8 +107,8 @@ def test_a_nan_fitness_is_reported_with_its_member_and_changes_nothing(kind):
         *[(kind, {"elite_fraction": 0.01}, "no elites") for kind in (ARS, CEM)],
         (CEM, {"elite_fraction": 2}, "at most 1"),
         (ES, {"shaping": "rank"}, "shaping should be"),
-        (ES, {"rank": 1}, "needs `shapes`"),
-        (ES, {"rank": 1, "shapes": [(2, 3)]}, "add up to 6"),
+        (ES, {"noise_rank": 1}, "needs `shapes`"),
+        (ES, {"noise_rank": 1, "shapes": [(2, 3)]}, "add up to 6"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(kind, settings, message):

@@ -35,7 +35,7 @@ class ARS:
             sigma=settings.sigma,
             lr=settings.lr,
             elite_fraction=settings.elite_fraction,
-            rank=settings.noise_rank,
+            noise_rank=settings.noise_rank,
             shapes=self.trials.genome.shapes,
             seed=settings.seed,
         )

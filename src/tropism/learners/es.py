@@ -38,7 +38,7 @@ class ES:
             lr=settings.lr,
             weight_decay=settings.weight_decay,
             shaping=settings.shaping,
-            rank=settings.noise_rank,
+            noise_rank=settings.noise_rank,
             shapes=self.trials.genome.shapes,
             seed=settings.seed,
         )

@@ -15,7 +15,7 @@ class ARS:
     """Steps along the best directions, by their fitness differences over the deviation of the fitness used.
 
     A direction is as good as the better of its two members, and `elite_fraction` of the directions are kept. `lr` is
-    `sigma` unless given. `rank` and `shapes` are as in `ES`.
+    `sigma` unless given. `noise_rank` and `shapes` are as in `ES`.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class ARS:
         sigma: float = 0.2,
         lr: float | None = None,
         elite_fraction: float = 0.5,
-        rank: int | None = None,
+        noise_rank: int | None = None,
         shapes: Sequence[tuple[int, ...]] | None = None,
         seed: int = 0,
     ) -> None:
@@ -36,7 +36,7 @@ class ARS:
         self._sigma = positive("sigma", sigma)
         self._lr = self._sigma if lr is None else positive("lr", lr)
         self._elites = count_elites(elite_fraction, self.population // 2, "directions")
-        self._noise = as_noise(len(self.mean), shapes, rank)
+        self._noise = as_noise(len(self.mean), shapes, noise_rank)
         self._seed = whole("seed", seed, 0)
 
     def ask(self) -> Population:

@@ -55,7 +55,7 @@ def maximize(
     domain = _Modules(x0) if hasattr(x0, "named_parameters") else _Vectors(x0)
     if batched and isinstance(domain, _Modules):
         raise UsageError("A function of a module scores one module at a time: leave out `batched`.")
-    if "rank" in settings and isinstance(domain, _Modules):
+    if "noise_rank" in settings and isinstance(domain, _Modules):
         settings.setdefault("shapes", [tuple(parameter.shape) for parameter in domain.parameters])
     box = _Box(bounds, domain.start, rescale="sigma" not in settings)
     searcher = _make_searcher(method, domain.start / box.unit, seed, settings)

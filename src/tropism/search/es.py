@@ -19,8 +19,8 @@ _BETA1, _BETA2 = 0.9, 0.99
 class ES:
     """Adam on the gradient of Gaussian-smoothed fitness, estimated from mirrored pairs.
 
-    `lr` is `sigma` unless given. Weight decay is decoupled, as in AdamW. With `rank`, and the `shapes` of the arrays
-    that make up the vector, the noise on each matrix has that rank.
+    `lr` is `sigma` unless given. Weight decay is decoupled, as in AdamW. With `noise_rank`, and the `shapes` of the
+    arrays that make up the vector, the noise on each matrix has that rank.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class ES:
         lr: float | None = None,
         weight_decay: float = 0.0,
         shaping: Literal["ranks", "z_scores"] = "ranks",
-        rank: int | None = None,
+        noise_rank: int | None = None,
         shapes: Sequence[tuple[int, ...]] | None = None,
         seed: int = 0,
     ) -> None:
@@ -45,7 +45,7 @@ class ES:
         self._lr = self._sigma if lr is None else positive("lr", lr)
         self._weight_decay = positive("weight_decay", weight_decay, or_zero=True)
         self._shape = _SHAPINGS[shaping]
-        self._noise = as_noise(len(self.mean), shapes, rank)
+        self._noise = as_noise(len(self.mean), shapes, noise_rank)
         self._seed = whole("seed", seed, 0)
         self._moments = np.zeros((2, len(self.mean)))
         self._updates = 0

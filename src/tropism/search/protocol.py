@@ -56,7 +56,7 @@ def as_fitness(fitness: ArrayLike, population: int, generation: int) -> np.ndarr
 def as_noise(size: int, shapes: Sequence[tuple[int, ...]] | None, rank: int | None) -> Noise:
     if rank is not None and shapes is None:
         raise UsageError("Low-rank noise needs `shapes`, the shapes of the arrays that make up the vector.")
-    noise = Noise([(size,)] if shapes is None else shapes, 0 if rank is None else whole("rank", rank, 1))
+    noise = Noise([(size,)] if shapes is None else shapes, 0 if rank is None else whole("noise_rank", rank, 1))
     if noise.size != size:
         raise UsageError(f"shapes add up to {noise.size} numbers, but x0 has {size}.")
     return noise

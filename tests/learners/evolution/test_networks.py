@@ -36,7 +36,7 @@ def make(observations=VECTOR, encoder=None, network=None, **settings):
 
 def assert_each_row_is_its_own_member(policy, networks, rank=None):
     genome, rows, random = Genome(policy), np.array([0, 2, 3]), np.random.default_rng(0)
-    members = ES(genome.read(), population=8, sigma=0.1, rank=rank, shapes=genome.shapes).ask()
+    members = ES(genome.read(), population=8, sigma=0.1, noise_rank=rank, shapes=genome.shapes).ask()
     policy.observation_space.seed(0)
     samples = [policy.observer.observations.flatten(policy.observation_space.sample()) for _ in rows]
     obs = {path: np.stack([sample[path] for sample in samples]) for path in samples[0]}
