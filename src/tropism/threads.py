@@ -68,7 +68,8 @@ class Pair:
         if self._helper is None:
             return first(), second()
         pending = self._helper.submit(second)
-        return first(), pending.result()
+        result = first()
+        return result, second() if pending.cancel() else pending.result()  # on a busy machine it may not have begun
 
     def close(self) -> None:
         if self._helper is not None:

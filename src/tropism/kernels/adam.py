@@ -1,4 +1,4 @@
-"""Adam on a flat vector."""
+"""Adam and Polyak averaging, on flat vectors."""
 
 import math
 
@@ -48,3 +48,10 @@ def adam(
             w[i] -= rate * m / (np.sqrt(v) * unbias + float32(epsilon))
             g[i] = 0
     return norm
+
+
+@kernel
+def follow(target: np.ndarray, weights: np.ndarray, tau: float) -> None:
+    """Polyak averaging: move `target` a share `tau` of the way to `weights`."""
+    for i in range(len(target)):
+        target[i] += float32(tau) * (weights[i] - target[i])

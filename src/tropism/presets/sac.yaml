@@ -22,3 +22,6 @@
     lr: 3e-3
     lr_schedule: linear
     tau: 0.02
+
+- when: {algo: sac, env: "HalfCheetah-v?"}
+  set: {steps: 300_000, critic_layer_norm: true, gamma: 0.98, tau: 0.02, updates_per_step: 0.5, warmup_steps: 2000}

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from tropism.kernels import squashed
+from tropism.kernels.adam import follow
 from tropism.learners.off_policy.autograd import Minibatch
 from tropism.learners.off_policy.critics import Critics
 from tropism.nets.flat import flat_weights
@@ -24,7 +25,7 @@ def _twins(critics: Critics) -> list[FusedMLP]:
 
 class FusedLoss:
     def __init__(self, policy: Policy, critics: Critics, targets: Critics, parallel: bool) -> None:
-        self._weights, self._target_weights = flat_weights(critics.parameters()), flat_weights(targets.parameters())
+        self._weights, self._target_weights = (flat_weights(x.parameters()).numpy() for x in (critics, targets))
         self._actor, self._twins, self._target_twins = FusedPolicy(policy), _twins(critics), _twins(targets)
         self._memory, self._target_memory = FusedMemory(critics.memory), FusedMemory(targets.memory)
         # The same weights again with workspaces of their own, for the other thread.
@@ -89,7 +90,7 @@ class FusedLoss:
         return -temperature * entropy - value, entropy
 
     def follow(self, tau: float) -> None:
-        self._target_weights.lerp_(self._weights, tau)
+        follow(self._target_weights, self._weights, tau)
 
 
 def _scattered(values: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:
