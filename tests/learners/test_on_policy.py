@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from torch import nn
 
 import tropism as tp
 from tests.probes import Counter, Noise, Probe, assert_same_gradients, build, shake, take_gradients
@@ -112,13 +113,28 @@ def test_recomputing_advantages_changes_the_update_and_rates_decay():
     assert not torch.equal(plain.policy.mlp[0].weight, recomputed.policy.mlp[0].weight)
 
 
-def test_a_second_thread_changes_nothing():
-    learners = [build("ppo", "CartPole-v1", minibatch_size=1024, threads=threads) for threads in (1, 2)]
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_second_thread_changes_nothing(fused):
+    learners = [build("ppo", "CartPole-v1", minibatch_size=1024, threads=threads, fused=fused) for threads in (1, 2)]
     for learner in learners:
         learner.step(1.0)
     assert learners[1].parts.loss._both._helper is not None
     assert np.array_equal(*(learner.parts.optimizer.weights for learner in learners))
     learners[1].close()
+
+
+@pytest.mark.parametrize("trait", ["plain", "dropout", "shared"])
+def test_modules_that_draw_random_numbers_or_share_weights_stay_on_one_thread(trait, monkeypatch):
+    monkeypatch.setattr("tropism.threads.cores", lambda: 2)
+    trunks = [nn.Sequential(nn.Linear(4, 999), nn.Dropout(0.1 * (trait == "dropout"))) for _ in range(2)]
+    network, critic = (
+        nn.Sequential(trunks[0], nn.Linear(999, 2)),
+        nn.Sequential(trunks[trait != "shared"], nn.Linear(999, 1)),
+    )
+    run = tp.train(
+        "ppo", "CartPole-v1", network=network, critic=critic, steps=1, minibatch_size=1024, epochs=2, eval_every=0
+    )
+    assert run._agent.learner.parts.loss._apart == (trait == "plain")
 
 
 @pytest.mark.parametrize(("algo", "fused"), [("ppo", True), ("ppo", False), ("a2c", True)])

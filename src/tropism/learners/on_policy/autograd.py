@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from tropism.experience.rollout import Rollout
 from tropism.learners.on_policy.critic import Critic
@@ -11,6 +12,7 @@ from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.maths.losses import approximate_kl, clipped_surrogate, value_loss
 from tropism.nets.encoder import evaluating
 from tropism.policy import Inputs, Policy
+from tropism.threads import Pair
 
 
 class Targets(NamedTuple):
@@ -22,9 +24,26 @@ class Targets(NamedTuple):
     returns: np.ndarray  # float32 [T, B, streams]
 
 
+class _Minibatch(NamedTuple):
+    inputs: Inputs
+    actions: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    returns: Tensor
+    share: Tensor  # each step's share of the mean: 0 where it only reset its environment
+    state: Tensor
+    critic_state: Tensor
+
+
 class AutogradLoss:
-    def __init__(self, policy: Policy, critic: Critic, settings: OnPolicySettings) -> None:
+    """If `parallel`, the actor and the critic take a thread each, once they are known not to affect one another."""
+
+    def __init__(self, policy: Policy, critic: Critic, settings: OnPolicySettings, parallel: bool = False) -> None:
         self.policy, self.critic, self.settings = policy, critic, settings
+        critic_reads = _tensors(critic) | (_tensors(policy.encoder) if critic.encoder is None else set())
+        self._separable = parallel and policy.device.type == "cpu" and not critic_reads & _tensors(policy)
+        self._separable &= all(_learns(module) for module in (policy, critic))
+        self._apart, self._both = False, Pair(self._separable)
 
     def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The critic's values [T, B, streams], and its state after them."""
@@ -41,28 +60,62 @@ class AutogradLoss:
         """Add the loss's gradient on a minibatch: whole columns for a recurrent policy, and otherwise single steps,
         numbered t * B + b. Returns the means of the policy loss, entropy, KL, clipped fraction and value loss.
         """
-        policy, settings, (rollout, critic_state, advantages, returns) = self.policy, self.settings, self.targets
-        steps, size = rollout.live.shape
-        index = np.s_[:steps, chosen] if policy.recurrent else (chosen[None] // size, chosen[None] % size)
-        inputs = rollout.inputs.select(index).tensors(policy.device)
-        fields = rollout.actions, rollout.log_probs, advantages, returns, rollout.live
-        actions, old_log_probs, advantage, target, live = (
-            torch.as_tensor(x[index], device=policy.device) for x in fields
-        )
-        states = (torch.as_tensor(x[chosen % size], device=policy.device) for x in (rollout.states[0], critic_state))
+        batch = self._minibatch(chosen)
+        if self._apart:
+            return np.concatenate(self._both(lambda: self._actor_alone(batch, clip), lambda: self._critic_alone(batch)))
+        generator = torch.get_rng_state()
+        params, features, _ = self.policy(batch.inputs, batch.state)
+        actor_loss, actor_report = self._actor_loss(batch, params, clip)
+        critic_loss, critic_report = self._critic_loss(batch, features)
+        (actor_loss + critic_loss).backward()
+        if self._separable:  # two threads would draw dropout's random numbers in no fixed order
+            self._apart = torch.get_num_threads() == 1 and torch.equal(generator, torch.get_rng_state())
+        return np.concatenate([actor_report, critic_report])
 
-        params, features, _ = policy(inputs, next(states))
-        values, _ = self.critic(policy.observer, inputs, features, next(states))
-        log_probs, entropy = policy.head.log_prob_and_entropy(params, actions)
-        log_ratio, share = log_probs - old_log_probs, live / live.sum().clamp_min(1)
-        surrogate = clipped_surrogate(log_ratio, advantage, clip)
-        error = value_loss(values - target, settings.value_loss == "huber").sum(-1)
-        loss = surrogate - settings.entropy_weight * entropy + settings.value_weight * error
-        (loss * share).sum().backward()
-
+    def _actor_loss(self, batch: _Minibatch, params: Tensor, clip: float) -> tuple[Tensor, np.ndarray]:
+        log_probs, entropy = self.policy.head.log_prob_and_entropy(params, batch.actions)
+        log_ratio = log_probs - batch.log_probs
+        surrogate = clipped_surrogate(log_ratio, batch.advantages, clip)
+        loss = ((surrogate - self.settings.entropy_weight * entropy) * batch.share).sum()
         with torch.no_grad():
-            terms = surrogate, entropy, approximate_kl(log_ratio), log_ratio.expm1().abs() > clip, error
-            return (torch.stack(terms) * share).sum((1, 2)).cpu().numpy()
+            terms = torch.stack([surrogate, entropy, approximate_kl(log_ratio), log_ratio.expm1().abs() > clip])
+            return loss, (terms * batch.share).sum((1, 2)).cpu().numpy()
+
+    def _critic_loss(self, batch: _Minibatch, features: Tensor | None) -> tuple[Tensor, np.ndarray]:
+        values, _ = self.critic(self.policy.observer, batch.inputs, features, batch.critic_state)
+        loss = (value_loss(values - batch.returns, self.settings.value_loss == "huber").sum(-1) * batch.share).sum()
+        return self.settings.value_weight * loss, np.array([loss.item()])
+
+    def _actor_alone(self, batch: _Minibatch, clip: float) -> np.ndarray:
+        loss, report = self._actor_loss(batch, self.policy(batch.inputs, batch.state).params, clip)
+        loss.backward()
+        return report
+
+    def _critic_alone(self, batch: _Minibatch) -> np.ndarray:
+        torch.get_num_threads()  # makes a new thread adopt the run's count before its first matrix product
+        features = self.policy.encode(batch.inputs) if self.critic.encoder is None else None
+        loss, report = self._critic_loss(batch, features)
+        loss.backward()
+        return report
+
+    def _minibatch(self, chosen: np.ndarray) -> _Minibatch:
+        (rollout, critic_state, advantages, returns), device = self.targets, self.policy.device
+        steps, size = rollout.live.shape
+        columns = chosen % size
+        index = np.s_[:steps, columns] if self.policy.recurrent else (chosen[None] // size, columns[None])
+        share = rollout.live[index] / np.float32(max(1, np.count_nonzero(rollout.live[index])))
+        fields = [field[index] for field in (rollout.actions, rollout.log_probs, advantages, returns)]
+        fields += [share, rollout.states[0, columns], critic_state[columns]]
+        inputs = rollout.inputs.select(index).tensors(device)
+        return _Minibatch(inputs, *(torch.as_tensor(field, device=device) for field in fields))
 
     def close(self) -> None:
-        """There is nothing to release."""
+        self._both.close()
+
+
+def _learns(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _tensors(module: nn.Module) -> set[Tensor]:
+    return {*module.parameters(), *module.buffers()}

@@ -32,8 +32,7 @@ class ActorCritic:
         self.optimizer = make_optimizer([policy, self.critic], *rates, epsilon=1e-5, factory=context.optimizer)
         self.fused = settings.fused and fusable(policy) and context.critic is None and context.optimizer is None
         parallel = worth_a_thread(settings.threads, minibatch_size, self.critic)
-        shared = policy, self.critic, settings
-        self.loss = FusedLoss(*shared, parallel) if self.fused else AutogradLoss(*shared)
+        self.loss = (FusedLoss if self.fused else AutogradLoss)(policy, self.critic, settings, parallel)
         self.collector = Collector(context.task, policy, settings.num_envs, settings.seed, settings.fused)
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self._critic_state = np.zeros((self.collector.size, self.critic.memory.state_size), np.float32)
