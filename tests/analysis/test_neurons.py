@@ -58,7 +58,7 @@ def test_rates_are_matched_by_name_and_resampled(recording):
     [
         (np.ones((4, 70, 3)), None, "100 steps, but its rates have 70 samples"),
         (np.ones((4, 100, 3)), 100, "lasts 2 s, but its rates last 0.99 s"),
-        (np.ones((4, 3, 100)), None, "transpose"),
+        (np.ones((4, 30, 100)), None, "transpose"),
         (np.ones((3, 100, 3)), None, "3 conditions .* the task has 4"),
         (np.ones((4, 100, 3)), None, "constant"),
         ({"90": np.ones((100, 3))}, None, "fitted on some conditions"),

@@ -52,7 +52,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, form):
     check(read_series(tmp_path / "data.csv"))
 
 
-@pytest.mark.parametrize("header", ["0,1,2", "a,b,c\n-,-,-", "a,b,c\n# a comment", "A title"])
+@pytest.mark.parametrize("header", ["a,b,c\n-,-,-", "a,b,c\n# a comment", "A title"])
 def test_what_stands_above_the_numbers_is_not_a_sample(tmp_path, header):
     (tmp_path / "data.csv").write_text(f"{header}\n4,5,6\n7,8,9\n")
     assert read_series(tmp_path / "data.csv")[0].values.tolist() == [[4, 5, 6], [7, 8, 9]]
@@ -109,6 +109,8 @@ def test_several_variables_need_a_choice(tmp_path):
         ("x,y\n1,2\n3,inf\n", "infinite"),
         ("x,y\n#DIV/0!,2\n3,4\n", "line 2, has '#DIV/0!' in column 'x'"),
         (CLEAN + "Total,0.35,10.75,11.25\n", "line 7, is the only row of condition 'Total'"),
+        ("0,1,2\n4,5,6\n", "column numbers that pandas writes"),
+        ("trial,x\n1,2\n1,3\n", "Average each condition's trials"),
         ("just words\n", "no rows of numbers"),
         ("", "no rows of numbers"),
     ],
@@ -124,7 +126,8 @@ def test_unreadable_arrays_are_refused_with_their_cause(tmp_path):
     np.savez(tmp_path / "short.npz", kin=SLOW, time=[0, 0.1, 0.2, 0.3])
     (tmp_path / "new.mat").write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
     (tmp_path / "cut.npz").write_bytes((tmp_path / "short.npz").read_bytes()[:100])
+    savemat(tmp_path / "stacked.mat", {"kin": np.ones((50, 3, 2))})
     causes = {"objects.npy": "could run code", "short.npz": "4 times", "new.mat": "-v7", "cut.npz": "cut short"}
-    for name, message in (causes | {"absent.csv": "no file"}).items():
+    for name, message in (causes | {"absent.csv": "no file", "stacked.mat": "condition, time, channel"}).items():
         with pytest.raises(UsageError, match=message):
             read_series(tmp_path / name)

@@ -15,6 +15,7 @@ from tropism.envs.tables.series import CONDITION_NAMES, RATE_NAMES, TIME_NAMES, 
 from tropism.errors import UsageError, suggest
 
 _DESCRIPTIONS = TIME_NAMES | RATE_NAMES | CONDITION_NAMES | {"dt"}
+_FEW_SAMPLES = 10
 
 
 def read_arrays(path: Path, variable: str | None, timed: bool) -> list[Series]:
@@ -76,9 +77,10 @@ def conditions_in(node: Any, name: str, where: str, timed: bool, variable: str |
         values = np.array(node, dtype=np.float64)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{where}: {name} is not an array of real numbers ({error}).") from error
-    if values.ndim not in (1, 2, 3) or not values.size:
+    time_first = values.ndim == 3 and values.shape[1] < min(len(values), _FEW_SAMPLES)  # as MATLAB users stack them
+    if values.ndim not in (1, 2, 3) or not values.size or time_first:
         raise UsageError(
-            f"{where}: {name} has shape {values.shape}. Use [time, channel] or [condition, time, channel]."
+            f"{where}: {name} has shape {values.shape}. Transpose it to [time, channel] or [condition, time, channel]."
         )
     if values.ndim == 3:
         return [Series(str(k), _unpadded(block)) for k, block in enumerate(values)]

@@ -41,6 +41,8 @@ def read_text(path: Path, timed: bool) -> list[Series]:
     header, rows = _header_and_body(_rows(_decode(path), path), path)
     labels = [split_label(label) for label in header or []]
     group, time, rate = (_find(labels, names, path) for names in (CONDITION_NAMES, TIME_NAMES, RATE_NAMES))
+    if any(name == "trial" for name, _ in labels):
+        raise UsageError(f"{path} has a `trial` column. Average each condition's trials, or rename it `condition`.")
     skipped = {group, *(k for k, (name, _) in enumerate(labels) if name in _COUNTERS | _NOTES and (name or k == 0))}
     numeric = [k for k in range(len(rows[0].cells)) if k not in skipped]
     values = _numbers(rows, numeric, header, path)
@@ -105,10 +107,8 @@ def _is_comment(row: _Row) -> bool:
 
 
 def _is_data(row: _Row) -> bool:
-    """No more words than numbers. Rows of column numbers, as pandas writes them, and of dashes are not data."""
+    """No more words than numbers, and not a row of dashes under the header."""
     filled = [cell for cell in row.cells if cell]
-    if len(row.cells) > 2 and filled == [str(k) for k in range(len(filled))] and row.line == 1 and len(filled) > 1:
-        return False
     words = sum(not _is_number(cell) and cell.lower() not in _MISSING for cell in filled)
     return not _is_comment(row) and 2 * words <= len(filled) and not _is_units(row)
 
@@ -138,6 +138,12 @@ def _first_data_line(rows: list[_Row], path: Path) -> int:
 def _header_and_body(rows: list[_Row], path: Path) -> tuple[list[str] | None, list[_Row]]:
     """Skip titles and comments. The header is the last row above the data, if it is as wide as they are."""
     first = _first_data_line(rows, path)
+    counting = [str(k) for k in range(len(rows[0].cells))]
+    if len(counting) > 2 and rows[0].cells in (counting, ["", *counting[:-1]]):
+        raise UsageError(
+            f"{path} starts with 0, 1, ..., which could be data or the column numbers that pandas writes. "
+            "Give the columns names, in place of that row or above it."
+        )
     above = [row for row in rows if row.line < first]
     body = [row for row in rows if row.line >= first and not _is_comment(row)]
     while len(above) > 1 and _is_comment(above[-1]) and not _is_comment(above[-2]):
