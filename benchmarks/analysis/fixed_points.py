@@ -1,6 +1,6 @@
 """Times the fixed-point search from 1,000 starts on 256-unit tanh RNNs, on one thread.
 
-    python -m benchmarks.analysis.fixed_points
+python -m benchmarks.analysis.fixed_points
 """
 
 import time

@@ -58,7 +58,7 @@ def _summary(policy: Policy, recording: Recording) -> str:
     settings, notes = policy.settings, policy.notes
     core = f"{settings.core.upper()} core of {settings.core_size} units." if policy.recurrent else "No recurrent core."
     trained = f" Trained by {notes['algo'].upper()} for {notes['steps']:,} steps." if "steps" in notes else ""
-    played = f" Below are {len(recording.lengths)} {'greedy' if recording.greedy else 'sampled'} episodes"
+    played = f" {'Greedy' if recording.greedy else 'Sampled'} episodes shown: {len(recording.lengths)}"
     cut = f", cut at {recording.max_steps} steps" if recording.lengths.max() == recording.max_steps else ""
     held = " Dashed lines are conditions held out from training." if recording.held_out else ""
     missing = "" if policy.recurrent else " Train with --core rnn, gru or lstm to see units and fixed points."
@@ -160,7 +160,7 @@ def _battery(policy: Policy, env: gym.Env, recording: Recording, onset: int) -> 
 
 
 def _perturbations(policy: Policy, env: gym.Env, recording: Recording) -> list[str]:
-    onset = int(recording.lengths.min()) // 8
+    onset = int(recording.lengths.min()) // 16
     try:
         battery = _battery(policy, env, recording, onset).items()
         results = {name: perturb(policy, env, edit, baseline=recording) for name, edit in battery}

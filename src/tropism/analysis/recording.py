@@ -66,7 +66,7 @@ class Recording:
         return known[name]
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, value in vars(self).items():
             if isinstance(value, Mapping):
                 arrays |= {f"{name}.{key}": array for key, array in value.items()}

@@ -130,13 +130,13 @@ def _layout(series: Series, markers: tuple[str, ...]) -> list[tuple[int, int, fl
                 f"Condition {series.name} has {width} columns, but the markers {', '.join(markers)} need x and y, "
                 "or x, y and z, each. Name the columns, or set `markers`."
             )
-        return [(*divmod(column, width // len(markers)), 1.0) for column in range(width)]
-    known = {}
+        return [(marker, axis, 1.0) for marker in range(len(markers)) for axis in range(width // len(markers))]
+    known: dict[str, tuple[int, int]] = {}
     for m, marker in enumerate(split_label(name)[0] for name in markers):
         for a, axis in enumerate("xyz"):
             spellings = [f"{marker}_{axis}", f"{marker}{axis}", f"{axis}_{marker}"] + [axis] * (len(markers) == 1)
             known |= dict.fromkeys(spellings, (m, a))
-    layout = []
+    layout: list[tuple[int, int, float]] = []
     for label in series.columns:
         name, unit = split_label(label)
         if name not in known:
