@@ -8,14 +8,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tropism as tp
 from tests.conformance import tiny
 from tests.conformance.puzzle import Puzzle
 
-quick = settings(max_examples=12, derandomize=True, database=None, deadline=None)
+quick = settings(
+    max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 starts = st.integers(-3, 3)

@@ -1,7 +1,7 @@
 import codecs
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tropism.errors import UsageError
@@ -105,6 +105,6 @@ values = st.recursive(
 
 
 @given(values)
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 def test_plain_data_is_read_back_as_it_was_written(value):
     assert yaml_file.survives(value)

@@ -26,7 +26,7 @@ core_size: 4
 core_skip: true
 action_input: true
 reward_input: false
-initial_std: 0.6
+initial_std: 1.0
 normalize_obs: true
 cnn: small
 image_layout: auto
@@ -46,6 +46,7 @@ curiosity_features: 64
 curiosity_minibatch_size: 256
 rollout_steps: 8
 gamma: 0.99
+normalize_reward: true
 lr: 0.002
 core_lr: null
 lr_schedule: linear
@@ -56,6 +57,5 @@ gae_lambda: 0.95
 entropy_weight: 0.0
 value_weight: 0.5
 value_loss: squared
-normalize_reward: true
 normalize_advantages: true
 format: 1

@@ -26,7 +26,7 @@ core_size: 4
 core_skip: true
 action_input: true
 reward_input: false
-initial_std: 0.6
+initial_std: 1.0
 normalize_obs: true
 cnn: small
 image_layout: auto

@@ -26,7 +26,7 @@ core_size: 4
 core_skip: true
 action_input: true
 reward_input: false
-initial_std: 0.6
+initial_std: 1.0
 normalize_obs: true
 cnn: small
 image_layout: auto
@@ -50,7 +50,7 @@ episodes_per_member: 1
 greedy: true
 lr: 0.04
 lr_schedule: linear
-weight_decay: 0.005
+weight_decay: 0.05
 shaping: ranks
 noise_rank: null
 format: 1

@@ -20,13 +20,13 @@ worker_timeout: 120.0
 ray_address: null
 hidden: [8]
 activation: relu
-layer_norm: false
+layer_norm: true
 core: gru
 core_size: 4
 core_skip: true
 action_input: true
 reward_input: false
-initial_std: 0.6
+initial_std: 1.0
 normalize_obs: true
 cnn: small
 image_layout: auto
@@ -45,7 +45,8 @@ curiosity_lr: 0.001
 curiosity_features: 64
 curiosity_minibatch_size: 256
 rollout_steps: 4
-gamma: 0.99
+gamma: 0.98
+normalize_reward: true
 lr: 0.002
 core_lr: null
 lr_schedule: constant
@@ -63,9 +64,9 @@ minibatch_size: 8
 replay_size: 200
 warmup_steps: 16
 updates_per_step: 0.25
-n_step: 1
+n_step: 3
 tau: 0.02
-temperature: 0.2
+temperature: 0.05
 learn_temperature: true
 target_entropy: null
 critic_layer_norm: false
