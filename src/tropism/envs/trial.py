@@ -15,7 +15,7 @@ from tropism.spaces import MASK, Actions, Obs
 
 _TRIAL_STEPS = 16
 _SHORT_RUN = 5_000  # steps; a run this short is not worth a trial
-_ROUND_TRIP = 150e-6  # seconds that workers add to each step of the batch, with a margin
+_ROUND_TRIP = 200e-6  # seconds that workers add to each step of the batch, with a margin
 _WORTH_STARTING = 5.0  # seconds that workers must save over the run
 
 

@@ -30,7 +30,7 @@ from tropism.errors import RunError, UsageError
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 START_SECONDS = 120.0
 """The least time that a worker is given to import its modules and build its object."""
-_SPIN_SECONDS = 1e-3  # long enough to cover a small policy's turn: waking a sleeping core costs as much as a step
+_SPIN_SECONDS = 2e-3  # covers a small policy's turn or a batch's step: waking a sleeper costs as much as a MuJoCo step
 _CLOSE_SECONDS = 3.0
 _HEADER = 8  # bytes that give a message's length
 _LAUNCH = "import sys; sys.path[:] = sys.argv[5:]; from tropism.envs.worker import serve; serve(*sys.argv[1:5])"
@@ -61,6 +61,15 @@ class _Channel:
 
     def ready(self, seconds: float) -> bool:
         return bool(self._poll.poll(seconds * 1000))
+
+    def spin(self) -> bool:
+        """Wait briefly for a message without sleeping, giving way to anything else that wants the core."""
+        until = time.perf_counter() + _SPIN_SECONDS
+        while not self._poll.poll(0):
+            if time.perf_counter() > until:
+                return False
+            os.sched_yield()
+        return True
 
     def send(self, message: Any) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -129,7 +138,7 @@ class Worker:
 
     def _receive(self, timeout: float) -> Any:
         left = timeout  # counted in slices, so that a run that was suspended does not blame its workers
-        while not self._channel.ready(min(left, 1.0)):
+        while not (self._channel.spin() or self._channel.ready(min(left, 1.0))):
             if self.process.poll() is not None:
                 raise self._died()
             if (left := left - 1.0) <= 0:
@@ -204,9 +213,7 @@ def serve(channel_fd: str, report_fd: str, parent: str, parent_on_main_thread: s
     with suppress(OSError):  # the other end has closed
         while True:
             channel.send(reply)
-            until = time.perf_counter() + _SPIN_SECONDS
-            while not channel.ready(0) and time.perf_counter() < until:
-                os.sched_yield()
+            channel.spin()
             method, args = channel.receive()
             try:
                 reply = getattr(held, method)(*args)
