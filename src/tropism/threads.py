@@ -35,14 +35,12 @@ def worth_a_thread(threads: int | None, rows: int, network: torch.nn.Module) -> 
 
 @cache
 def _blas_libraries() -> list[Any]:
-    import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS must be loaded to be found)
-
     return ThreadpoolController().select(internal_api="openblas").lib_controllers
 
 
 @contextmanager
 def limited(threads: int) -> Iterator[None]:
-    """Give PyTorch `threads` threads, and BLAS one: the kernels divide their work themselves."""
+    """Give PyTorch `threads` threads, and NumPy's BLAS one, so that its idle threads do not spin beside ours."""
     libraries = _blas_libraries()
     before, blas_before = torch.get_num_threads(), [library.get_num_threads() for library in libraries]
     if before != threads:

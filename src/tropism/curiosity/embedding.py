@@ -6,6 +6,7 @@ unfamiliar states embed next to familiar ones and the bonus cannot tell them apa
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,7 @@ class Whitener(nn.Module):
         self._layouts = {path: image_layout(leaf, layout) for path, leaf in self._leaves.items()}
         blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}
         self.shapes: Shapes = [tuple(self._floats(path, blank[path], "cpu").shape[1:]) for path in self._leaves]
-        self.moments = nn.ModuleList(Moments(shape) for shape in self.shapes)
+        self.moments: Any = nn.ModuleList(Moments(shape) for shape in self.shapes)
 
     def _floats(self, path: str, array: np.ndarray, device: torch.device | str) -> Tensor:
         leaf, layout = self._leaves[path], self._layouts[path]

@@ -135,7 +135,7 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
     whole_rows, whole_columns = rows - rows % _SQUARE, columns - columns % _SQUARE
     for j in range(0, whole_columns, _SQUARE):
         for i in range(0, whole_rows, _SQUARE):
-            _transpose_square(source, target, i, j)
+            _transpose_square(source, target, i, j)  # type: ignore[call-arg]  # Numba supplies the first argument
     for j in range(0 if whole_rows < rows else whole_columns, columns):
         for i in range(whole_rows if j < whole_columns else 0, rows):
             target[j, i] = source[i, j]

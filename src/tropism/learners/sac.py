@@ -105,9 +105,8 @@ class SAC:
             metrics["intrinsic_reward"] = float(self.bonus.observe(rollout.transitions()).sum() / rollout.steps)
             metrics["extrinsic_reward"] = float(rollout.rewards.sum() / rollout.steps)
 
-        self._updates_owed += settings.updates_per_step * min(
-            rollout.steps, max(self._steps - settings.warmup_steps, 0)
-        )
+        past_warm_up = min(rollout.steps, max(self._steps - settings.warmup_steps, 0))
+        self._updates_owed += settings.updates_per_step * past_warm_up
         if self._updates_owed >= 1 and not self.replay.empty:
             updates, self._updates_owed = divmod(self._updates_owed, 1)
             rate = scheduled(settings.lr_schedule, remaining)

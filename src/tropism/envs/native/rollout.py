@@ -46,7 +46,8 @@ def roll_out(
                     final_obs[ended, j] = seen[j]
                 final_returns[ended], final_lengths[ended] = returns[b], lengths[b]
                 ended += 1
-                tasks.reset(task, np.int64(_episode_seed(key, np.uint64(b), np.uint64(episodes[b]))), state)
+                seed = _episode_seed(key, np.uint64(b), np.uint64(episodes[b]))
+                tasks.reset(task, np.int64(seed).item(), state)
                 tasks.observe(task, state, seen)
                 episodes[b] += 1
                 elapsed[b], lengths[b], returns[b] = 0, 0, 0.0

@@ -103,7 +103,7 @@ class AutogradLoss:
         steps, size = rollout.live.shape
         columns = chosen % size
         index = np.s_[:steps, columns] if self.policy.recurrent else (chosen[None] // size, columns[None])
-        share = rollout.live[index] / np.float32(max(1, np.count_nonzero(rollout.live[index])))
+        share = rollout.live[index] / np.float32(np.count_nonzero(rollout.live[index]) or 1)
         fields = [field[index] for field in (rollout.actions, rollout.log_probs, advantages, returns)]
         fields += [share, rollout.states[0, columns], critic_state[columns]]
         inputs = rollout.inputs.select(index).tensors(device)

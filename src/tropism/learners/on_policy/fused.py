@@ -50,7 +50,7 @@ class FusedLoss:
         if self.recurrent:
             steps, size = self.targets.rollout.live.shape
             rows = (np.arange(steps)[:, None] * size + chosen).ravel()
-            count = max(1, np.count_nonzero(self._samples.live[rows]))
+            count = int(np.count_nonzero(self._samples.live[rows])) or 1
         loss = Loss(clip, settings.entropy_weight, settings.value_weight, settings.value_loss == "huber", 1 / count)
         if self.recurrent:
             shared = self._x[rows], self.targets.rollout.inputs.select(np.s_[:-1, chosen]), chosen, rows, loss
