@@ -99,6 +99,11 @@ def test_a_wrong_call_is_refused_before_any_work(tmp_path, inline, capsys, call,
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def test_a_learner_that_cannot_take_the_task_is_refused_before_the_others_train(tmp_path, inline, capsys):
+    assert main(["compare", "CartPole-v1", "--algos", "cem", "sac", "--out", str(tmp_path)]) == 2
+    assert "sac needs continuous" in capsys.readouterr().err and not inline.items
+
+
 def test_a_folder_that_is_busy_or_something_else_is_refused(tmp_path, inline):
     with holding(tmp_path):
         assert compare(tmp_path) == 2

@@ -18,6 +18,7 @@ from tropism.runs.config import Config, ConfigFile
 from tropism.runs.folder import Folder
 from tropism.runs.layout import CONFIG
 from tropism.runs.plan import plan_new
+from tropism.runs.run import Run
 
 PAGE = "report.html"
 
@@ -55,7 +56,10 @@ def compare(
 ) -> Comparison:
     """Each entry is an algorithm, or a YAML file that names one. What `out` already holds is not done again."""
     placement, given = Placement.split({"seed": 0, **given})
-    jobs = plan_jobs(_contenders(env, entries, given, config), out, seeds, episodes)
+    contenders = _contenders(env, entries, given, config)
+    for contender in contenders.values():
+        try_out(contender, placement)
+    jobs = plan_jobs(contenders, out, seeds, episodes)
     with holding(out):
         with placement.open(len(jobs)) as workers:
             comparison = complete(jobs, workers, say)
@@ -64,12 +68,18 @@ def compare(
 
 
 def settle(algo: str, env: str, given: Mapping[str, Any], file: Path | None) -> Config:
-    """Every setting of a run, checked as far as can be without training."""
+    """Every setting of a run, with presets applied."""
     config = plan_new(algo, env, given, file, Objects()).config
     if config.settings.backend == "ray":
         raise UsageError(f"{file} has backend: ray. Give --backend ray to spread the runs, or --backend auto.")
     config.text()  # refuses what could not be saved
     return config
+
+
+def try_out(config: Config, placement: Placement) -> None:
+    """Build the learner, so that one that cannot take the task is refused before any work."""
+    if not placement.ray:  # a cluster may have devices and memory that this machine lacks
+        Run(config.algo, config.env, **dict(config.settings.model_copy(update={"snapshots": False}))).close()
 
 
 def plan_jobs(contenders: Mapping[str, Config], out: Path, seeds: int, episodes: int) -> list[Job]:

@@ -36,7 +36,9 @@ class Job:
         before = Config.read(self.folder / CONFIG)
         seeds = {"seed": before.settings.seed}, {"seed": self.seed}
         if changed := differences(recipe(before) | seeds[0], recipe(self.config) | seeds[1]):
-            raise UsageError(f"{self.folder} holds a run with {changed}. Give the same settings, or another --out.")
+            raise UsageError(
+                f"{self.folder} holds a run with {changed}. Give the same settings or another --out, or delete it."
+            )
         score = Score.read(self.folder)
         return score is not None and score.episodes == self.episodes
 

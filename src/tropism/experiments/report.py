@@ -11,7 +11,7 @@ from tropism.analysis import html
 from tropism.errors import TropismError
 from tropism.experiments import figures
 from tropism.experiments.clip import clip
-from tropism.experiments.results import Group, Result, recipe
+from tropism.experiments.results import Group, Result
 from tropism.experiments.tables import Standings, Table
 from tropism.runs.layout import POLICY
 
@@ -94,9 +94,9 @@ def _clips(groups: Sequence[Group]) -> list[str]:
 
 
 def _settings(groups: Sequence[Group]) -> Iterator[str]:
-    recipes = [recipe(group.config) for group in groups]
-    names = dict.fromkeys(name for one in recipes for name in one)
-    rows = [[name, *(_text(one[name]) if name in one else "" for one in recipes)] for name in names]
+    columns = [{"algo": g.config.algo, "env": g.config.env, **dict(g.config.settings)} for g in groups]
+    names = dict.fromkeys(name for column in columns for name in column if name != "seed")
+    rows = [[name, *(_text(column[name]) if name in column else "" for column in columns)] for name in names]
     shared = [row for row in rows if len(set(row[1:]) - {""}) == 1]
     header = ["", *(group.name for group in groups)]
     if differing := [row for row in rows if row not in shared]:

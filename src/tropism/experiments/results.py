@@ -51,7 +51,8 @@ class Score:
 def recipe(config: Config) -> dict[str, Any]:
     """What a run was asked to learn and how: all but its seed, and the settings that belong to a machine."""
     settings = {name: value for name, value in config.settings if name not in ("seed", *MOVABLE)}
-    return {"algo": config.algo, "env": config.env, **settings}
+    backend = "envpool" if config.settings.backend == "envpool" else "auto"  # the others all give the same task
+    return {"algo": config.algo, "env": config.env, **settings, "backend": backend}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> str:

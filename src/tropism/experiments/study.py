@@ -56,7 +56,8 @@ class Trial:
             local = optuna.create_study(direction="maximize", pruner=pruner)
             local.add_trials(self.rivals)
             judge = local.ask()
-        with Run(self.base.algo, self.base.env, **dict(settings) | self.params | {"seed": self.seed}) as run:
+        chosen: dict[str, Any] = {**dict(settings), **self.params, "seed": self.seed}
+        with Run(self.base.algo, self.base.env, **chosen) as run:
             for report in run:
                 if "eval_return" in report.metrics:
                     step = min(report.steps, settings.steps)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tropism import storage
 from tropism.errors import RunError, TropismError, UsageError
-from tropism.experiments.compare import Comparison, Say, complete, holding, plan_jobs, settle
+from tropism.experiments.compare import Comparison, Say, complete, holding, plan_jobs, settle, try_out
 from tropism.experiments.results import recipe
 from tropism.experiments.space import read_space
 from tropism.experiments.study import Outcome, Study, Trial, open_study
@@ -22,7 +22,7 @@ WINNER = "best.yaml"
 UNTUNED = "untuned"
 
 _EVALUATIONS = 10
-_LEADERS = 10
+_LEADERS = 7
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ def tune(
     placement, inner = Placement.split(given)
     base = _on_one_schedule(settle(algo, env, inner, config))
     distributions = read_space(base, space, given.keys())
+    try_out(base, placement)
     with holding(out), open_study(out / STUDY, base, distributions) as study:
         with placement.open(max(trials, 2 * seeds)) as workers:
             _search(study, trials, workers, say)
@@ -119,10 +120,10 @@ def _write_winner(path: Path, tuned: Config, trial: Any) -> None:
 
 def _leaders(study: Study) -> Table:
     leaders, states = study.ranking()[:_LEADERS], [trial.state.name for trial in study.ended()]
-    names = list(leaders[0].params)
-    rows = [[f"trial-{t.number}", f"{t.value:.5g}", *(_short(t.params[name]) for name in names)] for t in leaders]
+    rows = [["return", *(f"{trial.value:.5g}" for trial in leaders)]]
+    rows += [[name, *(_short(trial.params[name]) for trial in leaders)] for name in leaders[0].params]
     note = (
         f"The best of {len(states)} trials, of which {states.count('PRUNED')} were pruned and {states.count('FAIL')} "
         "failed. Each had one seed and was picked for its return, so trust the scores on fresh seeds below."
     )
-    return Table(["", "return", *names], rows, note)
+    return Table(["", *(f"trial-{trial.number}" for trial in leaders)], rows, note)

@@ -4,15 +4,17 @@ import operator
 import select
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from tropism.envs import cluster
 from tropism.envs.worker import START_SECONDS, Worker, cores
-from tropism.errors import TropismError, UsageError, require
+from tropism.errors import RunError, TropismError, UsageError, require
 from tropism.runs.isolation import Interrupts
 from tropism.runs.validation import validate_common
 
@@ -61,52 +63,65 @@ class _Processes:
     remote = False
 
     def __init__(self, size: int, interrupts: Interrupts) -> None:
-        self._size, self._interrupts, self._started = size, interrupts, 0
+        self._size, self._interrupts, self._numbers = size, interrupts, count()
         self._idle: list[Worker] = []
-        self._busy: dict[Worker, Any] = {}
+        self._busy: dict[Worker, Any] = {}  # each with its item
+        self._starting: set[Worker] = set()  # those of the busy that have yet to be sent theirs
 
     def results(self, function: Callable[[Item], Any], items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
         """Each item with its result or its `TropismError`, as it ends. An item is drawn only when a worker is free."""
         waiting = iter(items)
         while not self._interrupts.pending:
             if len(self._busy) < self._size and (item := next(waiting, None)) is not None:
-                worker = self._free_worker()
-                self._busy[worker] = item
-                worker.send("call", function, item)
+                self._assign(function, item)
             elif self._busy:
-                yield from self._collect()
+                yield from self._collect(function)
             else:
                 return
+        for worker in self._starting:
+            worker.process.kill()
         deadline = time.monotonic() + _SAVE_SECONDS
         while self._busy and time.monotonic() < deadline:
             for worker in self._busy:  # again and again, since a worker heeds it only while it is training
                 worker.process.terminate()
-            yield from (pair for pair in self._collect() if not isinstance(pair[1], TropismError))
+            yield from (pair for pair in self._collect(function) if not isinstance(pair[1], TropismError))
         raise KeyboardInterrupt
 
-    def _free_worker(self) -> Worker:
+    def _assign(self, function: Callable[[Item], Any], item: Item) -> None:
         while self._idle:
-            if (worker := self._idle.pop()).process.poll() is None:
-                return worker
-            worker.close()
-        worker = Worker(partial(SimpleNamespace, call=operator.call), f"Worker {self._started}", START_SECONDS)
-        self._started += 1
-        worker.started()
-        return worker
+            worker = self._idle.pop()
+            try:
+                worker.send("call", function, item)
+                break
+            except RunError:  # it has died since its last item
+                worker.close()
+        else:
+            name = f"Worker {next(self._numbers)}"
+            worker = Worker(partial(SimpleNamespace, call=operator.call), name, START_SECONDS)
+            self._starting.add(worker)
+        self._busy[worker] = item
 
-    def _collect(self) -> Iterator[tuple[Any, Any]]:
+    def _collect(self, function: Callable[[Item], Any]) -> Iterator[tuple[Item, Any]]:
         ready = select.select(self._busy, [], [], _TICK_SECONDS)[0]
         for worker in [worker for worker in self._busy if worker in ready or worker.process.poll() is not None]:
             try:
+                if worker in self._starting:
+                    self._starting.remove(worker)
+                    worker.started()
+                    worker.send("call", function, self._busy[worker])
+                    continue
                 result = worker.receive()
             except TropismError as error:
                 result = error
-            self._idle.append(worker)
+            if worker.process.poll() is None:
+                self._idle.append(worker)
+            else:
+                worker.close()
             yield self._busy.pop(worker), result
 
     def close(self) -> None:
-        for worker in (*self._busy, *self._idle):
-            worker.close()
+        with ThreadPoolExecutor(self._size) as threads:  # all at once, since PyTorch is slow to leave
+            list(threads.map(Worker.close, [*self._busy, *self._idle]))
 
 
 class _Actors:
