@@ -51,7 +51,7 @@ def _reaches(policy, env, seed):
 
 
 def mario(args):
-    episodes = _random_player(args.out) if args.player == "random" else _train(args.player, args.out, args.workers)
+    episodes = _random_player(args.out) if args.player == "random" else _train(**vars(args))
     print(_summary(episodes))
 
 
@@ -71,7 +71,7 @@ def _random_player(out):
     return episodes
 
 
-def _train(player, out, workers):
+def _train(player, out, workers, at_least, **_):
     """Train until the mark is met: a mean distance without the reward, and the flag with it."""
     if (out / EPISODES).exists():
         run = tp.Run.resume(out)
@@ -98,7 +98,8 @@ def _train(player, out, workers):
                 flush=True,
             )
             far = len(episodes) >= WINDOW and _distances(episodes)[-1] >= MARK
-            if far if player == "icm" else any(episode["flags"] for episode in episodes):
+            met = far if player == "icm" else any(episode["flags"] for episode in episodes)
+            if met and report.steps >= at_least:
                 break
     return episodes
 
@@ -160,6 +161,7 @@ def main():
     game.add_argument("player", choices=["random", *MARIO])
     game.add_argument("--out", type=Path, required=True)
     game.add_argument("--workers", type=int, help="processes and threads; results depend on the threads")
+    game.add_argument("--at-least", type=int, default=0, help="steps to train for even if the mark is met sooner")
     curves.set_defaults(command=plot)
     curves.add_argument("folders", type=Path, nargs="+")
     curves.add_argument("--out", type=Path, required=True)
