@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from threadpoolctl import ThreadpoolController
+
+if TYPE_CHECKING:
+    from torch import nn
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -22,13 +24,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_threads(policy: torch.nn.Module) -> int:
+def choose_threads(policy: "nn.Module") -> int:
     """PyTorch threads: one for a small network, and up to eight for a large or convolutional one."""
     large = sum(p.numel() for p in policy.parameters()) > _LARGE or any(p.ndim > 3 for p in policy.parameters())
     return min(cores(), 8) if large else 1
 
 
-def worth_a_thread(threads: int | None, rows: int, network: torch.nn.Module) -> bool:
+def worth_a_thread(threads: int | None, rows: int, network: "nn.Module") -> bool:
     """Whether a minibatch through a network takes long enough to hand half of it to a second thread."""
     return (threads or cores()) > 1 and rows * sum(p.numel() for p in network.parameters()) > _WORTH_A_THREAD
 
@@ -41,6 +43,8 @@ def _blas_libraries() -> list[Any]:
 @contextmanager
 def limited(threads: int) -> Iterator[None]:
     """Give PyTorch `threads` threads, and NumPy's BLAS one, so that its idle threads do not spin beside ours."""
+    import torch  # not above, because environment workers use this module and never load PyTorch
+
     libraries = _blas_libraries()
     before, blas_before = torch.get_num_threads(), [library.get_num_threads() for library in libraries]
     if before != threads:

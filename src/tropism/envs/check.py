@@ -53,6 +53,7 @@ class Diagnosis:
     episodes: list[Played]
     steps_per_second: float | None  # of one environment, resets included
     unfit: dict[str, str]  # the learners that cannot take it, and why
+    masked: bool = False
 
 
 def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
@@ -68,6 +69,10 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     except TropismError as error:
         findings.append(Finding("error", str(error)))
     findings += watched.findings.values()
+    diagnosis.masked = watched.masked
+    if not watched.masked and any(path.endswith(f".{MASK}") for path in watched.observations.leaves):
+        text = f'The observation holds an {MASK}, but only info["{MASK}"] keeps actions from being taken. Put it there.'
+        findings.append(Finding("warning", text))
     if not any(finding.level == "error" for finding in findings):
         findings += _ask_gymnasium(task, watched.masked)
     findings.sort(key=lambda finding: finding.level)

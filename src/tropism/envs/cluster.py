@@ -16,8 +16,9 @@ from typing import Any
 from unittest.mock import patch
 
 from tropism.envs.failures import Failure
-from tropism.envs.worker import ONE_THREAD, START_SECONDS, cores, pack
+from tropism.envs.worker import ONE_THREAD, START_SECONDS, pack
 from tropism.errors import RunError, UsageError, require
+from tropism.threads import cores
 
 ATTEMPTS = 3
 """How many workers one piece of work may lose before it counts as the cause."""

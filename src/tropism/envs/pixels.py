@@ -28,6 +28,8 @@ def image_layout(space: gym.Space, setting: str = "auto") -> Layout | None:
         return None
     if setting != "auto":
         return "chw" if setting == "chw" else "hwc"
+    if space.dtype is not None and space.dtype.kind == "f" and not space.is_bounded():
+        return None  # measurements in unknown units, which need the vector normaliser
     first, middle, last = space.shape
     square = middle >= _SMALLEST_GRID and middle in (first, last)
     channels_last = first == middle if square else last <= first

@@ -14,8 +14,9 @@ from gymnasium import Space
 from tropism.envs.batch import Step
 from tropism.envs.recipe import Recipe
 from tropism.envs.sync import SyncBatch, blank_obs
-from tropism.envs.worker import Worker, cores
+from tropism.envs.worker import Worker
 from tropism.spaces import Actions, Obs, Observations
+from tropism.threads import cores
 
 _Layout = dict[str, tuple[tuple[int, ...], np.dtype, int]]  # name: (shape, dtype, offset in bytes)
 _RESULTS = ("reward", "terminated", "truncated")

@@ -126,7 +126,9 @@ class Recipe:
         limit = None if self.settings.max_episode_steps else spec.max_episode_steps
         lean = dataclasses.replace(spec, max_episode_steps=limit, order_enforce=False, disable_env_checker=True)
         keywords: dict[str, Any] = self.settings.env_args | ({"render_mode": render_mode} if render_mode else {})
-        with _mujoco_warnings() if entry.startswith("gymnasium.envs.mujoco") else nullcontext():
+        mujoco = entry.startswith("gymnasium.envs.mujoco")
+        with _mujoco_warnings() if mujoco else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # the caller says so more plainly
             return gym.make(lean, **keywords)
 
     def _from_factory(self, factory: Factory, render_mode: str | None) -> gym.Env:

@@ -19,10 +19,10 @@ from tropism.envs.recipe import Factory, Recipe, look_up, portable, registration
 from tropism.envs.sync import SyncBatch
 from tropism.envs.trial import workers_pay
 from tropism.envs.vector import open_vector
-from tropism.envs.worker import cores
 from tropism.errors import UsageError, require
 from tropism.settings import Settings
 from tropism.spaces import Actions, Observations
+from tropism.threads import cores
 
 Source = str | Factory | VectorEnv
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from tropism.envs.recipe import Recipe
 from tropism.envs.sync import SyncBatch
-from tropism.envs.worker import Worker, cores
+from tropism.envs.worker import Worker
 from tropism.errors import TropismError
 from tropism.spaces import MASK, Actions, Obs
+from tropism.threads import cores
 
 _TRIAL_STEPS = 16
 _SHORT_RUN = 5_000  # steps; a run this short is not worth a trial

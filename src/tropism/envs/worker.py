@@ -36,11 +36,6 @@ _HEADER = 8  # bytes that give a message's length
 _LAUNCH = "import sys; sys.path[:] = sys.argv[5:]; from tropism.envs.worker import serve; serve(*sys.argv[1:5])"
 
 
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def pack(build: Callable[[], Any]) -> bytes:
     """Pickle what a worker is to build, lambdas and classes from `__main__` included."""
     try:

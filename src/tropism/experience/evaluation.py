@@ -117,5 +117,6 @@ def check_fit(policy: Policy, task: Task) -> None:
             f"The policy observes {policy.observation_space}, but {task.name} gives {task.observation_space}."
         )
     actions = Actions(task.action_space)
-    if (actions.groups, actions.size) != (policy.actions.groups, policy.actions.size):
+    alike = (actions.groups, actions.size) == (policy.actions.groups, policy.actions.size)
+    if not (alike and np.allclose(actions.offset, policy.actions.offset)):
         raise UsageError(f"The policy acts in {policy.action_space}, but {task.name} takes {task.action_space}.")

@@ -35,7 +35,7 @@ class A2C:
             return parts.finish(rollout, [])
         report = parts.loss.backward(parts.units(rollout), clip=math.inf)
         norm = parts.optimizer.step(rate)
-        return parts.finish(rollout, [report], lr=self.settings.lr * rate, grad_norm=norm)
+        return parts.finish(rollout, [report], lr=parts.optimizer.lr * rate, grad_norm=norm)
 
     def state(self) -> dict[str, Any]:
         return self.parts.state()

@@ -20,9 +20,10 @@ Rates = dict[nn.Parameter, float]
 class FlatAdam:
     """Adam in one kernel call. It serves the autograd path too, where it spares a dispatch for every tensor."""
 
-    def __init__(self, rates: Rates, max_norm: float, epsilon: float) -> None:
+    def __init__(self, rates: Rates, lr: float, max_norm: float, epsilon: float) -> None:
         self.weights, self.gradient = flat_weights(rates).numpy(), flat_gradients(rates).numpy()
-        self.max_norm, self.epsilon = max_norm, epsilon
+        self.lr, self.max_norm, self.epsilon = lr, max_norm, epsilon
+        self._views = [(parameter, parameter.detach(), parameter.grad) for parameter in rates]
         self.moments, self.steps = np.zeros((2, len(self.weights)), np.float32), 0
         self._stretches, self._rates = np.cumsum([0, *(p.numel() for p in rates)]), np.array([*rates.values()], float)
 
@@ -33,8 +34,15 @@ class FlatAdam:
         return _finite(adam(self.weights, self.gradient, self.moments, *schedule, self.epsilon, self.max_norm))
 
     def discard(self) -> None:
-        """Zero the gradient without a step."""
+        """Zero the gradient without a step, and make the parameters views of the flat vectors again.
+
+        Learners begin each iteration with this, since a user's loop may have called `backward` or `zero_grad`.
+        """
         self.gradient.fill(0)
+        for parameter, weights, gradient in self._views:
+            if parameter.data_ptr() != weights.data_ptr():
+                parameter.data = weights.copy_(parameter.detach())
+            parameter.grad = gradient
 
     def state(self) -> dict[str, Any]:
         return {"moments": self.moments, "steps": self.steps}
@@ -51,6 +59,7 @@ class TorchOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
         self.optimizer, self.max_norm = optimizer, max_norm
         self._rates = [group["lr"] for group in optimizer.param_groups]
+        self.lr = float(self._rates[0])
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.discard()
 
@@ -97,9 +106,11 @@ def make_optimizer(
             raise UsageError(
                 "optimizer= takes a function of the parameters, such as lambda p: torch.optim.SGD(p, 0.1)."
             )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UsageError("optimizer= cannot be LBFGS, which needs to evaluate the loss again within a step.")
         return TorchOptimizer(optimizer, max_norm)
     if all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in rates):
-        return FlatAdam(rates, max_norm, epsilon)
+        return FlatAdam(rates, lr, max_norm, epsilon)
     groups = [{"params": [p for p in rates if rates[p] == rate], "lr": rate} for rate in dict.fromkeys(rates.values())]
     return TorchOptimizer(torch.optim.Adam(groups, eps=epsilon), max_norm)
 

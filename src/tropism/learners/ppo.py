@@ -48,11 +48,12 @@ class PPO:
         reports, norm = [], 0.0
         for minibatch in self._minibatches(rollout):
             reports.append(parts.loss.backward(minibatch, clip))
-            if settings.target_kl is not None and reports[-1][KL] > 1.5 * settings.target_kl:
+            # The first step is always taken: any KL before it comes from dropout or batch statistics, not from learning.
+            if len(reports) > 1 and settings.target_kl is not None and reports[-1][KL] > 1.5 * settings.target_kl:
                 parts.optimizer.discard()
                 break
             norm = parts.optimizer.step(rate)
-        return parts.finish(rollout, reports, lr=settings.lr * rate, grad_norm=norm)
+        return parts.finish(rollout, reports, lr=parts.optimizer.lr * rate, grad_norm=norm)
 
     def _minibatches(self, rollout: Rollout) -> Iterator[np.ndarray]:
         """Shuffled minibatches, epoch after epoch. They are nearly equal, so no small remainder gets a full step."""

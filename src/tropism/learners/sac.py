@@ -21,6 +21,7 @@ from tropism.learners.off_policy.regularisers import Regulariser, RegulariserSet
 from tropism.learners.optimizers import FlatAdam, make_optimizer
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.returns import RewardScale, n_step_returns
+from tropism.nets.encoder import set_training
 from tropism.policy.actors import fusable
 from tropism.seeding import stream
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
@@ -44,7 +45,7 @@ class SACSettings(RegulariserSettings, GradientSettings):
     replay_size: Count = 1_000_000
     """Steps that the replay holds."""
     warmup_steps: Natural = 500
-    """Steps of uniformly random actions before learning starts."""
+    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own."""
     updates_per_step: Positive = 1.0
     """Gradient steps for each agent step."""
     n_step: Count = 1
@@ -81,7 +82,7 @@ class SAC:
         rates = settings.lr, settings.core_lr, settings.max_grad_norm
         self.actor_optimizer = make_optimizer([policy], *rates, epsilon=1e-8, factory=context.optimizer)
         self.critic_optimizer = make_optimizer([self.critics], *rates, epsilon=1e-8, factory=context.optimizer)
-        self.temperature_optimizer = FlatAdam({self.log_temperature: settings.lr}, math.inf, epsilon=1e-8)
+        self.temperature_optimizer = FlatAdam({self.log_temperature: settings.lr}, settings.lr, math.inf, epsilon=1e-8)
         self.fused = settings.fused and fusable(policy) and context.critic is None and context.optimizer is None
         parallel = worth_a_thread(settings.threads, settings.minibatch_size, self.critics)
         networks = policy, self.critics, self.targets
@@ -110,11 +111,13 @@ class SAC:
         if self._updates_owed >= 1 and not self.replay.empty:
             updates, self._updates_owed = divmod(self._updates_owed, 1)
             rate = scheduled(settings.lr_schedule, remaining)
-            self.policy.train()
+            self.actor_optimizer.discard()
+            self.critic_optimizer.discard()
+            set_training(self.policy, self.critics)
             reports = [self._update(rate) for _ in range(int(updates))]
             self.policy.eval()
             metrics |= {name: sum(report[name] for report in reports) / len(reports) for name in reports[0]}
-            metrics |= {"temperature": self._temperature(), "lr": settings.lr * rate}
+            metrics |= {"temperature": self._temperature(), "lr": self.actor_optimizer.lr * rate}
             if self.bonus is not None:  # it learns from the replay that it scores
                 metrics |= self.bonus.update(self._sample().transitions())
         return Iteration(rollout.steps, rollout.episodes, metrics)

@@ -64,6 +64,20 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
+def frozen(module: nn.Module) -> bool:
+    """Whether a module has weights and none of them learns."""
+    learning = [parameter.requires_grad for parameter in module.parameters()]
+    return bool(learning) and not any(learning)
+
+
+def set_training(*modules: nn.Module) -> None:
+    """Train mode, except in frozen parts: a pretrained encoder keeps its batch statistics along with its weights."""
+    for module in modules:
+        module.train()
+        for part in filter(frozen, module.modules()):
+            part.eval()
+
+
 def output_size(module: Any, keyword: str, *example: Any) -> int:
     """Try a user's module on a batch of two, and return how many numbers it gives for each."""
     if not isinstance(module, nn.Module):

@@ -56,7 +56,8 @@ class FusedPolicy:
 
 def action_head(policy: Policy, log_std: torch.Tensor | None) -> Head:
     free = np.zeros(0, np.float32) if log_std is None else log_std.detach().numpy()
-    return Head(policy.actions.edges, free, LOG_STD_RANGE, policy.squash)
+    clamped = getattr(policy.head, "log_std", None) is None  # as `GaussianHead` does, leave free deviations alone
+    return Head(policy.actions.edges, free, LOG_STD_RANGE if clamped else (-np.inf, np.inf), policy.squash)
 
 
 class Actor:

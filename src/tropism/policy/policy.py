@@ -45,6 +45,8 @@ class Policy(nn.Module):
         network: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            raise UsageError(f"Tropism's networks are float32, but PyTorch's default dtype has been set to {dtype}.")
         if network is not None and settings.core != "none":
             raise UsageError("network= replaces the layers that hold the core. To add memory, pass it as encoder=.")
         self.observation_space, self.action_space = observation_space, action_space
@@ -117,6 +119,10 @@ class Policy(nn.Module):
         for path, leaf in leaves.items():
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
                 raise UsageError(f"The observation holds NaN or infinity at {path}.")
+            if path in self.observer.categories and not (space := self.observer.observations.leaves[path]).contains(
+                leaf
+            ):
+                raise UsageError(f"The observation is {leaf} at {path}, which is outside its space, {space}.")
         if mask is not None:
             leaves[MASK] = self.actions.mask(mask)
         start = state is None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from tropism.errors import UsageError
-from tropism.nets.encoder import Encoder, output_size
+from tropism.nets.encoder import Encoder, frozen, output_size
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
@@ -42,13 +42,14 @@ class Critics(nn.Module):
             sizes = [self.memory.features + size, *self.memory.later_layers, 1]
             self.twins = nn.ModuleList(MLP(sizes, settings, gain=1.0, orthogonal=False) for _ in range(2))
             return
-        self.twins = nn.ModuleList([custom, _reinitialized(custom)])
+        self.twins = nn.ModuleList([custom])
         self.to(policy.device)
         with torch.no_grad():
             seen = observer.nested(observer.example(2)) if self.encoder is None else torch.zeros(2, features)
         example = self._arguments(seen, torch.zeros(2, size, device=policy.device))
         if (outputs := output_size(custom, "critic", *example)) != 1:
             raise UsageError(f"critic= gives {outputs} values for each observation and action, but must give one.")
+        self.twins.append(_reinitialized(custom))  # only now, when any lazy layers have their shapes
 
     def encode(self, observer: Observer, obs: dict[str, Tensor]) -> Any:
         return observer.nested(obs) if self.encoder is None else self.encoder(observer, obs)
@@ -89,9 +90,17 @@ def _takes_one_argument(module: nn.Module) -> bool:
     return len(parameters) == 1 and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL
 
 
+@torch.no_grad()
 def _reinitialized(module: nn.Module) -> nn.Module:
+    """A copy whose trainable weights are drawn afresh, or shuffled where their module cannot draw them."""
     twin = deepcopy(module)
     for part in twin.modules():
+        if frozen(part):
+            continue
         if callable(reset := getattr(part, "reset_parameters", None)):
             reset()
+            continue
+        for weights in part.parameters(recurse=False):
+            if weights.requires_grad:
+                weights.copy_(weights.flatten()[torch.randperm(weights.numel())].view(weights.shape))
     return twin

@@ -10,7 +10,7 @@ from tropism.experience.rollout import Rollout
 from tropism.learners.on_policy.critic import Critic
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.maths.losses import approximate_kl, clipped_surrogate, value_loss
-from tropism.nets.encoder import evaluating
+from tropism.nets.encoder import evaluating, frozen
 from tropism.policy import Inputs, Policy
 from tropism.threads import Pair
 
@@ -42,7 +42,7 @@ class AutogradLoss:
         self.policy, self.critic, self.settings = policy, critic, settings
         critic_reads = _tensors(critic) | (_tensors(policy.encoder) if critic.encoder is None else set())
         self._separable = parallel and policy.device.type == "cpu" and not critic_reads & _tensors(policy)
-        self._separable &= all(_learns(module) for module in (policy, critic))
+        self._separable &= not (frozen(policy) or frozen(critic))
         self._apart, self._both = False, Pair(self._separable)
 
     def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -111,10 +111,6 @@ class AutogradLoss:
 
     def close(self) -> None:
         self._both.close()
-
-
-def _learns(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _tensors(module: nn.Module) -> set[Tensor]:

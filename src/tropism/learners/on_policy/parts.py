@@ -15,6 +15,7 @@ from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.optimizers import make_optimizer
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
+from tropism.nets.encoder import set_training
 from tropism.policy.actors import fusable
 from tropism.threads import worth_a_thread
 
@@ -53,8 +54,9 @@ class ActorCritic:
             self._metrics = self.bonus.update(transitions)
             self._metrics["intrinsic_reward"] = float(self._bonuses.sum() / max(rollout.steps, 1))
             self._metrics["extrinsic_reward"] = float(rollout.rewards.sum() / max(rollout.steps, 1))
+        self.optimizer.discard()
         if not self.fused:
-            self.policy.train()
+            set_training(self.policy, self.critic)
         return rollout
 
     def estimate(self, rollout: Rollout) -> None:
