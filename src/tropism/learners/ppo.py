@@ -48,7 +48,7 @@ class PPO:
         reports, norm = [], 0.0
         for minibatch in self._minibatches(rollout):
             reports.append(parts.loss.backward(minibatch, clip))
-            # The first step is always taken: any KL before it comes from dropout or batch statistics, not from learning.
+            # The first step is always taken: any KL before it comes from dropout or batch statistics.
             if len(reports) > 1 and settings.target_kl is not None and reports[-1][KL] > 1.5 * settings.target_kl:
                 parts.optimizer.discard()
                 break
