@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
+from threadpoolctl import threadpool_limits
 
 from tropism.analysis.projections import pca
 
@@ -22,6 +23,7 @@ class Scores(NamedTuple):
     """R^2 when the only freedom is to rotate, reflect and scale the whole."""
 
 
+@threadpool_limits.wrap(1)  # hundreds of small decompositions: on a busy machine, BLAS threads slow them a hundredfold
 def cross_validate(x: np.ndarray, y: np.ndarray, folds: list[np.ndarray], components: int) -> Scores:
     """Score `x` [S, N] against `y` [S, M]. Each fold is a bool [S] that marks the samples held out from its fit."""
     errors, totals, correlations = np.zeros(2), np.zeros(2), []

@@ -119,9 +119,8 @@ class Policy(nn.Module):
         for path, leaf in leaves.items():
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
                 raise UsageError(f"The observation holds NaN or infinity at {path}.")
-            if path in self.observer.categories and not (space := self.observer.observations.leaves[path]).contains(
-                leaf
-            ):
+            space = self.observer.observations.leaves[path]
+            if path in self.observer.categories and not space.contains(leaf):
                 raise UsageError(f"The observation is {leaf} at {path}, which is outside its space, {space}.")
         if mask is not None:
             leaves[MASK] = self.actions.mask(mask)
