@@ -72,6 +72,15 @@ def test_a_snapshot_is_filmed_with_no_screen(tmp_path, capsys):
     assert main(["watch", str(tmp_path), "--video", "clip.avi"]) == 2
 
 
+def test_sampled_actions_repeat_from_the_seed(tmp_path):
+    small.train("Pendulum-v1", 1, out=tmp_path, max_episode_steps=4)
+    clip, films = tmp_path / "clip.gif", []
+    for flag in ("--no-greedy", "--no-greedy", "--greedy"):
+        assert main(["watch", str(tmp_path), "--video", str(clip), flag]) == 0
+        films.append(clip.read_bytes())
+    assert films[0] == films[1] != films[2]
+
+
 def test_an_environment_that_cannot_be_drawn_says_so(tmp_path):
     policy = small.train(Blind, 1, out=tmp_path).policy
     with pytest.raises(tp.UsageError, match="cannot be drawn"):

@@ -12,16 +12,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=flags.count, default=1, metavar="N", help="episodes to play (1)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses the episodes (0)")
     parser.add_argument("--best", action="store_true", help="take the best evaluated policy, not the latest")
+    parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, default=True, help="or sample actions")
 
 
 def main(args: argparse.Namespace) -> None:
     from tropism.experience.evaluation import check_fit
     from tropism.runs import api, saved, watch
+    from tropism.runs.isolation import Sandbox
+    from tropism.seeding import derive
 
     policy, task = api.load(args.path, best=args.best), saved.open_task(args.path)
     check_fit(policy, task)
-    if args.video:
-        print(f"Wrote {watch.record(policy, task, args.video, args.episodes, args.seed)} frames to {args.video}.")
-    else:
-        watch.check_screen(task)
-        watch.show(policy, task, args.episodes, args.seed)
+    with Sandbox(derive(args.seed, "watch"), policy.device).entered(threads=1):  # so that sampling repeats
+        if args.video:
+            count = watch.record(policy, task, args.video, args.episodes, args.seed, greedy=args.greedy)
+            print(f"Wrote {count} frames to {args.video}.")
+        else:
+            watch.check_screen(task)
+            watch.show(policy, task, args.episodes, args.seed, greedy=args.greedy)

@@ -34,36 +34,42 @@ def check_screen(task: Task) -> None:
 
 
 def show(
-    policy: Policy, task: Task, episodes: int = 1, seed: int = 0, stop: Callable[[], bool] = lambda: False
+    policy: Policy,
+    task: Task,
+    episodes: int = 1,
+    seed: int = 0,
+    *,
+    greedy: bool = True,
+    stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Play greedy episodes in a window."""
+    """Play episodes in a window."""
     with _rendering(task, "human") as env:
-        for _ in _play(policy, task, env, episodes, seed):
+        for _ in _play(policy, task, env, episodes, seed, greedy):
             if stop():
                 return
 
 
 def frames(
-    policy: Policy, task: Task, episodes: int = 1, seed: int = 0, *, every: int = 1
+    policy: Policy, task: Task, episodes: int = 1, seed: int = 0, *, greedy: bool = True, every: int = 1
 ) -> Iterator[tuple[np.ndarray, float]]:
-    """A uint8 [H, W, 3] picture of every `every`-th step of greedy episodes, and the frames a second it belongs at."""
+    """A uint8 [H, W, 3] picture of every `every`-th step of some episodes, and the frames a second it belongs at."""
     with _rendering(task, "rgb_array") as env:
         rate = (env.metadata.get("render_fps") or 30) / every
-        for _ in islice(_play(policy, task, env, episodes, seed), 0, None, every):
+        for _ in islice(_play(policy, task, env, episodes, seed, greedy), 0, None, every):
             frame = np.array(env.render())
             if frame.ndim != 3 or frame.shape[2] < 3:
                 raise UsageError(f"{task.name}'s render() must give an array of shape [height, width, 3].")
             yield frame[..., :3].astype(np.uint8), rate
 
 
-def record(policy: Policy, task: Task, path: Path, episodes: int = 1, seed: int = 0) -> int:
+def record(policy: Policy, task: Task, path: Path, episodes: int = 1, seed: int = 0, *, greedy: bool = True) -> int:
     """Write an .mp4 or a .gif, and give the number of frames in it."""
     writers = {".mp4": _write_mp4, ".gif": _write_gif}
     if path.suffix.lower() not in writers:
         raise UsageError(f"A video's name must end in .mp4 or .gif, and {path.name} does not.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(frames(policy, task, episodes, seed)) as pictures:  # type: ignore[type-var]
+        with closing(frames(policy, task, episodes, seed, greedy=greedy)) as pictures:  # type: ignore[type-var]
             return writers[path.suffix.lower()](pictures, path)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error}") from error
@@ -89,14 +95,14 @@ def _write_gif(pictures: Iterator[tuple[np.ndarray, float]], path: Path) -> int:
     return len(kept)
 
 
-def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int) -> Iterator[None]:
+def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool) -> Iterator[None]:
     """Pause at each state of each episode, the last included."""
     for episode_seed in episode_seeds(derive(seed, "watch"), 0, np.arange(episodes)):
         obs, info = env.reset(seed=int(episode_seed))
         state, reward = None, 0.0
         yield
         for _ in range(task.max_episode_steps or LONGEST_EPISODE):
-            action, state = policy.act(obs, state, mask=info.get(MASK), reward=reward)
+            action, state = policy.act(obs, state, greedy=greedy, mask=info.get(MASK), reward=reward)
             obs, gained, terminated, truncated, info = env.step(action)
             reward = float(gained)
             yield
