@@ -63,7 +63,8 @@ class Observer(nn.Module):
         leaves |= {path: obs[path].float() for path in self.bits}
         leaves |= {path: obs[path].long() for path in self.categories}
         if self.numbers:
-            parts = self._normalized(obs).split(list(self.numbers.values()), 1)
+            numbers = self._normalized(obs)
+            parts = numbers.split(list(self.numbers.values()), 1) if len(self.numbers) > 1 else [numbers]
             leaves |= {path: part.reshape(obs[path].shape) for path, part in zip(self.numbers, parts)}
         return self.observations.nest(leaves)
 

@@ -102,11 +102,15 @@ class AutogradLoss:
         (rollout, critic_state, advantages, returns), device = self.targets, self.policy.device
         steps, size = rollout.live.shape
         columns = chosen % size
-        index = np.s_[:steps, columns] if self.policy.recurrent else (chosen[None] // size, columns[None])
-        share = rollout.live[index] / np.float32(np.count_nonzero(rollout.live[index]) or 1)
-        fields = [field[index] for field in (rollout.actions, rollout.log_probs, advantages, returns)]
-        fields += [share, rollout.states[0, columns], critic_state[columns]]
-        inputs = rollout.inputs.select(index).tensors(device)
+        rows = np.arange(steps)[:, None] * size + columns if self.policy.recurrent else chosen[None]
+
+        def take(field: np.ndarray) -> np.ndarray:
+            return field.reshape(-1, *field.shape[2:]).take(rows, 0)
+
+        obs, live = {path: take(leaf) for path, leaf in rollout.obs.items()}, take(rollout.live)
+        inputs = Inputs(obs, *map(take, rollout.inputs[1:])).tensors(device)
+        fields = [take(field) for field in (rollout.actions, rollout.log_probs, advantages, returns)]
+        fields += [live / np.float32(np.count_nonzero(live) or 1), rollout.states[0, columns], critic_state[columns]]
         return _Minibatch(inputs, *(torch.as_tensor(field, device=device) for field in fields))
 
     def close(self) -> None:
