@@ -31,7 +31,7 @@ def _walk(space: Space, path: str, route: tuple) -> Iterator[tuple[str, tuple, S
         for key, child in children:
             yield from _walk(child, f"{path}.{key}", (*route, key))
     elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-        if 0 in space.shape:
+        if 0 in (space.shape or ()):
             raise UsageError(f"The observation space holds no numbers at {path}, {space}. Leave that part out.")
         yield path, route, space
     else:
