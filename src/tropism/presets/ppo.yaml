@@ -35,7 +35,7 @@
 - when: {algo: ppo, env: "HalfCheetah-v?"}
   set: {gamma: 0.98, gae_lambda: 0.92}
 - when: {algo: ppo, env: "Hopper-v?"}
-  set: {gamma: 0.995}
+  set: {entropy_weight: 0.003, initial_std: 0.6}
 
 - when: {algo: ppo, env: LunarLander-v3}
   set: {steps: 1_000_000, num_envs: 16, gamma: 0.999, gae_lambda: 0.98, entropy_weight: 0.01}
