@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench clean
 
 demo: .venv/core.stamp
-	$(BIN)/tropism train ppo CartPole-v1 --stop-at 475
+	$(BIN)/tropism train ppo CartPole-v1
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
