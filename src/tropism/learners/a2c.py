@@ -6,10 +6,10 @@ That is PPO's loss before the policy has moved, when every ratio is 1 and there 
 import math
 from typing import Any
 
-from tropism.learners.gradient_settings import scheduled
 from tropism.learners.on_policy.parts import ActorCritic
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
+from tropism.maths.schedules import scheduled
 from tropism.settings.fields import Count, Positive
 
 

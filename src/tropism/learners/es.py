@@ -5,6 +5,7 @@ from typing import Any, Literal
 from tropism import search
 from tropism.learners.evolution import EvolutionSettings, PopulationSize, Trials
 from tropism.learners.protocol import Context, Iteration
+from tropism.maths.schedules import scheduled
 from tropism.settings.fields import Count, NonNegative, Positive, Sizes
 
 
@@ -44,7 +45,7 @@ class ES:
         )
 
     def step(self, remaining: float) -> Iteration:
-        return self.trials.advance(self.searcher, remaining if self.settings.lr_schedule == "linear" else 1.0)
+        return self.trials.advance(self.searcher, scheduled(self.settings.lr_schedule, remaining))
 
     def state(self) -> dict[str, Any]:
         return self.searcher.state()

@@ -30,8 +30,3 @@ class GradientSettings(Settings):
         """These settings, with the critic's architecture in place of the policy's."""
         hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
         return self.model_copy(update={"hidden": hidden, "core": self.core if self.critic_memory else "none"})
-
-
-def scheduled(schedule: str, remaining: float) -> float:
-    """The share of its starting value that a scheduled quantity has left."""
-    return remaining if schedule == "linear" else 1.0

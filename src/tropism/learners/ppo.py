@@ -8,10 +8,10 @@ import numpy as np
 
 from tropism.experience.rollout import Rollout
 from tropism.kernels.surrogate import KL
-from tropism.learners.gradient_settings import scheduled
 from tropism.learners.on_policy.parts import ActorCritic
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
+from tropism.maths.schedules import scheduled
 from tropism.seeding import stream
 from tropism.settings.fields import Count, Positive
 

@@ -13,7 +13,7 @@ from torch import nn
 from tropism.errors import UsageError
 from tropism.experience.collector import Collector
 from tropism.experience.replay import Replay, Windows
-from tropism.learners.gradient_settings import GradientSettings, scheduled
+from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.off_policy.autograd import REPORTED, AutogradLoss, Minibatch
 from tropism.learners.off_policy.critics import Critics
 from tropism.learners.off_policy.fused import FusedLoss
@@ -21,6 +21,7 @@ from tropism.learners.off_policy.regularisers import Regulariser, RegulariserSet
 from tropism.learners.optimizers import FlatAdam, make_optimizer
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.returns import RewardScale, n_step_returns
+from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import set_training
 from tropism.policy.actors import fusable
 from tropism.seeding import stream

@@ -1,7 +1,6 @@
 """Acting for a batch of environments, one step at a time, on arrays."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -73,12 +72,9 @@ class Actor:
         draw = rng.standard_normal if self.policy.actions.continuous else rng.random
         return draw((*batch, self.policy.actions.size), dtype=np.float32)
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
+    def acting(self) -> AbstractContextManager:
         """Surrounds calls, so that the policy is put in eval mode once for many steps."""
-        mode: AbstractContextManager = nullcontext() if self.fused else evaluating(self.policy)
-        with mode:
-            yield
+        return nullcontext() if self.fused else evaluating(self.policy)
 
     def __call__(self, inputs: Inputs, state: np.ndarray, noise: np.ndarray) -> Choice:
         """Act on one step of inputs, [1, B]."""
