@@ -1,25 +1,49 @@
 """How kernels are compiled: cached on disk, free of the GIL, and the same bits on every call.
 
-Numba notices edits only to a kernel's own file. After changing a kernel that another file calls, run `make clean`.
+A kernel's machine code includes every function that it calls, but Numba checks only the kernel's own file before it
+loads that code from disk. So each cache file is named for a digest of all the kernels' sources.
 """
 
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 from numba import njit
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PACKAGE = Path(__file__).parents[1]
+_PATTERNS = ("kernels/*.py", "fused/whole_*.py", "envs/backends/compiled.py", "tasks/classic.py", "seeding.py")
+SOURCES = sorted(path for pattern in _PATTERNS for path in _PACKAGE.glob(pattern))
+"""Every file that holds a kernel, or a function or a constant that one uses. A test checks that none is missing."""
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:12]
+
 
 def _compiler(fastmath: set[str] | bool, **extra: bool) -> Callable[[F], F]:
     def compile_lazily(function: F) -> F:
         options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, **extra}
+        named: Any = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+        named.__qualname__ = f"{function.__name__}_{_DIGEST}"  # which Numba names the cache files for
         try:
-            return njit(cache=True, **options)(function)
+            compiled = njit(cache=True, **options)(named)
         except RuntimeError:  # neither the install nor the user's cache folder is writable
-            return njit(**options)(function)
+            return njit(**options)(named)
+        _forget_other_versions(compiled.stats.cache_path)
+        return compiled
 
     return compile_lazily
+
+
+@cache
+def _forget_other_versions(folder: str) -> None:
+    for path in Path(folder).glob("*.nb[ci]"):
+        if _DIGEST not in path.name:
+            with suppress(OSError):
+                path.unlink()
 
 
 exact = _compiler(False)
