@@ -15,10 +15,10 @@ from unittest.mock import patch
 import numpy as np
 
 import tropism as tp
-from tropism.envs.cluster import Pool
 from tropism.envs.task import Task
 from tropism.learners.evolution.arena import WholeEpisodes
 from tropism.settings import Settings
+from tropism.workers.cluster import Pool
 
 POPULATION, GENERATIONS, CALLS = 1000, 3, 2000
 WORKLOAD = {"population": POPULATION, "hidden": (125, 125), "layer_norm": True, "greedy": False, "threads": 1}

@@ -7,8 +7,8 @@ Names load on first use, so that importing the package does not import PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tropism.envs.registry import register_tasks as _register_tasks
 from tropism.errors import TropismError, UsageError
+from tropism.tasks.registry import register_tasks as _register_tasks
 
 if TYPE_CHECKING:
     from tropism import analysis, search

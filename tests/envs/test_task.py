@@ -10,8 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from tests.envs import specimens
 from tests.envs.specimens import Counter
-from tropism.envs import trial
-from tropism.envs.sync import SyncBatch
+from tropism.envs.backends import trial
+from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.task import Task
 from tropism.errors import MissingExtraError, RunError, UsageError
 from tropism.settings import Settings

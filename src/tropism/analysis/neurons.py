@@ -7,8 +7,8 @@ import numpy as np
 
 from tropism.analysis.recording import Recording
 from tropism.analysis.similarity import Scores, cross_validate
-from tropism.envs.tables.rates import read_rates
 from tropism.errors import UsageError
+from tropism.recordings.rates import read_rates
 from tropism.seeding import stream
 
 _FOLDS = 8

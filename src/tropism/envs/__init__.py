@@ -1,1 +1,1 @@
-"""One batch interface over every backend, pixel preprocessing and the built-in tasks."""
+"""What an environment is to Tropism: the batch interface, a task's recipe, pixel preprocessing and `check`."""

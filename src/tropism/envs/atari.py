@@ -1,8 +1,4 @@
-"""Atari through ale-py, as Machado et al. (2018) advise: whole games, true scores, no forced no-ops or fire.
-
-The `ale` backend runs the pixel pipeline in ale-py's C++ and gives the frames that `Pixels` gives in Python, except
-that the last frame of a finished game can be stale.
-"""
+"""Atari through ale-py, as Machado et al. (2018) advise: whole games, true scores, no forced no-ops or fire."""
 
 import dataclasses
 from typing import Any
@@ -11,14 +7,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from tropism.envs.batch import Step
 from tropism.envs.recipe import look_up
 from tropism.errors import require
 from tropism.settings import Settings
-from tropism.spaces import ROOT, Obs
 
+ENTRY_POINT = f"{__name__}:make"
 _CONSOLE_FPS = 60
-_SHARED_KEYWORDS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
 
 def matches(env_id: str) -> bool:
@@ -35,7 +29,7 @@ def spec(env_id: str, settings: Settings) -> EnvSpec:
         keywords["frameskip"] = 1
     if settings.greyscale:
         keywords["obs_type"] = "grayscale"
-    return dataclasses.replace(found, entry_point=f"{__name__}:make", kwargs=keywords)
+    return dataclasses.replace(found, entry_point=ENTRY_POINT, kwargs=keywords)
 
 
 def make(**keywords: Any) -> gym.Env:
@@ -56,66 +50,3 @@ class _PlainSeeds(gym.Wrapper):
             game.ale.setInt("random_seed", seed % 2**31)
             game.load_game()
         return self.env.reset(options=options)
-
-
-def obstacle(game: EnvSpec, settings: Settings) -> str | None:
-    """Why the `ale` backend cannot step this task, or None if it can."""
-    if game.entry_point != f"{__name__}:make":
-        return "it is not an Atari game"
-    if others := sorted(set(settings.env_args) - _SHARED_KEYWORDS):
-        return f"ale-py's vector environment takes no {', '.join(others)}"
-    usual = settings.action_repeat > 1 and settings.greyscale and settings.image_size and not settings.crop
-    if not usual or settings.image_layout == "hwc":
-        return "it needs action_repeat, greyscale and image_size, with no crop and the channels first"
-    return None
-
-
-class AleBatch:
-    """A vector environment of one game for each slot. Each has a thread, so slots run side by side and also apart."""
-
-    independent = True
-
-    def __init__(self, game: EnvSpec, settings: Settings, size: int) -> None:
-        assert settings.image_size is not None
-        height, width = settings.image_size
-        keywords = {
-            name: value for name, value in (game.kwargs | settings.env_args).items() if name in _SHARED_KEYWORDS
-        }
-        vector_env = require("ale_py.vector_env", "atari").AtariVectorEnv
-        self._games = [
-            vector_env(
-                num_envs=1,
-                img_height=height,
-                img_width=width,
-                frameskip=settings.action_repeat,
-                stack_num=1,  # its own stack starts an episode black, where ours repeats the first frame
-                noop_max=0,
-                use_fire_reset=False,
-                reward_clipping=False,
-                **keywords,
-            )
-            for _ in range(size)
-        ]
-        self.size, self._limit = size, settings.max_episode_steps or np.inf
-        self._stacks = np.zeros((size, settings.frame_stack, height, width), np.uint8)
-        self._elapsed = np.zeros(size, np.int64)
-
-    def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
-        for slot, seed in zip(slots, seeds.tolist()):
-            self._stacks[slot] = self._games[slot].reset(seed=seed % 2**31)[0][0]
-        self._elapsed[slots] = 0
-        return {ROOT: self._stacks[slots]}
-
-    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
-        slots = np.arange(self.size) if slots is None else slots
-        for slot, action in zip(slots, actions):
-            self._games[slot].send(np.array([action], np.int64))
-        results = [self._games[slot].recv()[:4] for slot in slots]
-        frames, rewards, terminated, truncated = (np.concatenate(column) for column in zip(*results))
-        self._stacks[slots] = stacks = np.concatenate([self._stacks[slots, 1:], frames], axis=1)
-        self._elapsed[slots] += 1
-        truncated = (truncated | (self._elapsed[slots] >= self._limit)) & ~terminated
-        return Step({ROOT: stacks}, rewards.astype(np.float64), terminated, truncated, {})
-
-    def close(self) -> None:
-        self._games.clear()  # their threads end with them

@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.utils.env_checker import check_env
 
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
-from tropism.envs.sync import SyncBatch
 from tropism.envs.task import Task
-from tropism.envs.trial import random_actions
 from tropism.errors import TropismError
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import MASK, Actions, Obs, Observations

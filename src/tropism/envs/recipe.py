@@ -13,10 +13,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.wrappers import TimeLimit
 
-from tropism.envs.failures import OLD_API
 from tropism.envs.pixels import preprocess
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, require, suggest
 from tropism.settings import Settings
+from tropism.workers.failures import OLD_API
 
 Factory = Callable[..., gym.Env]
 

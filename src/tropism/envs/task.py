@@ -12,13 +12,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tropism.envs import atari, mario, pixels
+from tropism.envs.backends import ale
+from tropism.envs.backends.envpool import EVALUATION_SLOTS, PoolBatch, Pools
+from tropism.envs.backends.process import ProcessBatch
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.backends.trial import workers_pay
+from tropism.envs.backends.vector import open_vector
 from tropism.envs.batch import Batch
-from tropism.envs.envpool import EVALUATION_SLOTS, PoolBatch, Pools
-from tropism.envs.process import ProcessBatch
 from tropism.envs.recipe import Factory, Recipe, look_up, portable, registrations, time_limit
-from tropism.envs.sync import SyncBatch
-from tropism.envs.trial import workers_pay
-from tropism.envs.vector import open_vector
 from tropism.errors import UsageError, require
 from tropism.settings import Settings
 from tropism.spaces import Actions, Observations
@@ -26,7 +27,7 @@ from tropism.threads import cores
 
 Source = str | Factory | VectorEnv
 
-_MAZE = "tropism.envs.tasks.maze:Maze"
+_MAZE = "tropism.tasks.maze:Maze"
 
 
 class Task:
@@ -62,7 +63,7 @@ class Task:
         wanted, source = self.settings.backend, self.recipe.source
         if self._vector is not None:
             return "sync"
-        not_ale = atari.obstacle(source, self.settings) if isinstance(source, EnvSpec) else "it needs a game's id"
+        not_ale = ale.obstacle(source, self.settings) if isinstance(source, EnvSpec) else "it needs a game's id"
         if wanted == "auto":
             if self._native is not None:
                 return "native"
@@ -96,14 +97,14 @@ class Task:
                 assert self._native is not None
                 return self._native(size)
             case "ale":
-                return atari.AleBatch(source, self.settings, size)
+                return ale.AleBatch(source, self.settings, size)
             case "envpool":
                 size = min(size, EVALUATION_SLOTS) if evaluation else size
                 return PoolBatch(source, size, self.settings.workers or cores())
             case "process":
                 return ProcessBatch(self.recipe, size, self.observation_space, self.action_space)
             case "ray":
-                from tropism.envs.actors import open_ray
+                from tropism.envs.backends.ray import open_ray
 
                 return open_ray(self.recipe, size)
         return SyncBatch(self.recipe, size, self.name)
@@ -156,10 +157,8 @@ class Task:
         if not isinstance(spec, EnvSpec) or spec.additional_wrappers or pixels.requested(self.settings):
             return None
         if spec.entry_point == _MAZE:
-            from tropism.envs.tasks.maze import MazeBatch
-
-            return lambda size: MazeBatch(self.make().unwrapped, size, limit)  # type: ignore[arg-type]
-        from tropism.envs.native.batch import NativeBatch, compiled_task  # Numba is slow to import
+            return lambda size: self.make().get_wrapper_attr("batch")(size, limit)
+        from tropism.envs.backends.compiled import NativeBatch, compiled_task  # Numba is slow to import
 
         task = None if self.settings.env_args else compiled_task(spec)
         return None if task is None else lambda size: NativeBatch(task, size, limit)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.journal import resumable
-from tropism.envs.native import NativeBatch
-from tropism.envs.native.rollout import roll_out
 from tropism.envs.task import Task
 from tropism.experience.checks import Checker
 from tropism.experience.rollout import Episode, Rollout
+from tropism.fused.whole_rollout import roll_out
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor

@@ -12,12 +12,12 @@ from itertools import count
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from tropism.envs import cluster
-from tropism.envs.worker import START_SECONDS, Worker
 from tropism.errors import RunError, TropismError, UsageError, require
 from tropism.runs.isolation import Interrupts
 from tropism.runs.validation import validate_common
 from tropism.threads import cores
+from tropism.workers import cluster
+from tropism.workers.process import START_SECONDS, Worker
 
 Item = TypeVar("Item")
 

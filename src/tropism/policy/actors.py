@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tropism.fused.memory import FusedMemory
+from tropism.fused.mlp import FusedMLP
+from tropism.fused.observer import FusedObserver
 from tropism.kernels.acting import Head, choose
 from tropism.nets.encoder import evaluating
-from tropism.nets.fused.memory import FusedMemory
-from tropism.nets.fused.mlp import FusedMLP
-from tropism.nets.fused.observer import FusedObserver
 from tropism.nets.heads import LOG_STD_RANGE
 from tropism.nets.memory import Inputs
 from tropism.nets.mlp import MLP

@@ -13,13 +13,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tropism.envs.backends.compiled import NativeBatch
+from tropism.envs.backends.vector import VectorBatch
 from tropism.envs.batch import Batch
-from tropism.envs.native import NativeBatch, episodes
 from tropism.envs.task import Task
-from tropism.envs.vector import VectorBatch
 from tropism.errors import RunError
 from tropism.experience.checks import Checker
 from tropism.experience.evaluation import STEP_LIMIT
+from tropism.fused import whole_episodes as episodes
 from tropism.kernels.acting import choose
 from tropism.kernels.members import action_noise
 from tropism.learners.evolution.genome import Genome

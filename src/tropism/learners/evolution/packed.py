@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
+from tropism.fused.scratch import aligned
 from tropism.kernels import activations, members, recurrence
 from tropism.learners.evolution.genome import Genome
-from tropism.nets.fused.scratch import aligned
 from tropism.nets.mlp import MLP
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import FusedPolicy

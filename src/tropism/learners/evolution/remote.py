@@ -8,12 +8,12 @@ from itertools import chain
 import numpy as np
 import torch
 
-from tropism.envs.cluster import Pool
 from tropism.envs.task import Task
 from tropism.learners.evolution.arena import Generation, Scores, open_arena
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.policy import Policy
 from tropism.threads import limited
+from tropism.workers.cluster import Pool
 
 _SHARES_PER_WORKER = 2  # more would even out the finish, but each costs a round trip
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tropism.envs.backends.vector import VectorBatch
 from tropism.envs.batch import Step
-from tropism.envs.vector import VectorBatch
 from tropism.spaces import MASK, Actions, Obs
 
 

@@ -5,13 +5,13 @@ from typing import cast
 
 import numpy as np
 
+from tropism.fused.memory import FusedMemory
+from tropism.fused.mlp import FusedMLP
 from tropism.kernels import squashed
 from tropism.kernels.adam import follow
 from tropism.learners.off_policy.autograd import Minibatch
 from tropism.learners.off_policy.critics import Critics
 from tropism.nets.flat import flat_weights
-from tropism.nets.fused.memory import FusedMemory
-from tropism.nets.fused.mlp import FusedMLP
 from tropism.nets.heads import LOG_STD_RANGE
 from tropism.nets.mlp import MLP
 from tropism.policy import Policy

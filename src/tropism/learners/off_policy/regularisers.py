@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.envs.tables.rates import read_rates
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.replay import Windows
 from tropism.maths import regularisers
 from tropism.nets.cores import Core
 from tropism.policy import Policy
+from tropism.recordings.rates import read_rates
 from tropism.settings.fields import Group, Indices, NonNegative, Positive
 from tropism.spaces import ROOT
 

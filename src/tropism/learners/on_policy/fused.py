@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
+from tropism.fused.memory import FusedMemory
+from tropism.fused.mlp import FusedMLP
 from tropism.kernels import surrogate
 from tropism.kernels.surrogate import Loss, Samples
 from tropism.learners.on_policy.autograd import Targets
 from tropism.learners.on_policy.critic import Critic
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.nets.flat import flat_gradients
-from tropism.nets.fused.memory import FusedMemory
-from tropism.nets.fused.mlp import FusedMLP
 from tropism.nets.mlp import MLP
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import NO_MASK, FusedPolicy

@@ -1,0 +1,111 @@
+"""The `sync` backend: Gymnasium environments stepped in turn. Workers step their share with it too."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box
+
+from tropism.envs.batch import Step, episode_metrics
+from tropism.errors import UsageError
+from tropism.spaces import MASK, ROOT, Actions, Obs, Observations
+from tropism.workers.failures import OLD_API, blame
+
+
+def blank_obs(observations: Observations, actions: Actions, n: int) -> Obs:
+    """Room for `n` observations, with masks that allow everything if the actions are discrete."""
+    obs = {path: np.empty((n, *leaf.shape), leaf.dtype) for path, leaf in observations.leaves.items()}
+    if not actions.continuous:
+        obs[MASK] = np.ones((n, actions.width), bool)
+    return obs
+
+
+class SyncBatch:
+    independent = True
+
+    def __init__(self, make: Callable[[], gym.Env], size: int, name: str, first: int = 0) -> None:
+        """`first` is the number by which messages call slot 0, where this is one share of a larger batch."""
+        self.size, self.name, self.first = size, name, first
+        self.envs: list[gym.Env] = []
+        try:
+            self.envs.extend(make() for _ in range(size))
+            if len({id(env.unwrapped) for env in self.envs}) < size:
+                raise UsageError(f"{name} returns the same environment each time. It must make a new one.")
+        except BaseException:
+            self.close()
+            raise
+        self._observations = Observations(self.envs[0].observation_space)
+        self._actions = Actions(self.envs[0].action_space)
+        self._plain_shape = self._observations.space.shape if ROOT in self._observations.leaves else "nested"
+        self._scalar_box = isinstance(self._actions.space, Box) and self._actions.space.shape == ()
+        self._elapsed = [0] * size
+
+    def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
+        obs = blank_obs(self._observations, self._actions, len(slots))
+        for row, (slot, seed) in enumerate(zip(slots.tolist(), seeds.tolist())):
+            self._elapsed[slot] = 0
+            try:
+                result: Any = self.envs[slot].reset(seed=seed)
+                if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+                    raise UsageError(f"reset() did not return an observation and an info dict. {OLD_API}")
+                self._write(obs, row, result[0])
+                self._write_mask(obs, row, result[1])
+            except Exception as error:
+                raise blame(error, self._where(slot)) from error
+        return obs
+
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        n = len(actions)
+        blank = blank_obs(self._observations, self._actions, n)
+        step = Step(blank, np.empty(n), np.zeros(n, bool), np.zeros(n, bool), {})
+        envs, elapsed, rewards = self.envs, self._elapsed, step.reward
+        plain, plain_shape = step.obs.get(ROOT, rewards), self._plain_shape
+        numbers: Iterable[int] = range(n) if slots is None else slots.tolist()
+        for row, (slot, action) in enumerate(zip(numbers, self._members(actions))):
+            elapsed[slot] += 1
+            try:
+                obs, reward, terminated, truncated, info = envs[slot].step(action)
+                if getattr(obs, "shape", None) == plain_shape:  # the usual case, kept free of calls
+                    plain[row] = obs
+                else:
+                    self._write(step.obs, row, obs)
+                rewards[row] = reward if isinstance(reward, float) else _number(reward)
+                if terminated or truncated:
+                    (step.terminated if terminated else step.truncated)[row] = True
+                    if info and (metrics := episode_metrics(info)):
+                        step.metrics[row] = metrics
+                elif info:
+                    self._write_mask(step.obs, row, info)
+            except Exception as error:
+                raise blame(error, self._where(slot)) from error
+        return step
+
+    def close(self) -> None:
+        while self.envs:
+            with suppress(Exception):  # an environment that has failed often fails again here, and hides the cause
+                self.envs.pop().close()
+
+    def _members(self, actions: np.ndarray) -> Iterable[Any]:
+        actions = actions.copy()  # an environment may keep its action, or change it
+        return map(np.asarray, actions) if self._scalar_box else actions
+
+    def _write(self, out: Obs, row: int, obs: Any) -> None:
+        for path, value in self._observations.flatten(obs).items():
+            out[path][row] = value
+
+    def _write_mask(self, out: Obs, row: int, info: Mapping[str, Any]) -> None:
+        if MASK in out and info.get(MASK) is not None:
+            out[MASK][row] = self._actions.mask(info[MASK])
+
+    def _where(self, slot: int) -> str:
+        moment = f"step {self._elapsed[slot]} of its episode" if self._elapsed[slot] else "reset"
+        return f"{self.name}, environment {self.first + slot}, at {moment}"
+
+
+def _number(reward: Any) -> float:
+    value = np.asarray(reward)
+    if value.size != 1 or value.dtype.kind not in "biuf":
+        raise UsageError(f"The reward must be one number, not {reward!r}.")
+    return float(value.item())

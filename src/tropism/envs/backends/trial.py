@@ -1,0 +1,70 @@
+"""A few random steps on an environment of its own, to find out whether worker processes would pay."""
+
+import time
+import zlib
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.recipe import Recipe
+from tropism.errors import TropismError
+from tropism.spaces import MASK, Actions, Obs
+from tropism.threads import cores
+from tropism.workers.process import Worker
+
+_TRIAL_STEPS = 16
+_SHORT_RUN = 5_000  # steps; a run this short is not worth a trial
+_ROUND_TRIP = 200e-6  # seconds that workers add to each step of the batch, with a margin
+_WORTH_STARTING = 5.0  # seconds that workers must save over the run
+
+
+def random_actions(actions: Actions, obs: Obs, rng: np.random.Generator) -> np.ndarray:
+    """One legal action drawn evenly, as a batch of one. An unbounded dimension is drawn from [-1, 1]."""
+    if actions.continuous:
+        return actions.decode(rng.uniform(-1, 1, (1, actions.size)))
+    scores = np.split(np.where(obs[MASK][0], rng.random(actions.width), -1), actions.edges[1:-1])
+    return actions.decode(np.array([[group.argmax() for group in scores]]))
+
+
+class _Trial:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def run(self) -> tuple[float, int]:
+        """The median seconds of a step, and a checksum of everything that came back."""
+        rng, slot, seconds, checksum = np.random.default_rng(0), np.array([0]), [], 0
+        with closing(SyncBatch(self._recipe, 1, self._recipe.name)) as batch:
+            actions, obs = Actions(batch.envs[0].action_space), batch.reset(slot, slot)
+            for number in range(_TRIAL_STEPS):
+                action, start = random_actions(actions, obs, rng), time.perf_counter()
+                step = batch.step(action)
+                seconds.append(time.perf_counter() - start)
+                for array in (*obs.values(), *step.obs.values(), step.reward, step.terminated, step.truncated):
+                    checksum = zlib.crc32(array.tobytes(), checksum)
+                obs = batch.reset(slot, slot + number) if step.terminated[0] or step.truncated[0] else step.obs
+        return float(np.median(seconds)), checksum
+
+
+def workers_pay(recipe: Recipe) -> bool:
+    """Whether `process` would be faster than `sync` over the whole run, and give the same results.
+
+    It would not give the same where the environment cannot be pickled, or leans on state that only this process has,
+    such as a module's variable that the user has set. So the trial is repeated in a worker, and must come out equal.
+    """
+    settings = recipe.settings
+    workers = min(settings.workers or cores(), cores(), settings.num_envs)
+    if workers < 2 or settings.steps < _SHORT_RUN:
+        return False
+    try:
+        seconds, checksum = _Trial(recipe).run()
+        saved_each_step = seconds * (1 - 1 / workers) - _ROUND_TRIP / settings.num_envs
+        if saved_each_step * settings.steps < _WORTH_STARTING:
+            return False
+        with closing(Worker(partial(_Trial, recipe), "The trial worker", settings.worker_timeout)) as worker:
+            worker.started()
+            worker.send("run")
+            return worker.receive()[1] == checksum
+    except TropismError:  # if the fault is the environment's own, training will meet it and report it
+        return False

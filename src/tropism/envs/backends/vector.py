@@ -1,0 +1,142 @@
+"""A user's ready vector environment, in any of Gymnasium's three autoreset modes, as a batch. It is left open."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics
+from tropism.errors import UsageError
+from tropism.spaces import MASK, Actions, Obs, Observations
+from tropism.workers.failures import blame
+
+
+def open_vector(env: VectorEnv, name: str) -> Batch:
+    return (
+        _Borrowed(iter(env.envs).__next__, env.num_envs, name) if type(env) is SyncVectorEnv else VectorBatch(env, name)
+    )
+
+
+class _Borrowed(SyncBatch):
+    """A bare SyncVectorEnv is only a list of environments, and stepping them directly makes them resume exactly."""
+
+    def close(self) -> None:
+        """They are the user's."""
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """The attribute where there is one: `metadata` can be shared between instances, and then holds the latest's."""
+    stated = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(stated or AutoresetMode.NEXT_STEP)
+
+
+def info_row(info: Mapping[str, Any], row: int, keys: Any = (EPISODE_METRICS, *SUCCESS_KEYS)) -> dict[str, Any]:
+    """One environment's values for `keys`, out of a vector `info`, where `_key` says which rows have `key`."""
+    present = [key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][row])]
+    return {
+        key: info_row(info[key], row, [inner for inner in info[key] if not str(inner).startswith("_")])
+        if isinstance(info[key], Mapping)
+        else info[key][row]
+        for key in present
+    }
+
+
+class VectorBatch:
+    """Resets slots by `reset_mask` where that is sure to work. Elsewhere it follows the environment's own resets."""
+
+    independent = False
+
+    def __init__(self, env: VectorEnv, name: str) -> None:
+        self.env, self.name, self.size, self._mode = env, name, env.num_envs, autoreset_mode(env)
+        self._by_mask = self._mode == AutoresetMode.DISABLED or type(env) is AsyncVectorEnv
+        self._observations = Observations(env.single_observation_space)
+        self._actions = Actions(env.single_action_space)
+        self._latest: Obs = {}  # what the environment gave last, [size, ...]
+        self._ended = np.zeros(self.size, bool)  # by the last step
+        self._restarting = np.zeros(self.size, bool)  # the slots that will spend the next step on resetting
+        self._steps = 0
+
+    def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
+        chosen = np.isin(np.arange(self.size), slots)
+        if (chosen.all() and not self._ended.all()) or self._by_mask:
+            try:
+                self._really_reset(chosen, seeds)
+            except Exception as error:
+                raise blame(error, f"{self.name}, at reset") from error
+        return {key: value[slots] for key, value in self._latest.items()}
+
+    def restart(self, seeds: np.ndarray) -> Obs:
+        """Start a seeded episode in every slot, whatever the last step left pending."""
+        self._ended[:] = False
+        return self.reset(np.arange(self.size), seeds)
+
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        if slots is not None and len(slots) < self.size:
+            raise UsageError(f"The environments of {self.name} can only step all together.")
+        self._steps += 1
+        try:
+            return self._step(actions)
+        except Exception as error:
+            raise blame(error, f"{self.name}, at step {self._steps}") from error
+
+    def close(self) -> None:
+        """The environment is the user's."""
+
+    def _really_reset(self, chosen: np.ndarray, seeds: np.ndarray) -> None:
+        given = iter(seeds.tolist())
+        each: Any = [next(given) if wanted else None for wanted in chosen]
+        takes_a_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        obs, info = self.env.reset(
+            seed=each if takes_a_list else each[0] if chosen.all() else None,
+            options=None if chosen.all() else {"reset_mask": chosen.copy()},
+        )
+        self._latest = self._read(obs, info, chosen)
+        self._ended[chosen] = self._restarting[chosen] = False
+
+    def _step(self, actions: np.ndarray) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(actions.copy())
+        idle, self._restarting = self._restarting, np.zeros(self.size, bool)
+        terminated = np.asarray(terminated, bool) & ~idle
+        truncated = np.asarray(truncated, bool) & ~terminated & ~idle
+        over = terminated | truncated
+        same_step = self._mode == AutoresetMode.SAME_STEP
+        self._ended, self._latest = over | idle, self._read(obs, info, ~over | same_step)
+        last = {key: value.copy() for key, value in self._latest.items()}
+        if same_step and over.any():
+            self._put_back_final(last, info, over)
+            info = info.get("final_info", info)
+        elif self._mode == AutoresetMode.NEXT_STEP and not self._by_mask:
+            self._restarting = over.copy()
+        metrics = {row: m for row in np.flatnonzero(over).tolist() if (m := episode_metrics(info_row(info, row)))}
+        reward = np.where(idle, 0.0, np.asarray(reward, np.float64).reshape(self.size))
+        return Step(last, reward, terminated, truncated | idle, metrics, idle if idle.any() else None)
+
+    def _read(self, obs: Any, info: Mapping[str, Any], acting: np.ndarray) -> Obs:
+        """Observations, with the masks of the rows that will be acted on."""
+        flat = self._observations.flatten(obs, (self.size,))
+        if not self._actions.continuous:
+            flat[MASK] = np.ones((self.size, self._actions.width), bool)
+            for row in np.flatnonzero(acting).tolist() if MASK in info else ():
+                try:
+                    if (mask := info_row(info, row, [MASK]).get(MASK)) is not None:
+                        flat[MASK][row] = self._actions.mask(mask)
+                except UsageError as error:
+                    raise UsageError(f"In environment {row}: {error}") from error
+        return flat
+
+    def _put_back_final(self, out: Obs, info: Mapping[str, Any], over: np.ndarray) -> None:
+        """Gymnasium gives final observations one by one in an array of objects, and ale-py as a whole batch."""
+        if "final_obs" not in info:
+            raise UsageError("It resets on the same step, but info has no 'final_obs' to say how an episode ended.")
+        final = info["final_obs"]
+        if getattr(final, "dtype", None) == np.dtype(object):
+            for row in np.flatnonzero(over):
+                for path, value in self._observations.flatten(final[row]).items():
+                    out[path][row] = value
+        else:
+            for path, value in self._observations.flatten(final, (self.size,)).items():
+                out[path][over] = value[over]
+        if MASK in out:
+            out[MASK][over] = True

@@ -1,0 +1,82 @@
+"""A `Memory` run by kernels."""
+
+import numpy as np
+
+from tropism.fused.mlp import FusedMLP
+from tropism.fused.scratch import Scratch
+from tropism.kernels import recurrence
+from tropism.kernels.matmul import multiply, multiply_transposed, transpose
+from tropism.kernels.mlp import add_rows_to, add_to_rows
+from tropism.nets.memory import Inputs, Memory
+
+
+class FusedMemory:
+    """Works on time-major rows: [T * B, F]. Its output lasts until the next `forward`."""
+
+    def __init__(self, module: Memory) -> None:
+        self.module, self.core, self.settings = module, module.core, module.settings
+        if self.core is not None:
+            self.input_layer = FusedMLP(module.input_layer)
+            self._kind, self._size = recurrence.CODES[self.core.kind], self.core.size
+            self._parameters = list(self.core.parameters())  # W_ih, W_hh, b_ih, b_hh
+            self._weights = [parameter.detach().numpy() for parameter in self._parameters]
+            self._scratch = Scratch()
+
+    def forward(self, features: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.core is None:
+            return features, state
+        w_ih, w_hh, b_ih, b_hh = self._weights
+        steps, batch = inputs.starts.shape
+        self._starts = np.ascontiguousarray(inputs.starts)
+        self._x = x = self.input_layer.forward(self.with_feedback(features, inputs))
+        self._gates = self._scratch("gates", steps, batch, len(w_ih))
+        self._trace = self._scratch("trace", 4, steps, batch, self._size)
+        driven, transposed = self._gates.reshape(len(x), -1), self._scratch("w_hh", *w_hh.T.shape)
+        multiply_transposed(x, w_ih, driven, self._scratch("w_ih", *w_ih.T.shape))
+        add_to_rows(driven, b_ih)
+        transpose(w_hh, transposed)
+        state = np.array(state, np.float32, order="C")
+        recurrence.unroll(self._kind, self._gates, transposed, b_hh, self._starts, state, self._trace)
+        h = self._trace[0].reshape(len(x), -1)
+        if self.settings.core_skip:
+            h = np.concatenate([h, x], 1, out=self._scratch("output", len(x), self.module.features))
+        return h, state
+
+    def backward(self, d: np.ndarray) -> None:
+        """Add the gradients that follow from dL/d(output) of the last `forward`. Extra columns of `d` are ignored."""
+        if self.core is None:
+            return
+        rows, size, scratch = len(d), self._size, self._scratch
+        w_ih, w_hh = self._weights[:2]
+        g_ih, g_hh, g_bias_ih, g_bias_hh = (parameter.grad.numpy() for parameter in self._parameters)  # type: ignore[union-attr]
+        d_h = scratch("d_h", *self._starts.shape, size)
+        d_h.reshape(rows, size)[:] = d[:, :size]
+        d_driven = scratch("d_driven", *self._gates.shape)
+        d_recurrent = scratch("d_recurrent", *self._gates.shape) if self._kind == recurrence.GRU else d_driven
+        recurrence.through_time(self._kind, self._gates, w_hh, self._starts, self._trace, d_h, d_driven, d_recurrent)
+        d_driven, d_recurrent = d_driven.reshape(rows, -1), d_recurrent.reshape(rows, -1)
+        multiply(d_driven.T, self._x, g_ih, True)
+        multiply(d_recurrent.T, self._trace[1].reshape(rows, size), g_hh, True)
+        add_rows_to(g_bias_ih, d_driven)
+        add_rows_to(g_bias_hh, d_recurrent)
+        d_x = scratch("d_x", *self._x.shape)
+        d_x[:] = d[:, size : self.module.features] if self.settings.core_skip else 0
+        multiply(d_driven, w_ih, d_x, True)
+        self.input_layer.backward(d_x)
+
+    def with_feedback(self, features: np.ndarray, inputs: Inputs) -> np.ndarray:
+        """The features beside the last action and reward, as `Memory.drive` joins them."""
+        actions, rows = self.module.actions, len(features)
+        parts, ongoing = [features], ~inputs.starts.reshape(rows, 1)
+        if self.settings.action_input:
+            action = inputs.last_action.reshape(rows, -1)
+            if actions.continuous:
+                embedded = np.where(actions.bounded, np.minimum(np.maximum(action, -1), 1), action)
+            else:
+                embedded = np.zeros((rows, actions.width), np.float32)
+                embedded[np.arange(rows)[:, None], action.astype(np.int64) + actions.edges[:-1]] = 1
+            parts.append(embedded * ongoing)
+        if self.settings.reward_input:
+            reward = inputs.last_reward.reshape(rows, 1)
+            parts.append(np.sign(reward) * np.log1p(np.abs(reward)) * ongoing)
+        return np.concatenate(parts, 1, dtype=np.float32)

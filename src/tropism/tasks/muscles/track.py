@@ -1,0 +1,184 @@
+"""Following kinematics: cycling with the planar arm, or the user's own movements with the user's own model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from tropism.errors import UsageError, suggest
+from tropism.recordings import Series, read_series
+from tropism.recordings.series import METRES, split_label
+from tropism.settings.fields import Positive, Real
+from tropism.tasks.muscles.limb import ARM, Limb
+from tropism.tasks.muscles.movement import Condition, Movement, MovementOptions, checked
+
+_HELD_OUT_SPEEDS = (0.8, 1.1)
+_SPIN_UP = 0.1  # seconds: the time constant with which cycling reaches its speed
+
+
+def _listed(value: Any) -> Any:
+    """Read 3, "a" and "a,b" as lists."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _names(value: Any) -> Any:
+    return [f"{item:g}" if isinstance(item, int | float) else item for item in _listed(value)]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Positives = Annotated[tuple[Positive, ...], Field(min_length=1), BeforeValidator(_listed)]
+Vector = Annotated[tuple[Real, ...], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class TrackOptions(MovementOptions):
+    xml: Path = ARM
+    """The MuJoCo model."""
+    markers: Annotated[Names, Field(min_length=1)] = ("hand",)
+    """The sites or bodies that follow the kinematics."""
+    kinematics: Any = None
+    """World positions in each condition, as `read_series` takes them. None: cycling."""
+    rate: Positives | None = None
+    """The kinematics' sampling rate in Hz, or one for each condition. None: as the file says."""
+    held_out: Names | None = None
+    """Conditions that training never draws. None: two of the default speeds."""
+    signals: tuple[Vector, ...] | None = None
+    """What the policy is told in each condition. None: the speed, or the condition's place, scaled to [-1, 1]."""
+    pose: Vector | tuple[Vector, ...] | None = None
+    """The starting qpos, or one for each condition. None: found by inverse kinematics."""
+    pose_tolerance: Positive = 0.01
+    """How far, in metres, inverse kinematics may leave a marker from its first target."""
+    speeds: Positives = (0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2)
+    """Cycling: turns a second in each condition."""
+    radius: Positive = 0.1
+    """Cycling: the circle's radius in metres, about the marker's resting place in the x-y plane."""
+    duration: Positive = 2.0
+    """Cycling: seconds in an episode."""
+
+
+class Track(Movement):
+    """Keep the markers on their moving targets until the condition's kinematics end."""
+
+    def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
+        options = checked(TrackOptions, keywords)
+        limb = Limb(options.xml, options.markers)
+        dt, cycling = options.period(limb), options.kinematics is None
+        if cycling:
+            paths = _circles(limb, options, dt)
+        elif unused := sorted({"speeds", "radius", "duration"} & set(keywords)):
+            raise UsageError(f"`{unused[0]}` shapes the built-in cycling, and has no effect on your own kinematics.")
+        else:
+            paths = {s.name: _targets(s, options.markers, dt) for s in read_series(options.kinematics, options.rate)}
+
+        held_out = options.held_out
+        if held_out is None:
+            held_out = _names(_HELD_OUT_SPEEDS) if cycling and "speeds" not in keywords else ()
+        for name in held_out:
+            if name not in paths:
+                raise UsageError(f"`held_out` names {name!r}, but the conditions are {', '.join(paths)}.")
+        signals = _signals(options, np.array(options.speeds) if cycling else np.arange(len(paths)))
+        poses = _poses(limb, options, paths)
+        conditions = [
+            Condition(name, targets, pose, signal, name in held_out)
+            for (name, targets), pose, signal in zip(paths.items(), poses, signals)
+        ]
+        super().__init__(limb, conditions, options, render_mode)
+
+
+def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, np.ndarray]:
+    """Anticlockwise from rest, at each speed."""
+    if len(options.markers) > 1:
+        raise UsageError("Cycling moves one marker. For several, give `kinematics`.")
+    if len(set(options.speeds)) < len(options.speeds):
+        raise UsageError(f"`speeds` names a speed twice: {options.speeds}.")
+    limb.place(limb.rest)
+    times = dt * np.arange(max(1, round(options.duration / dt)) + 1)
+    angles = 2 * np.pi * np.outer(options.speeds, times + _SPIN_UP * np.expm1(-times / _SPIN_UP))
+    circles = options.radius * np.stack([np.cos(angles), np.sin(angles), np.full_like(angles, np.nan)], axis=-1)
+    return {f"{speed:g}": limb.positions() + circle[:, None] for speed, circle in zip(options.speeds, circles)}
+
+
+def _targets(series: Series, markers: tuple[str, ...], dt: float) -> np.ndarray:
+    """A condition's kinematics in metres at every control step, [T + 1, M, 3]."""
+    if series.columns is None and len(series.values) < series.values.shape[1] > 3 * len(markers):
+        if series.times is not None:  # the clock was counted along the wrong axis too
+            interval = series.times[1] if len(series.times) > 1 else np.nan
+            series = replace(series, times=interval * np.arange(series.values.shape[1]))
+        series = replace(series, values=series.values.T)
+    if series.times is None:
+        raise UsageError("The kinematics do not say when they were sampled. Add a `time` column, or give `rate` in Hz.")
+    if not series.times[-1] >= dt:
+        raise UsageError(f"Condition {series.name} lasts {series.times[-1]:g} s, less than one step of {dt:g} s.")
+    values = series.at(dt * np.arange(int(series.times[-1] / dt + 1e-6) + 1))
+    targets = np.full((len(values), len(markers), 3), np.nan)
+    for column, (marker, axis, metres) in enumerate(_layout(series, markers)):
+        targets[:, marker, axis] = metres * values[:, column]
+    if np.isnan(targets).all():
+        raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
+    return targets
+
+
+def _layout(series: Series, markers: tuple[str, ...]) -> list[tuple[int, int, float]]:
+    """Each column's marker, axis and unit in metres: by its name if it has one, else by its place."""
+    width = series.values.shape[1]
+    if series.columns is None:
+        if width not in (2 * len(markers), 3 * len(markers)):
+            raise UsageError(
+                f"Condition {series.name} has {width} columns, but the markers {', '.join(markers)} need x and y, "
+                "or x, y and z, each. Name the columns, or set `markers`."
+            )
+        return [(marker, axis, 1.0) for marker in range(len(markers)) for axis in range(width // len(markers))]
+    known: dict[str, tuple[int, int]] = {}
+    for m, marker in enumerate(split_label(name)[0] for name in markers):
+        for a, axis in enumerate("xyz"):
+            spellings = [f"{marker}_{axis}", f"{marker}{axis}", f"{axis}_{marker}"] + [axis] * (len(markers) == 1)
+            known |= dict.fromkeys(spellings, (m, a))
+    layout: list[tuple[int, int, float]] = []
+    for label in series.columns:
+        name, unit = split_label(label)
+        if name not in known:
+            raise UsageError(
+                f"The kinematics have a column {label!r}, which is not an axis of {', '.join(markers)}. Name columns "
+                f"like {markers[0]}_x, set `markers`, or remove the column.{suggest(name, known)}"
+            )
+        if (unit or "m") not in METRES:
+            raise UsageError(f"The column {label!r} is in {unit!r}. Positions must be in m, cm or mm.")
+        if any(known[name] == (marker, axis) for marker, axis, _ in layout):
+            raise UsageError(f"The kinematics give the axis {label!r} twice.")
+        layout.append((*known[name], METRES[unit or "m"]))
+    if unused := [name for m, name in enumerate(markers) if all(m != marker for marker, _, _ in layout)]:
+        raise UsageError(f"The kinematics have no column for the marker {unused[0]!r}.")
+    return layout
+
+
+def _signals(options: TrackOptions, ranks: np.ndarray) -> np.ndarray:
+    if options.signals is None:
+        return ((2 * ranks - ranks.min() - ranks.max()) / (np.ptp(ranks) or 1.0))[:, None]
+    if len(options.signals) != len(ranks) or len(set(map(len, options.signals))) > 1:
+        raise UsageError(f"`signals` needs a number, or a list of one length, for each of {len(ranks)} conditions.")
+    return np.array(options.signals)
+
+
+def _poses(limb: Limb, options: TrackOptions, paths: dict[str, np.ndarray]) -> list[np.ndarray]:
+    if options.pose is not None:
+        poses = [np.array(pose) for pose in (options.pose if np.ndim(options.pose[0]) else [options.pose])]
+        if len(poses) not in (1, len(paths)) or any(len(pose) != limb.model.nq for pose in poses):
+            raise UsageError(
+                f"`pose` needs {limb.model.nq} joint positions, once or for each of {len(paths)} conditions."
+            )
+        return poses * (len(paths) // len(poses))
+    solved: dict[bytes, tuple[np.ndarray, float]] = {}
+    for name, targets in paths.items():
+        if (start := targets[0].tobytes()) not in solved:
+            solved[start] = limb.solve_pose(targets[0], options.pose_tolerance)
+        if solved[start][1] > options.pose_tolerance:
+            limb.place(limb.rest)
+            raise UsageError(
+                f"No pose brings the markers within {solved[start][1]:.3f} m of the start of condition {name}, "
+                f"{targets[0].round(3).tolist()}; at rest they are at {limb.positions().round(3).tolist()}. Kinematics "
+                "are in metres, in the model's world frame. If these are, give `pose` or raise `pose_tolerance`."
+            )
+    return [solved[targets[0].tobytes()][0] for targets in paths.values()]

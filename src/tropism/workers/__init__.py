@@ -1,0 +1,1 @@
+"""Worker processes, Ray clusters and their failures, for backends and experiments alike."""
