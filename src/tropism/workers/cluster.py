@@ -70,11 +70,14 @@ def _knock(address: str) -> None:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Ray has no public switch for either of these.
+    """Keep a local instance on loopback and away from cloud metadata. In Ray 2.61, no setting is enough for either.
 
-    It finds its address by aiming a socket at a public DNS server, and then listens there. And with the dashboard and
-    usage statistics both off, it still starts the dashboard's process, which asks three clouds' metadata services
-    where it is.
+    Ray finds its address by aiming a socket at a public DNS server, and then listens there; given 127.0.0.1 as the
+    node's address, it does the same. The variable in `_LOOPBACK` stops that in the processes that Ray starts. But it
+    is read once, on import, which a user's program may have done already, so here the constant is set too.
+
+    With the dashboard and usage statistics both off, Ray still starts the dashboard's process for its usage module,
+    which asks three clouds' metadata services where it is before it looks at whether it is enabled.
     """
     with (
         patch.dict(os.environ, _LOOPBACK | ONE_THREAD),
@@ -115,7 +118,7 @@ class WorkerLostError(RunError):
     """An actor's process or machine has gone."""
 
 
-class Actor:
+class RayWorker:
     """A Ray worker that holds what `setup()` returns. `connect` first."""
 
     def __init__(self, setup: Callable[[], Any], name: str, timeout: float | None, reserve: bool) -> None:
@@ -185,7 +188,7 @@ class Pool:
         """By default there is a worker for each of the cluster's cores, and an item may take any time."""
         total, free = cluster_cores(address)
         self.size = workers or total
-        self.actors = [Actor(setup, f"Worker {i}", timeout, reserve=i < free) for i in range(self.size)]
+        self.actors = [RayWorker(setup, f"Worker {i}", timeout, reserve=i < free) for i in range(self.size)]
 
     def map(self, function: Callable[..., Any], items: Iterable[Any], *shared: Any) -> list[Any]:
         """`function(held, item, *shared)` for each item, in order. `shared` crosses the network once per machine."""
@@ -199,7 +202,7 @@ class Pool:
         ray = import_module("ray")
         references = [ray.put(value) for value in shared]
         fresh, again, idle = enumerate(items), deque[tuple[int, Any]](), deque(self.actors)
-        running: dict[Any, tuple[Actor, int, Any]] = {}
+        running: dict[Any, tuple[RayWorker, int, Any]] = {}
         ready: list[Any] = []
         losses: Counter[int] = Counter()
         while True:  # an item is drawn only when a worker is free, so it may depend on the results so far

@@ -13,7 +13,7 @@ from tropism.envs.journal import Journal
 from tropism.envs.recipe import Recipe
 from tropism.errors import RunError
 from tropism.spaces import Obs
-from tropism.workers.cluster import ATTEMPTS, Actor, WorkerLostError, cluster_cores
+from tropism.workers.cluster import ATTEMPTS, RayWorker, WorkerLostError, cluster_cores
 
 
 def open_ray(recipe: Recipe, size: int) -> Journal:
@@ -37,7 +37,7 @@ class _Shares:
         total, free = cluster_cores(settings.ray_address)
         self.size, self._runs = size, shares(size, settings.workers or total)
         self.actors = [
-            Actor(
+            RayWorker(
                 partial(SyncBatch, recipe, len(run), recipe.name, run.start),
                 describe_share(number, run),
                 settings.worker_timeout,
@@ -83,7 +83,7 @@ class _Shares:
                 loss = error
         raise RunError(f"The same step has ended {ATTEMPTS} workers. {loss}")
 
-    def _rebuild(self, actor: Actor, run: range) -> None:
+    def _rebuild(self, actor: RayWorker, run: range) -> None:
         """Bring a new actor to where the old one was. The journal has not yet recorded the call in progress."""
         actor.replace()
         if not actor.result(actor.submit(_replay, self.journal.state(np.array(run)))):
