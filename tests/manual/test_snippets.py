@@ -1,6 +1,5 @@
 """The manual's examples. `<!-- not run -->` on the line before a fence leaves a Python block out."""
 
-import argparse
 import re
 import shlex
 import sys
@@ -44,7 +43,7 @@ def test_the_commands_on_a_page_are_well_formed(page):
         for line in re.findall(r"^(?:\$ )?tropism (\w.*)", code.replace("\\\n", " "), re.MULTILINE):
             command, *words = shlex.split(re.split(r" (?:\||>|&&) ", line)[0], comments=True)
             if "--help" not in words:
-                parser = argparse.ArgumentParser(allow_abbrev=False)
+                parser = flags.Parser()
                 import_module(f"tropism.cli.{command}").add_arguments(parser)
                 args = flags.parse(parser, words)
                 if command == "train":

@@ -76,8 +76,7 @@ def _dispatch(words: list[str]) -> int | None:
         raise UsageError(f"There is no command {name!r}: choose from {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}")
     command = import_module(f"tropism.cli.{name}")
     summary = COMMANDS[name]
-    parser = argparse.ArgumentParser(f"tropism {name}", description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.allow_abbrev = False
+    parser = flags.Parser(f"tropism {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
     return command.main(flags.parse(parser, rest))
 
