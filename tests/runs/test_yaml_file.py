@@ -27,6 +27,7 @@ SAVED = {
     "utf-32": TEXT.encode("utf-32"),
     "windows-1252": TEXT.encode("cp1252"),
     "no-break spaces": TEXT.replace(": ", ":\xa0").replace("  - ", "\xa0\xa0-\xa0").encode(),
+    "tabs between words": TEXT.replace(": ", ":\t").replace("- ", "-\t").replace("4\n", "4\t# why\n\t\n").encode(),
     "no last newline": TEXT.rstrip().encode(),
     "document markers": f"---\n{TEXT}---\n".encode(),
     "two files joined": TEXT.replace("hidden", "\ufeffhidden").encode("utf-8-sig"),
@@ -56,6 +57,10 @@ def test_an_empty_file_holds_nothing(tmp_path, text):
         ("2024-01-02", "2024-01-02"),
         ("'1e6'", "1e6"),
         ("!!float 1e-3", 0.001),
+        ("0x10", "0x10"),
+        ("!!str 10", "10"),
+        ("a\tb", "a\tb"),
+        ("[http://a/b, m:Id]", ["http://a/b", "m:Id"]),
         ("None", None),
         ("no", False),
         ("(3, 4)", (3, 4)),
@@ -83,6 +88,7 @@ REFUSED = {
     "an alias bomb": (BOMB, "at most 20,000 values"),
     "deep nesting": ("a: " + "[" * 100_000, "at most 16 deep"),
     "deep nesting by aliases": (TOWER, "at most 16 deep"),
+    "an escape past unicode": ('a: "\\UFFFFFFFF"', "not valid YAML"),
     "a huge file": ("#" * 300_000, "256 KiB"),
     "a binary file": (b"seed: 1\nPK\x03\x04\x00", "line 2: there is a control character"),
     "cut utf-16": (TEXT.encode("utf-16")[:-1], "Save it as UTF-8"),
@@ -108,3 +114,18 @@ values = st.recursive(
 @settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 def test_plain_data_is_read_back_as_it_was_written(value):
     assert yaml_file.survives(value)
+
+
+def test_values_are_written_in_order_and_as_any_yaml_reader_takes_them():
+    value = {"lr": 1e-5, "hidden": [8, 8], "core": "no", "env_args": {"goal": (1, 2), "map": ["a"]}, "clip": None}
+    lines = [
+        "lr: 1.0e-05",
+        "hidden: [8, 8]",
+        'core: "no"',
+        "env_args:",
+        "  goal: (1, 2)",
+        "  map:",
+        "  - a",
+        "clip: null",
+    ]
+    assert yaml_file.dump(value).splitlines() == lines

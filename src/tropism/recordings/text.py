@@ -1,6 +1,5 @@
 """Delimited text as people and spreadsheets save it: a row for each sample, a column for each signal."""
 
-import codecs
 import csv
 import re
 from collections import Counter
@@ -10,6 +9,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from tropism.decoding import decode
 from tropism.errors import UsageError
 from tropism.recordings.series import (
     CONDITION_NAMES,
@@ -38,7 +38,10 @@ class _Row(NamedTuple):
 
 def read_text(path: Path, timed: bool) -> list[Series]:
     """The conditions in a file, in order of appearance. `timed`: take their times from the file."""
-    header, rows = _header_and_body(_rows(_decode(path), path), path)
+    text = decode(path.read_bytes())
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file. Save it as CSV in UTF-8, or as .npy, .npz or .mat.")
+    header, rows = _header_and_body(_rows(text, path), path)
     labels = [split_label(label) for label in header or []]
     group, time, rate = (_find(labels, names, path) for names in (CONDITION_NAMES, TIME_NAMES, RATE_NAMES))
     if any(name == "trial" for name, _ in labels):
@@ -65,18 +68,6 @@ def read_text(path: Path, timed: bool) -> list[Series]:
             times = np.arange(len(block)) / block[0, rate]
         found.append(Series(name, block[:, signals], times, columns))
     return found
-
-
-def _decode(path: Path) -> str:
-    raw = path.read_bytes()
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    if b"\0" in raw:
-        raise UsageError(f"{path} is not a text file. Save it as CSV in UTF-8, or as .npy, .npz or .mat.")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def _is_number(cell: str) -> bool:
