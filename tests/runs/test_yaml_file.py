@@ -129,3 +129,4 @@ def test_values_are_written_in_order_and_as_any_yaml_reader_takes_them():
         "clip: null",
     ]
     assert yaml_file.dump(value).splitlines() == lines
+    assert yaml_file.dump(["1:30", "2024-01-02"]) == "- '1:30'\n- '2024-01-02'\n"
