@@ -16,7 +16,7 @@ import numpy as np
 
 import tropism as tp
 from tropism.envs.task import Task
-from tropism.learners.evolution.arena import WholeEpisodes
+from tropism.learners.evolution.arena import Threaded
 from tropism.settings import Settings
 from tropism.workers.cluster import Pool
 
@@ -33,7 +33,7 @@ def evolve(**settings):
 
 def measure_locally():
     """The weights, and the seconds for each member: those that workers would take over, and those that stay."""
-    playing, play = [], WholeEpisodes.play
+    playing, play = [], Threaded.play
 
     def timed(*args):
         start = time.process_time()
@@ -41,7 +41,7 @@ def measure_locally():
         playing.append(time.process_time() - start)
         return scores
 
-    with patch.object(WholeEpisodes, "play", timed):
+    with patch.object(Threaded, "play", timed):
         weights, seconds = evolve()
     assert len(playing) == GENERATIONS
     return weights, playing[-1] / POPULATION, (seconds[-1] - playing[-1]) / POPULATION

@@ -6,8 +6,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from tropism.envs.task import Task
-from tropism.learners import find_learner
-from tropism.learners.protocol import Context
+from tropism.learners.protocol import Context, Supplies
+from tropism.learners.registry import find_learner
 from tropism.policy import Policy
 
 
@@ -82,11 +82,12 @@ class Noise(Probe):
 
 def build(algo, env, seed=0, bonus=None, **settings):
     learner = find_learner(algo)
-    settings = learner.Settings(**{"seed": seed, "threads": 1} | settings)
+    settings = learner.Settings(**{"seed": seed, "threads": 1, "steps": 4000} | settings)  # too few for workers
     task = Task(env, settings)
     torch.manual_seed(seed)
     spaces = task.observation_space, task.action_space
-    return learner(settings, Context(task, lambda **options: Policy(*spaces, settings, **options), bonus))
+    context = Context(settings, task, lambda **options: Policy(*spaces, settings, **options), Supplies(bonus))
+    return learner(settings, context)
 
 
 def shake(*modules, scale=0.3):

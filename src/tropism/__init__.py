@@ -1,7 +1,7 @@
 """Reinforcement learning by gradient, evolution or curiosity.
 
-The public interface is `__all__` here, in `tropism.analysis` and in `tropism.search`. Every other module is private.
-Names load on first use, so that importing the package does not import PyTorch.
+The public interface is `__all__` here and in `tropism.analysis`, `tropism.learners` and `tropism.search`. Every other
+module is private. Names load on first use, so that importing the package does not import PyTorch.
 """
 
 from importlib import import_module
@@ -11,7 +11,7 @@ from tropism.errors import TropismError, UsageError
 from tropism.tasks.registry import register_tasks as _register_tasks
 
 if TYPE_CHECKING:
-    from tropism import analysis, search
+    from tropism import analysis, learners, search
     from tropism.experiments.export import export
     from tropism.policy import Policy
     from tropism.runs.api import evaluate, load, make_env, resume, train
@@ -28,6 +28,7 @@ __all__ = [
     "analysis",
     "evaluate",
     "export",
+    "learners",
     "load",
     "make_env",
     "maximize",
@@ -53,7 +54,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"tropism.{_HOMES[name]}"), name)
-    if name in ("analysis", "search"):
+    if name in ("analysis", "learners", "search"):
         return import_module(f"tropism.{name}")
     raise AttributeError(f"module 'tropism' has no attribute {name!r}")
 

@@ -1,13 +1,29 @@
 """The errors that Tropism raises on purpose. Each says what was wrong, where, and what to do."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import TypeVar
+
+E = TypeVar("E", bound="TropismError")
 
 
 class TropismError(Exception):
     """Something failed, and the message names the cause. The command line exits with status 1."""
+
+    _slot: int | None = None
+
+
+def in_slot(error: E, slot: int | None) -> E:
+    """The same error, marked with the slot of the environment that caused it."""
+    error._slot = None if slot is None else int(slot)
+    return error
+
+
+def slot_of(error: BaseException) -> int | None:
+    return error._slot if isinstance(error, TropismError) else None
 
 
 class UsageError(TropismError, ValueError):
@@ -16,6 +32,19 @@ class UsageError(TropismError, ValueError):
 
 class RunError(TropismError, RuntimeError):
     """A failure while running: a broken environment, a lost worker, a diverging loss, a full disk."""
+
+
+class DivergenceError(RunError):
+    """A gradient is NaN or infinite."""
+
+    @classmethod
+    def unless_finite(cls, norm: float) -> float:
+        if not math.isfinite(norm):
+            raise cls(
+                "The loss diverged: its gradient is NaN or infinite. That step was not taken, and the last checkpoint "
+                "is intact. Try a lower lr, or scale the rewards down."
+            )
+        return norm
 
 
 class FormatError(TropismError, ValueError):

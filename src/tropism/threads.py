@@ -64,6 +64,7 @@ class Pair:
     """Runs two independent pieces of kernel work, on two threads if `parallel`. The results are the same either way."""
 
     def __init__(self, parallel: bool) -> None:
+        self.parallel = parallel
         self._helper = ThreadPoolExecutor(1, "tropism") if parallel else None
 
     def __call__(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:

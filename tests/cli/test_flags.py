@@ -5,7 +5,7 @@ from pydantic import Field
 
 from tropism.cli import compare, flags, train
 from tropism.errors import UsageError
-from tropism.learners import find_learner
+from tropism.learners.registry import find_learner
 from tropism.runs.validation import validate
 from tropism.settings import Settings
 

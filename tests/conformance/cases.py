@@ -8,7 +8,7 @@ from itertools import combinations, product
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tropism.learners import LEARNERS
+from tropism.learners.registry import LEARNERS
 
 OBSERVATIONS = {
     "Box": Box(-5, 9, (2, 2), np.float64),

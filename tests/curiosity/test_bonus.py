@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from tropism import storage
 from tropism.curiosity import METHODS, make_bonus
-from tropism.curiosity.embedding import Moments
+from tropism.curiosity.embedding import RunningMoments
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
 from tropism.settings import Settings
@@ -177,7 +177,7 @@ def test_a_diverged_bonus_says_so():
 
 
 def test_running_moments_match_those_of_all_the_data():
-    data, moments = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 3 + 7, Moments((3,))
+    data, moments = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 3 + 7, RunningMoments((3,))
     for batch in data.split([1, 9, 40]):
         moments.update(batch)
     torch.testing.assert_close((moments.variance, moments.mean), torch.var_mean(data, 0, correction=0))

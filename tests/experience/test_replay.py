@@ -20,10 +20,10 @@ def filled(lengths, capacity, rollouts, idle=False, **options):
     order = cycle(makers)
     env = VectorWrapper(SyncVectorEnv(makers)) if idle else lambda: next(order)()
     learner = build("sac", env, num_envs=len(lengths), replay_size=capacity, hidden=(2,), backend="sync", **options)
-    collected = [learner.collector.collect(steps) for steps in rollouts]
+    collected = [learner.loop.collector.collect(steps) for steps in rollouts]
     for rollout in collected:
-        learner.replay.add(rollout)
-    return learner.replay, collected
+        learner.loop.replay.add(rollout)
+    return learner.loop.replay, collected
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)

@@ -7,7 +7,7 @@ from tropism.errors import RunError, UsageError
 from tropism.experiments import compare as comparing
 from tropism.experiments.compare import settle
 from tropism.experiments.space import read_space
-from tropism.learners import LEARNERS
+from tropism.learners.registry import LEARNERS
 from tropism.runs.config import Config
 
 optuna = pytest.importorskip("optuna")

@@ -8,7 +8,7 @@ from tests.formats import fixtures
 from tests.runs.small import reports
 from tropism import storage
 from tropism.errors import FormatError
-from tropism.learners import LEARNERS
+from tropism.learners.registry import LEARNERS
 
 
 @pytest.mark.parametrize("algo", LEARNERS)

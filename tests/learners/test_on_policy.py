@@ -8,8 +8,7 @@ from torch import nn
 
 import tropism as tp
 from tests.probes import Counter, Noise, Probe, assert_same_gradients, build, shake, take_gradients
-from tropism.kernels.surrogate import CLIP_FRACTION, KL
-from tropism.learners.on_policy.autograd import AutogradLoss
+from tropism.learners.ppo import ClippedSurrogate
 
 HEADS = {
     "categorical": {"action_space": Discrete(3)},
@@ -28,14 +27,13 @@ def compare_paths(head, **settings):
     parts = learner.parts
     rollout = parts.collect()
     shake(parts.policy, parts.critic)
-    parts.estimate(rollout)
-    reference = AutogradLoss(parts.policy, parts.critic, parts.settings)
-    reference.load(parts.loss.targets)
+    targets, objective = parts.estimate(rollout, parts.rewards(rollout)), ClippedSurrogate(0.2)
     chosen = np.random.default_rng(0).permutation(parts.units(rollout))[:-2]
-    report = parts.loss.backward(chosen, 0.2)
+    report = parts.gradient(targets, chosen, objective)
     fused = take_gradients(parts.policy, parts.critic)
-    np.testing.assert_allclose(report, reference.backward(chosen, 0.2), rtol=1e-4, atol=1e-6)
-    assert learner.fused and 0 < report[CLIP_FRACTION] < 1
+    parts.twin = None
+    np.testing.assert_allclose(report, parts.gradient(targets, chosen, objective), rtol=1e-4, atol=1e-6)
+    assert learner.fused and 0 < report.clip_fraction < 1
     assert_same_gradients(fused, take_gradients(parts.policy, parts.critic))
 
 
@@ -72,9 +70,9 @@ def test_the_first_ratio_is_one(core, fused):
     shake(learner.policy)
     learner.step(1.0)  # so that the next rollout starts in mid-episode, with statistics that have moved
     rollout = learner.parts.collect()
-    learner.parts.estimate(rollout)
+    targets = learner.parts.estimate(rollout, learner.parts.rewards(rollout))
     assert not rollout.starts[0].all()
-    assert learner.parts.loss.backward(learner.parts.units(rollout), 0.2)[KL] < 1e-6
+    assert learner.parts.gradient(targets, learner.parts.units(rollout), ClippedSurrogate(0.2)).kl < 1e-6
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c"])
@@ -93,7 +91,7 @@ def test_a_time_limit_is_valued_with_the_state_from_before_the_reset(fused):
         env = partial(Counter, length=length, ending="truncated")
         parts = build("ppo", env, core="lstm", num_envs=1, rollout_steps=6, fused=fused).parts
         shake(parts.critic)
-        return parts._values(parts.collect())
+        return parts._valuer(parts.collect(), parts._critic_state)[:2]
 
     (after_reset, cut), (_, uncut) = values(3), values(100)
     np.testing.assert_allclose(cut[:3], uncut[:3], atol=1e-6)
@@ -118,7 +116,7 @@ def test_a_second_thread_changes_nothing(fused):
     learners = [build("ppo", "CartPole-v1", minibatch_size=1024, threads=threads, fused=fused) for threads in (1, 2)]
     for learner in learners:
         learner.step(1.0)
-    assert learners[1].parts.loss._both._helper is not None
+    assert learners[1].parts._both._helper is not None
     assert np.array_equal(*(learner.parts.optimizer.weights for learner in learners))
     learners[1].close()
 
@@ -134,7 +132,7 @@ def test_modules_that_draw_random_numbers_or_share_weights_stay_on_one_thread(tr
     run = tp.train(
         "ppo", "CartPole-v1", network=network, critic=critic, steps=1, minibatch_size=1024, epochs=2, eval_every=0
     )
-    assert run._agent.learner.parts.loss._apart == (trait == "plain")
+    assert run._agent.learner.parts._halves.apart == (trait == "plain")
 
 
 @pytest.mark.parametrize(("algo", "fused"), [("ppo", True), ("ppo", False), ("a2c", True)])

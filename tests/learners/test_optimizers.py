@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import tropism as tp
+from tropism.learners.gradient_settings import GradientSettings as Rates
 from tropism.learners.optimizers import make_optimizer
 from tropism.nets.cores import Core
 
@@ -13,8 +14,10 @@ def test_flat_adam_takes_the_same_steps_as_pytorchs_with_clipping_and_a_schedule
     torch.manual_seed(0)
     mine = nn.Sequential(nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), nn.Flatten(), nn.Linear(12, 1))
     theirs = deepcopy(mine)
-    flat = make_optimizer([mine], 0.01, None, 0.5, 1e-5, None)
-    reference = make_optimizer([theirs], 0.01, None, 0.5, 1e-5, lambda p: torch.optim.Adam(p, 0.01, eps=1e-5))
+    flat = make_optimizer([mine], Rates(lr=0.01, max_grad_norm=0.5), 1e-5, None)
+    reference = make_optimizer(
+        [theirs], Rates(lr=0.01, max_grad_norm=0.5), 1e-5, lambda p: torch.optim.Adam(p, 0.01, eps=1e-5)
+    )
     for scale in (1.0, 0.7, 0.4, 0.1):
         x = torch.randn(5, 2, 3, 3)
         (mine(x).square().sum() + theirs(x).square().sum()).backward()
@@ -25,7 +28,7 @@ def test_flat_adam_takes_the_same_steps_as_pytorchs_with_clipping_and_a_schedule
 def test_cores_learn_at_their_own_rate_and_frozen_weights_stay():
     modules = [nn.Linear(2, 2), Core("gru", 2, 2), nn.Linear(2, 2).requires_grad_(False)]
     before = deepcopy(modules)
-    optimizer = make_optimizer(modules, 0.1, 0.001, None, 1e-8, None)
+    optimizer = make_optimizer(modules, Rates(lr=0.1, core_lr=0.001, max_grad_norm=None), 1e-8, None)
     optimizer.gradient.fill(1)
     optimizer.step()
     moved = [(next(old.parameters()) - next(new.parameters())).max().item() for old, new in zip(before, modules)]
@@ -33,7 +36,7 @@ def test_cores_learn_at_their_own_rate_and_frozen_weights_stay():
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing():
-    optimizer = make_optimizer([nn.Linear(2, 2)], 0.1, None, 1.0, 1e-8, None)
+    optimizer = make_optimizer([nn.Linear(2, 2)], Rates(lr=0.1, max_grad_norm=1.0), 1e-8, None)
     before, optimizer.gradient[0] = optimizer.weights.copy(), float("nan")
     with pytest.raises(tp.TropismError, match="diverged"):
         optimizer.step()

@@ -8,7 +8,6 @@ from torch import nn
 
 import tropism as tp
 from tests.probes import Noise, Probe, assert_same_gradients, build, shake, take_gradients
-from tropism.learners.off_policy.autograd import AutogradLoss
 
 MUSCLES = Box(0, 1, (3,))
 
@@ -19,12 +18,14 @@ def prepared(**settings):
     learner = build("sac", partial(Noise, action_space=MUSCLES), num_envs=2, **sizes | settings)
     learner.step(1.0)
     shake(learner.policy, learner.critics, learner.targets)
-    return learner, learner._minibatch(learner._sample())
+    return learner, learner.loop.sample()
 
 
 def gradients(learner, batch, fused):
-    loss = learner.loss if fused else AutogradLoss(learner.policy, learner.critics, learner.targets)
-    return loss.backward(batch, 0.3), take_gradients(learner.policy, learner.critics)
+    noise = np.random.default_rng(0).standard_normal((2, *batch.actions.shape), dtype=np.float32)
+    return (learner.twin if fused else learner).gradient(batch, noise, 0.3), take_gradients(
+        learner.policy, learner.critics
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,11 +95,20 @@ def test_targets_trail_the_weights_and_copy_the_buffers():
     learner, _ = prepared(tau=0.25)
     learner.critics.extra, learner.targets.extra = nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2, affine=False)
     learner.critics.extra.running_mean += 5
-    for follow in learner.loss.follow, partial(learner.targets.follow, learner.critics):
+    for follow in learner.twin.follow, partial(learner.targets.follow, learner.critics):
         weight, before = learner.critics.twins[1][0].weight, learner.targets.twins[1][0].weight.clone()
         follow(0.25)
         torch.testing.assert_close(learner.targets.twins[1][0].weight, 0.75 * before + 0.25 * weight)
     assert learner.targets.extra.running_mean.tolist() == [5, 5]
+
+
+def test_each_twin_runs_its_own_copy_of_a_layer_that_cannot_be_batched():
+    learner, _ = prepared()
+    for slope, twin in zip((0.1, 0.9), learner.critics.twins):
+        twin[1] = nn.PReLU(init=slope)
+    seen, actions = torch.randn(5, 2), torch.randn(5, 3)
+    expected = torch.stack([twin(torch.cat([seen, actions], 1))[:, 0] for twin in learner.critics.twins])
+    torch.testing.assert_close(learner.critics(seen, actions), expected)
 
 
 class Judge(nn.Module):

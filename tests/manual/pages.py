@@ -8,8 +8,12 @@ from pathlib import Path
 from tests.conformance import table
 from tropism.cli import flags
 from tropism.cli.main import COMMANDS
+from tropism.experience.collector import Collector
 from tropism.experience.evaluation import Evaluation
-from tropism.learners import LEARNERS, find_learner
+from tropism.experience.rollout import Rollout
+from tropism.learners import Context
+from tropism.learners.registry import LEARNERS, find_learner
+from tropism.policy import Inputs, Policy
 from tropism.runs.validation import describe
 from tropism.settings import CuriositySettings, EnvSettings, PixelSettings, PolicySettings, RunSettings, Settings
 
@@ -21,6 +25,26 @@ GROUPS = {
     "The policy": PolicySettings,
     "Pixels": PixelSettings,
     "Curiosity": CuriositySettings,
+}
+PARTLY_PUBLIC = {  # users never construct these, and their other members are the library's own
+    Policy: ["act", "outputs", "update_statistics"],
+    Context: ["action_space", "make_collector", "make_policy", "observation_space", "rng"],
+    Settings: ["model_fields"],
+    Collector: ["collect"],
+    Rollout: [
+        "actions",
+        "ended",
+        "ends",
+        "episodes",
+        "final_inputs",
+        "inputs",
+        "live",
+        "log_probs",
+        "rewards",
+        "states",
+        "steps",
+    ],
+    Inputs: ["select"],
 }
 INTRODUCTION = """# Settings
 
@@ -72,8 +96,10 @@ def members(name, thing):
     if not inspect.isclass(thing):
         yield name + (signature(thing) if callable(thing) else "")
         return
-    if name == "tropism.Policy":  # its constructor and its other methods serve the learners
-        yield f"{name}.act{signature(thing.act)}"
+    if thing in PARTLY_PUBLIC:
+        for member in PARTLY_PUBLIC[thing]:
+            value = getattr(thing, member, None)
+            yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
         return
     yield name + ("" if issubclass(thing, Exception) else signature(thing))
     for member in sorted(member for member in vars(thing) if not member.startswith("_")):
@@ -84,10 +110,12 @@ def members(name, thing):
 
 def surface():
     lines = []
-    for module in map(import_module, ("tropism", "tropism.analysis", "tropism.search")):
+    for module in map(import_module, ("tropism", "tropism.analysis", "tropism.learners", "tropism.search")):
         for name in sorted(module.__all__):
             lines += members(f"{module.__name__}.{name}", getattr(module, name))
     lines += members("the result of evaluate: Evaluation", Evaluation)
+    for thing in (Collector, Rollout, Inputs):
+        lines += members(f"given to a learner: {thing.__name__}", thing)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
         import_module(f"tropism.cli.{command}").add_arguments(parser)

@@ -5,13 +5,14 @@ import torch
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from tropism.learners.ppo import ClippedSurrogate
 from tropism.maths.distributions import ILLEGAL, categorical, gaussian, squashed_gaussian
-from tropism.maths.losses import approximate_kl, clipped_surrogate, value_loss
+from tropism.maths.losses import approximate_kl, value_loss
 
 
 def test_the_surrogate_is_clipped_only_where_the_ratio_moved_in_its_favour():
     log_ratio = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    loss = clipped_surrogate(log_ratio, torch.tensor([2.0, -2, 2, -2]), clip=0.2)
+    loss = ClippedSurrogate(clip=0.2)(log_ratio, torch.tensor([2.0, -2, 2, -2]))
     assert_close(loss, torch.tensor([-2.4, 3, -1, 1.6]))
     assert_close(torch.autograd.grad(loss.sum(), log_ratio)[0], torch.tensor([0.0, 3, -1, 0]))
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import tropism as tp
 from tests.probes import shake
+from tropism.fused import FusedPolicy
 from tropism.policy import Inputs, Policy, load_policy, save_policy
-from tropism.policy.actors import FusedPolicy
 from tropism.settings.policy import PolicySettings
 
 VECTOR, LEVER = Box(-1, 1, (3,)), Box(-2, 5, (2,))

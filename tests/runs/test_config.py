@@ -7,7 +7,7 @@ import yaml
 import tropism as tp
 from tests.runs import small
 from tropism.errors import FormatError
-from tropism.learners import LEARNERS, find_learner
+from tropism.learners.registry import LEARNERS, find_learner
 from tropism.runs import presets
 from tropism.runs.config import resolve
 from tropism.runs.validation import validate

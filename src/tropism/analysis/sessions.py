@@ -12,11 +12,13 @@ from torch import Tensor
 
 from tropism.analysis.perturbations import Editor, Perturbation
 from tropism.analysis.recording import Recording
-from tropism.errors import RunError, UsageError
+from tropism.envs.backends.sync import BorrowedBatch
+from tropism.errors import UsageError
+from tropism.experience.episodes import Turn, play
 from tropism.nets.encoder import evaluating
-from tropism.policy import Inputs, Policy
+from tropism.policy import Policy
 from tropism.seeding import derive, episode_seeds
-from tropism.spaces import MASK, ROOT
+from tropism.spaces import ROOT
 
 _FIELDS = {"input": "inputs", "recurrent": "recurrent", "state": "states", "readout": "hidden"}  # by site
 _EPISODES_WITHOUT_CONDITIONS = 8
@@ -117,9 +119,9 @@ def _session(
     played = []
     with evaluating(policy):
         for name, seed in zip(names, seeds.tolist()):
-            first = env.reset(seed=seed, options={"condition": name}) if has_conditions else env.reset(seed=seed)
+            trial = _Trial(env, name if has_conditions else None)
             generator = None if greedy else torch.Generator().manual_seed(seed)
-            played.append(_episode(policy, env, first, Editor(perturbations, policy, channels), generator, max_steps))
+            played.append(_episode(policy, trial, seed, Editor(perturbations, policy, channels), generator, max_steps))
     lengths = np.array([len(steps["rewards"]) for steps in played])
     arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _regular(key, played, lengths)}
     groups = {
@@ -144,13 +146,24 @@ def _session(
     )
 
 
+class _Trial(gym.Wrapper):
+    """Starts its episode in a given condition, and keeps the latest `info`."""
+
+    def __init__(self, env: gym.Env, condition: str | None) -> None:
+        super().__init__(env)
+        self._options: dict[str, Any] = {} if condition is None else {"options": {"condition": condition}}
+        self.info: Mapping[str, Any] = {}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self.env.reset(seed=seed, **self._options)
+
+    def step(self, action: Any) -> Any:
+        *rest, self.info = self.env.step(action)
+        return *rest, self.info
+
+
 def _episode(
-    policy: Policy,
-    env: gym.Env,
-    first: tuple[Any, Mapping[str, Any]],
-    editor: Editor,
-    generator: torch.Generator | None,
-    max_steps: int,
+    policy: Policy, trial: _Trial, seed: int, editor: Editor, generator: torch.Generator | None, max_steps: int
 ) -> Steps:
     steps: Steps = defaultdict(list)
 
@@ -159,29 +172,23 @@ def _episode(
         steps[_FIELDS[site]].append(activity[0].cpu().numpy().copy())
         return activity
 
-    (obs, info), reward = first, 0.0
-    state, raw = policy.initial_state(1), torch.zeros(1, 1, policy.actions.size)
-    for t in range(max_steps):
-        leaves = editor.sense(policy.observer.observations.flatten(obs))
-        if not (np.isfinite(reward) and all(np.isfinite(leaf).all() for leaf in leaves.values())):
-            raise RunError(f"The environment gave a NaN or infinite observation or reward at step {t}.")
-        for path, leaf in leaves.items():
+    def act(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        given = turn.inputs.obs
+        sensed = editor.sense({path: given[path][0, ...] for path in policy.observer.observations.leaves})
+        for path, leaf in sensed.items():
             steps[path].append(leaf)
-        if not policy.actions.continuous and info.get(MASK) is not None:
-            leaves[MASK] = policy.actions.mask(info[MASK])
-        inputs = Inputs({path: leaf[None, None] for path, leaf in leaves.items()}, [[t == 0]], raw, [[reward]])
-        params, _, state = policy(inputs.tensors(policy.device), state, probe)
+        inputs = turn.inputs._replace(obs=given | {path: leaf[None] for path, leaf in sensed.items()}).select(None)
+        params, _, state = policy(inputs.tensors(policy.device), torch.as_tensor(turn.state).to(policy.device), probe)
         raw = policy.head.mode(params) if generator is None else policy.head.sample(params, generator)
-        action = policy.actions.decode(raw[0].cpu().numpy())
-        steps["actions"].append(action[0, ...].copy())
-        obs, given, terminated, truncated, info = env.step(action[0, ...] if policy.actions.continuous else action[0])
-        reward = float(np.asarray(given).item())
-        steps["rewards"].append(np.array(reward))
-        for key, value in info.items():
+        return raw[0].cpu().numpy(), state.cpu().numpy()
+
+    name = trial.unwrapped.spec.id if trial.unwrapped.spec else "The environment"
+    for move in play(BorrowedBatch([trial], name), name, policy, act, np.array([seed]), max_steps):
+        steps["actions"].append(policy.actions.decode(move.actions)[0, ...])
+        steps["rewards"].append(move.step.reward[0, ...])
+        for key, value in trial.info.items():
             if isinstance(value, int | float | np.ndarray | np.generic) and np.asarray(value).dtype.kind in "biuf":
                 steps[f"info.{key}"].append(np.array(value))
-        if terminated or truncated:
-            break
     return steps
 
 

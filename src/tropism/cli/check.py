@@ -4,7 +4,7 @@ import argparse
 from statistics import fmean
 
 from tropism.cli import flags
-from tropism.learners import LEARNERS
+from tropism.learners.registry import LEARNERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from tropism.cli import flags
 from tropism.errors import RunError
 
 if TYPE_CHECKING:
-    from tropism.experiments.compare import Comparison
+    from tropism.experiments.compare import Contest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def resumable() -> Iterator[None]:
         raise
 
 
-def show(comparison: "Comparison") -> None:
+def show(comparison: "Contest") -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -80,7 +80,7 @@ def show(comparison: "Comparison") -> None:
     print()
 
 
-def conclude(comparison: "Comparison", out: Path) -> None:
+def conclude(comparison: "Contest", out: Path) -> None:
     from tropism.experiments.compare import PAGE
 
     if comparison.groups:

@@ -14,7 +14,7 @@ from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from tropism.errors import UsageError
-from tropism.learners import LEARNERS, find_learner
+from tropism.learners.registry import LEARNERS, find_learner
 
 _ENV_ARG = ("env_arg", "env_args")
 _NONE = ("none", "null")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tropism.cli import flags
 from tropism.errors import UsageError
-from tropism.learners import LEARNERS
+from tropism.learners.registry import LEARNERS
 
 if TYPE_CHECKING:
     from tropism.runs.run import Run
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tropism train ALGO ENV [--steps N] [--seed S] [--out DIR] [--stop-at RETURN] [--SETTING VALUE ...]"
     parser.epilog = "Every setting is a flag. `tropism train ALGO --help` lists those of an algorithm."
-    parser.add_argument("algo", metavar="ALGO", help=", ".join(LEARNERS))
+    parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(LEARNERS)}, or module:Class for your own")
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win over them")
@@ -41,7 +41,9 @@ def main(args: argparse.Namespace) -> None:
 @contextmanager
 def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
     """A new folder under runs/, claimed at once so that commands started together each get their own."""
-    name = re.sub(r"[^\w.-]+", "-", f"{algo}-{env.rpartition(':')[2].rpartition('/')[2]}")[:100]
+    name = re.sub(r"[^\w.-]+", "-", f"{algo.rpartition(':')[2].lower()}-{env.rpartition(':')[2].rpartition('/')[2]}")[
+        :100
+    ]
     for number in count(1):
         folder = Path("runs", f"{name}-{number}")
         try:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.curiosity.embedding import Moments, Whitener
+from tropism.curiosity.embedding import RunningMoments, Whitener
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
 from tropism.seeding import stream
@@ -57,7 +57,7 @@ class Curiosity:
         trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.Adam(trained, lr=settings.curiosity_lr, fused=True)
         self._rng = stream(settings.seed, "curiosity", "minibatches")
-        self._spread = Moments(())
+        self._spread = RunningMoments(())
         self._sums = np.zeros(0)  # each column's discounted sum of raw bonuses
         self._memory: Tensor | None = None
         values = sum(int(np.prod(shape)) for shape in whitener.shapes)

@@ -27,7 +27,7 @@ WIDTH = 128
 _CLIP = 5.0
 
 
-class Moments(nn.Module):
+class RunningMoments(nn.Module):
     """A running mean and variance, merged a batch at a time (Chan et al. 1979)."""
 
     count: Tensor
@@ -62,7 +62,7 @@ class Whitener(nn.Module):
         self._layouts = {path: image_layout(leaf, layout) for path, leaf in self._leaves.items()}
         blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}
         self.shapes: Shapes = [tuple(self._floats(path, blank[path], "cpu").shape[1:]) for path in self._leaves]
-        self.moments: Any = nn.ModuleList(Moments(shape) for shape in self.shapes)
+        self.moments: Any = nn.ModuleList(RunningMoments(shape) for shape in self.shapes)
 
     def _floats(self, path: str, array: np.ndarray, device: torch.device | str) -> Tensor:
         leaf, layout = self._leaves[path], self._layouts[path]

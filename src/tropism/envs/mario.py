@@ -42,11 +42,11 @@ def make(game: str, buttons: str = "complex", render_mode: str | None = None, **
     joypad = require("nes_py.wrappers", "mario").JoypadSpace
     window = render_mode == "human"  # the emulator's own is drawn only on request, and at no set speed
     console = load_env_creator(game)(render_mode="rgb_array" if window else render_mode, **keywords)
-    env = Progress(joypad(console, actions))
+    env = Milestones(joypad(console, actions))
     return HumanRendering(env) if window else env
 
 
-class Progress(gym.Wrapper):
+class Milestones(gym.Wrapper):
     """Reports an episode's `furthest_x` and the `flags` it reached."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

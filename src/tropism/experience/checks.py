@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tropism.errors import RunError
+from tropism.errors import RunError, in_slot
 from tropism.nets.observer import Observer
 from tropism.spaces import Obs
 
@@ -29,7 +29,8 @@ class Checker:
         where = tuple(np.argwhere(bad)[0])
         slot, value = slots[where[0]], str(values[where]).replace("nan", "NaN")
         when = f"step {steps[slot]} of its episode" if steps[slot] else "its reset"
-        raise RunError(
+        error = RunError(
             f"{self.name} gave {value} in {field} in environment {slot}, at {when}. Nothing was learned from it. "
             "`tropism check` looks for such faults."
         )
+        raise in_slot(error, slot)

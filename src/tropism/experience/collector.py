@@ -1,34 +1,46 @@
 """Steps a batch of environments with a policy, and keeps episodes going from one rollout to the next."""
 
 import warnings
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism.envs.backends.compiled import NativeBatch
+from tropism import fused
 from tropism.envs.journal import resumable
 from tropism.envs.task import Task
+from tropism.errors import UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.rollout import Episode, Rollout
-from tropism.fused.whole_rollout import roll_out
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
-from tropism.policy.actors import Actor
+from tropism.policy.actors import Actor, Choice
 from tropism.seeding import derive, episode_seeds, stream
-from tropism.spaces import Obs
+from tropism.spaces import MASK, Obs
+
+Choose = Callable[[np.ndarray], np.ndarray]
+"""From the policy's outputs [B, P] to raw actions [B, size]."""
+
+
+class Ongoing(NamedTuple):
+    """The episodes under way, one in each of B slots."""
+
+    key: int  # of every episode's seed
+    begun: np.ndarray  # [B]: how many episodes each slot has begun
+    returns: np.ndarray  # [B]
+    lengths: np.ndarray  # [B]
 
 
 class Collector:
     def __init__(self, task: Task, policy: Policy, num_envs: int, seed: int, fused: bool) -> None:
         self.policy, self._fused = policy, fused
-        self._check = Checker(task.name, policy.observer)
-        self._key, self._rng = derive(seed, "episodes"), stream(seed, "actions")
+        self._check, self._rng = Checker(task.name, policy.observer), stream(seed, "actions")
         self.batch = resumable(task.open(num_envs))
         self.size = size = self.batch.size
         self._slots = np.arange(size)
-        self._episodes = np.zeros(size, np.int64)  # how many each slot has begun
-        self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)  # of the episodes under way
+        counts = np.zeros(size, np.int64)
+        self._ongoing = Ongoing(derive(seed, "episodes"), begun=counts, returns=np.zeros(size), lengths=counts.copy())
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._next: Inputs | None = None  # [B]: what the policy sees next
 
@@ -36,17 +48,53 @@ class Collector:
     def _actor(self) -> Actor:
         return Actor(self.policy, self._fused)
 
-    def collect(self, steps: int, *, uniform: bool = False) -> Rollout:
-        """Take `steps` steps in every environment. With `uniform`, continuous actions are drawn evenly instead."""
-        rollout, actor = self._blank(steps), self._actor
+    @cached_property
+    def _plain_actor(self) -> Actor:
+        return Actor(self.policy, fused=False)
+
+    def collect(self, steps: int, *, choose: Choose | None = None) -> Rollout:
+        """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
+        return self._collect(steps, choose, uniform=False)
+
+    def collect_at_random(self, steps: int) -> Rollout:
+        """The same, with continuous actions drawn evenly."""
+        return self._collect(steps, None, uniform=True)
+
+    def _collect(self, steps: int, choose: Choose | None, uniform: bool) -> Rollout:
+        rollout, actor = self._blank(steps), self._plain_actor if choose else self._actor
         noise = actor.noise(self._rng, steps, self.size)
-        if isinstance(self.batch, NativeBatch) and actor.fused and not self.policy.recurrent and not uniform:
-            self._fill_natively(rollout, noise)
-        else:
-            with actor.acting():
-                self._fill(rollout, noise, uniform)
+
+        def act(t: int) -> Choice:
+            inputs, state = rollout.inputs.select(slice(t, t + 1)), rollout.states[t]
+            if choose:
+                outputs, state = actor.parameters(inputs, state)
+                return Choice(self._checked(choose(outputs), inputs.obs), np.full(self.size, np.nan), state)
+            choice = actor(inputs, state, noise[t])
+            if uniform:
+                return choice._replace(actions=self._rng.uniform(-1, 1, noise[t].shape).astype(np.float32))
+            return choice
+
+        with actor.acting():
+            ended = None if uniform else fused.fill_rollout(actor.fused, self.batch, self._ongoing, noise, rollout)
+            if ended is None:
+                self._fill(rollout, act)
+            else:
+                rollout.episodes += [Episode(total, length, {}) for total, length in ended]
         self._next, self._state = rollout.inputs.select(-1), rollout.states[-1]
         return rollout
+
+    def _checked(self, chosen: Any, obs: Obs) -> np.ndarray:
+        """What a learner's `choose` gave, as raw actions."""
+        space, actions = self.policy.actions, np.asarray(chosen, np.float32)
+        if actions.size != self.size * space.size or not np.isfinite(actions).all():
+            raise UsageError(f"choose must give finite raw actions of shape {(self.size, space.size)}, not {chosen!r}.")
+        actions = actions.reshape(self.size, space.size)
+        if not space.continuous:
+            indices = np.clip(actions.astype(np.int64), 0, np.array(space.groups) - 1)
+            legal = np.take_along_axis(obs[MASK][0], indices + space.edges[:-1], 1) if MASK in obs else True
+            if not np.all((indices == actions) & legal):
+                raise UsageError(f"choose must give legal actions of {space.space}, counted from 0, not {chosen!r}.")
+        return actions
 
     def _blank(self, steps: int) -> Rollout:
         """A rollout with only its first row of inputs filled in."""
@@ -65,21 +113,21 @@ class Collector:
         log_probs, live = np.empty((steps, size), np.float32), np.ones((steps, size), bool)
         return Rollout(inputs, extend(self._state), log_probs, ends, live, {}, [])
 
-    def _fill(self, rollout: Rollout, noise: np.ndarray, uniform: bool) -> None:
+    def _fill(self, rollout: Rollout, act: Callable[[int], Choice]) -> None:
         inputs, finals = rollout.inputs, []
-        for t in range(len(noise)):
-            choice = self._actor(inputs.select(slice(t, t + 1)), rollout.states[t], noise[t])
-            actions = self._rng.uniform(-1, 1, noise[t].shape).astype(np.float32) if uniform else choice.actions
-            step = self.batch.step(self.policy.actions.decode(actions))
+        _, _, returns, lengths = self._ongoing
+        for t in range(len(rollout.live)):
+            choice = act(t)
+            step = self.batch.step(self.policy.actions.decode(choice.actions))
             if step.idle is not None:
                 rollout.live[t] = ~step.idle
-            self._returns += step.reward
-            self._lengths += rollout.live[t]
-            self._check(step.obs, step.reward, self._slots, self._lengths)
+            returns += step.reward
+            lengths += rollout.live[t]
+            self._check(step.obs, step.reward, self._slots, lengths)
 
             rollout.log_probs[t], rollout.states[t + 1] = choice.log_probs, choice.state
             rollout.ends.terminated[t], rollout.ends.truncated[t] = step.terminated, step.truncated
-            inputs.last_action[t + 1], inputs.last_reward[t + 1] = actions, step.reward
+            inputs.last_action[t + 1], inputs.last_reward[t + 1] = choice.actions, step.reward
             inputs.starts[t + 1] = step.terminated | step.truncated
             for path, leaf in step.obs.items():
                 inputs.obs[path][t + 1] = leaf
@@ -87,42 +135,27 @@ class Collector:
             if len(ended):
                 finals.append({path: leaf[ended] for path, leaf in step.obs.items()})
                 for slot in ended[rollout.live[t, ended]].tolist():
-                    episode = Episode(float(self._returns[slot]), int(self._lengths[slot]), step.metrics.get(slot, {}))
+                    episode = Episode(float(returns[slot]), int(lengths[slot]), step.metrics.get(slot, {}))
                     rollout.episodes.append(episode)
                 for path, leaf in self._reset(ended).items():
                     inputs.obs[path][t + 1, ended] = leaf
         for path, leaf in inputs.obs.items():
             rollout.final_obs[path] = np.concatenate([final[path] for final in finals]) if finals else leaf[0, :0]
 
-    def _fill_natively(self, rollout: Rollout, noise: np.ndarray) -> None:
-        """The same as `_fill`, in one kernel."""
-        batch, fused, actions = self.batch, self._actor.fused, self.policy.actions
-        assert isinstance(batch, NativeBatch) and fused is not None
-        ((path, obs),) = rollout.inputs.obs.items()
-        bounds = (actions.scale[0], actions.offset[0], actions.low[0], actions.high[0]) if actions.continuous else None
-        rollout.final_obs[path], returns, lengths = roll_out(
-            (batch.task, batch.limit, batch.states, batch.elapsed),
-            (np.uint64(self._key), self._episodes, self._returns, self._lengths),
-            (fused.observer.statistics, fused.mlp.net, fused.mlp.workspace(self.size), fused.head),
-            bounds or (1.0, 0.0, -np.inf, np.inf),
-            noise,
-            (obs, *rollout.inputs[1:], rollout.log_probs, *rollout.ends),
-        )
-        rollout.episodes += [Episode(total, length, {}) for total, length in zip(returns.tolist(), lengths.tolist())]
-
     def _reset(self, slots: np.ndarray) -> Obs:
-        obs = self.batch.reset(slots, episode_seeds(self._key, slots, self._episodes[slots]))
-        self._episodes[slots] += 1
-        self._returns[slots], self._lengths[slots] = 0.0, 0
-        self._check(obs, None, slots, self._lengths)
+        key, begun, returns, lengths = self._ongoing
+        obs = self.batch.reset(slots, episode_seeds(key, slots, begun[slots]))
+        begun[slots] += 1
+        returns[slots], lengths[slots] = 0.0, 0
+        self._check(obs, None, slots, lengths)
         return obs
 
     def state(self) -> dict[str, Any]:
         return {
             "rng": self._rng.bit_generator.state,
-            "episodes": self._episodes,
-            "returns": self._returns,
-            "lengths": self._lengths,
+            "episodes": self._ongoing.begun,
+            "returns": self._ongoing.returns,
+            "lengths": self._ongoing.lengths,
             "state": self._state,
             "next": None if self._next is None else tuple(self._next),
             "envs": None if self._next is None else self.batch.state(),
@@ -131,7 +164,8 @@ class Collector:
     def restore(self, state: dict[str, Any]) -> bool:
         """Returns whether the episodes that were under way go on. If they cannot, fresh ones start."""
         self._rng.bit_generator.state = state["rng"]
-        self._episodes[:], self._returns[:], self._lengths[:] = state["episodes"], state["returns"], state["lengths"]
+        _, begun, returns, lengths = self._ongoing
+        begun[:], returns[:], lengths[:] = state["episodes"], state["returns"], state["lengths"]
         self._state, self._next = state["state"], None
         if state["next"] is None:
             return True

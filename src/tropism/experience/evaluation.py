@@ -8,15 +8,12 @@ import numpy as np
 
 from tropism.envs.task import Task
 from tropism.errors import UsageError
-from tropism.experience.checks import Checker
+from tropism.experience.episodes import STEP_LIMIT, acting_with, play
 from tropism.experience.rollout import Episode
-from tropism.policy import Inputs, Policy
-from tropism.policy.actors import GREEDY, Actor
+from tropism.policy import Policy
+from tropism.policy.actors import Actor
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import Actions, Observations
-
-STEP_LIMIT = 30_000
-"""Where an evaluation episode is cut if its environment has no time limit. A whole Atari game fits."""
 
 
 @dataclass(frozen=True)
@@ -50,53 +47,16 @@ class Evaluator:
 
     def __call__(self, policy: Policy, seed: int, greedy: bool = True, fused: bool = True) -> Evaluation:
         check_fit(policy, self.task)
-        actor = Actor(policy, fused)
+        actor, seeds = Actor(policy, fused), episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0)
+        act = acting_with(actor, None if greedy else stream(seed, "evaluation"))
+        ended: dict[int, Episode] = {}
         with actor.acting():
-            played = self._play(actor, seed, greedy)
+            for move in play(self.batch, self.task.name, policy, act, seeds, self.max_steps):
+                ended |= move.ended
+                if move.cut:
+                    warnings.warn(f"An evaluation episode was cut at {self.max_steps} steps.", stacklevel=1)
+        played = [ended[number] for number in range(self.episodes)]
         return Evaluation([e.total_reward for e in played], [e.length for e in played], mean_metrics(played))
-
-    def _play(self, actor: Actor, seed: int, greedy: bool) -> list[Episode]:
-        """Slot s plays episodes s, s + size and so on, to their ends: taking the first to finish favours short ones."""
-        batch, policy, size = self.batch, actor.policy, self.batch.size
-        check, key, rng = (
-            Checker(self.task.name, policy.observer),
-            derive(seed, "evaluation"),
-            stream(seed, "evaluation"),
-        )
-        slots, number = np.arange(size), np.arange(size)
-        returns, lengths = np.zeros(size), np.zeros(size, np.int64)
-        obs = batch.reset(slots, episode_seeds(key, number, 0))
-        check(obs, None, slots, lengths)
-        inputs = Inputs(obs, np.ones(size, bool), np.zeros((size, policy.actions.size), np.float32), np.zeros(size))
-        state = np.zeros((size, policy.memory.state_size), np.float32)
-        played: dict[int, Episode] = {}
-        while len(played) < self.episodes:
-            actions, _, state = actor(inputs.select(None), state, GREEDY if greedy else actor.noise(rng, len(slots)))
-            step = batch.step(policy.actions.decode(actions), slots if len(slots) < size else None)
-            returns[slots] += step.reward
-            lengths[slots] += 1 if step.idle is None else ~step.idle
-            check(step.obs, step.reward, slots, lengths)
-            over = step.terminated | step.truncated
-            inputs = Inputs(step.obs, over | (lengths[slots] >= self.max_steps), actions, step.reward)
-            if not inputs.starts.any():
-                continue
-            for row in inputs.starts.nonzero()[0].tolist():
-                slot = slots[row]
-                if lengths[slot] and number[slot] < self.episodes:
-                    played[number[slot]] = Episode(float(returns[slot]), int(lengths[slot]), step.metrics.get(row, {}))
-                    number[slot] += size
-                    if not over[row]:
-                        warnings.warn(f"An evaluation episode was cut at {self.max_steps} steps.", stacklevel=1)
-                returns[slot], lengths[slot] = 0.0, 0
-            if batch.independent:
-                going = number[slots] < self.episodes
-                slots, inputs, state = slots[going], inputs.select(going), state[going]
-            if len(fresh := slots[inputs.starts]):
-                obs = batch.reset(fresh, episode_seeds(key, number[fresh], 0))
-                check(obs, None, fresh, lengths)
-                for path, leaf in obs.items():
-                    inputs.obs[path][inputs.starts] = leaf
-        return [played[index] for index in range(self.episodes)]
 
     def close(self) -> None:
         self.batch.close()

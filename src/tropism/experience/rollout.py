@@ -57,6 +57,11 @@ class Rollout:
         """The observations that were acted on, with any leading shape."""
         return self.obs if self.live.all() else {path: leaf[self.live] for path, leaf in self.obs.items()}
 
+    def reward_metrics(self, bonuses: np.ndarray) -> dict[str, float]:
+        """What a step earned on average, from curiosity and from the environment."""
+        steps = max(self.steps, 1)
+        return {"intrinsic_reward": float(bonuses.sum() / steps), "extrinsic_reward": float(self.rewards.sum() / steps)}
+
     def final_inputs(self) -> Inputs:
         """What the policy would have seen after each episode's last step, had it gone on: [N], like `final_obs`."""
         ended = self.ended

@@ -9,16 +9,17 @@ from typing import Any
 from tropism.errors import TropismError, UsageError
 from tropism.experiments.jobs import Job, do
 from tropism.experiments.report import write_report
-from tropism.experiments.results import Group, Result
+from tropism.experiments.results import Cohort, Result
 from tropism.experiments.tables import Standings, Table
 from tropism.experiments.workers import Placement, Workers
-from tropism.learners import LEARNERS, find_learner
+from tropism.learners.registry import LEARNERS, find_learner, name_of
 from tropism.runs.agent import Objects
 from tropism.runs.config import Config, ConfigFile
 from tropism.runs.folder import Folder
-from tropism.runs.layout import CONFIG
+from tropism.runs.layout import CONFIG, METRICS
 from tropism.runs.plan import plan_new
 from tropism.runs.run import Run
+from tropism.runs.saved import refuse_code_from
 
 PAGE = "report.html"
 
@@ -26,8 +27,8 @@ Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Comparison:
-    groups: list[Group]  # of the runs that finished
+class Contest:
+    groups: list[Cohort]  # of the runs that finished
     failures: dict[tuple[str, int], str]  # by name and seed
     standings: Standings
 
@@ -53,7 +54,7 @@ def compare(
     config: Path | None = None,
     clips: bool = True,
     say: Say = print,
-) -> Comparison:
+) -> Contest:
     """Each entry is an algorithm, or a YAML file that names one. What `out` already holds is not done again."""
     placement, given = Placement.split({"seed": 0, **given})
     contenders = _contenders(env, entries, given, config)
@@ -93,7 +94,7 @@ def plan_jobs(contenders: Mapping[str, Config], out: Path, seeds: int, episodes:
     return jobs
 
 
-def complete(jobs: Sequence[Job], workers: Workers, say: Say) -> Comparison:
+def complete(jobs: Sequence[Job], workers: Workers, say: Say) -> Contest:
     """Do the jobs that are not done yet."""
     left, failures = [job for job in jobs if not job.is_done()], {}
     done = len(jobs) - len(left)
@@ -108,8 +109,8 @@ def complete(jobs: Sequence[Job], workers: Workers, say: Say) -> Comparison:
     for job in jobs:
         if (job.name, job.seed) not in failures:
             runs.setdefault(job.name, []).append(Result(job.folder))
-    groups = [Group(name, found) for name, found in runs.items()]
-    return Comparison(groups, dict(sorted(failures.items())), Standings(groups))
+    groups = [Cohort(name, found) for name, found in runs.items()]
+    return Contest(groups, dict(sorted(failures.items())), Standings(groups))
 
 
 @contextmanager
@@ -129,7 +130,11 @@ def _contenders(env: str, entries: Sequence[str], given: Mapping[str, Any], conf
     """A setting goes to the algorithms that have it. One that none has goes to all, to be refused by name."""
     named: dict[str, tuple[str, Path | None]] = {}
     for entry in entries:
-        name, algo, file = _read_entry(Path(entry)) if entry.endswith((".yaml", ".yml")) else (entry, entry, config)
+        file: Path | None
+        if entry.endswith((".yaml", ".yml")):
+            name, algo, file = _read_entry(Path(entry))
+        else:
+            name, algo, file = name_of(entry).rpartition(":")[2], entry, config
         if name in named:
             raise UsageError(f"Two of --algos would both be called {name!r}. Leave one out, or rename its file.")
         named[name] = algo, file
@@ -146,4 +151,6 @@ def _read_entry(path: Path) -> tuple[str, str, Path]:
     algo = ConfigFile.read(path.expanduser()).header.get("algo")
     if not isinstance(algo, str):
         raise UsageError(f"{path} must say what it is for: add a line `algo:` with one of {', '.join(LEARNERS)}.")
+    if (path.expanduser().parent / METRICS).exists():  # it is a run's own config
+        refuse_code_from(path.expanduser().parent, algo)
     return path.resolve().parent.name if path.stem in ("config", "best") else path.stem, algo, path

@@ -33,7 +33,7 @@ class Job:
         """Whether the folder holds this run and its score. One that holds any other run is refused."""
         if not (self.folder / CONFIG).is_file():
             return False
-        before = Config.read(self.folder / CONFIG)
+        before = Config.read(self.folder / CONFIG, self.config.algo)
         seeds = {"seed": before.settings.seed}, {"seed": self.seed}
         if changed := differences(recipe(before) | seeds[0], recipe(self.config) | seeds[1]):
             raise UsageError(
@@ -54,7 +54,7 @@ def do(jobs: Iterable[Job], workers: Workers) -> Iterator[tuple[Job, Score | Tro
 def _train(job: Job) -> Score:
     settings = dict(job.config.settings)
     if (job.folder / CONFIG).is_file():
-        run = api.resume(job.folder, **{name: settings[name] for name in MOVABLE})
+        run = api.resume(job.folder, algo=job.config.algo, **{name: settings[name] for name in MOVABLE})
     else:
         run = api.train(job.config.algo, job.config.env, out=job.folder, **settings)
     score = Score(api.evaluate(run.policy, job.folder, job.episodes, job.seed).mean_return, job.episodes, run.steps)

@@ -11,7 +11,7 @@ from tropism.analysis import html
 from tropism.errors import TropismError
 from tropism.experiments import figures
 from tropism.experiments.clip import clip
-from tropism.experiments.results import Group, Result
+from tropism.experiments.results import Cohort, Result
 from tropism.experiments.tables import Standings, Table
 from tropism.runs.layout import POLICY
 
@@ -21,10 +21,10 @@ _UNNAMED = "An environment made in Python"
 
 
 def write_report(
-    groups: Sequence[Group], path: Path, *, clips: bool = True, preface: Sequence[tuple[str, Table]] = ()
+    groups: Sequence[Cohort], path: Path, *, clips: bool = True, preface: Sequence[tuple[str, Table]] = ()
 ) -> None:
     """`preface` is tables to put first, each with its heading."""
-    tasks: dict[str, list[Group]] = {}  # returns on different environments do not belong on one axis
+    tasks: dict[str, list[Cohort]] = {}  # returns on different environments do not belong on one axis
     for group in groups:
         tasks.setdefault(group.config.env or _UNNAMED, []).append(group)
     colour = figures.colours(groups)
@@ -50,12 +50,12 @@ def _table(table: Table) -> Iterator[str]:
         yield html.paragraph(table.note)
 
 
-def _key(groups: Sequence[Group], colour: figures.Colours) -> str:
+def _key(groups: Sequence[Cohort], colour: figures.Colours) -> str:
     swatch = '<span style="margin-right: 1.5em"><span style="color: {}">&#9632;</span>&nbsp;{}</span>'
     return "<p>" + " ".join(swatch.format(colour[group.name], escape(group.name)) for group in groups) + "</p>"
 
 
-def _curves(groups: Sequence[Group], colour: figures.Colours) -> list[str]:
+def _curves(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
     if (canvas := figures.learning_curves(groups, colour)) is None:
         return [html.paragraph("No episode has ended yet.")]
     caption = "Training return includes exploration, and evaluation is greedy. The seconds leave evaluation out."
@@ -64,7 +64,7 @@ def _curves(groups: Sequence[Group], colour: figures.Colours) -> list[str]:
     return [_key(groups, colour), html.figure(canvas, caption)]
 
 
-def _diagnostics(groups: Sequence[Group], colour: figures.Colours) -> list[str]:
+def _diagnostics(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
     if not (names := figures.diagnostic_names(groups)):
         return []
     caption = "Each against steps."
@@ -73,7 +73,7 @@ def _diagnostics(groups: Sequence[Group], colour: figures.Colours) -> list[str]:
     return [_key(groups, colour), html.figure(figures.diagnostics(groups, colour, names[:_MOST_DIAGNOSTICS]), caption)]
 
 
-def _clips(groups: Sequence[Group]) -> list[str]:
+def _clips(groups: Sequence[Cohort]) -> list[str]:
     shown, missing = [], dict[str, list[str]]()
     for group in groups[:_MOST_CLIPS]:
         run = next((run for run in group.runs if (run.folder / POLICY).is_file()), group.runs[0])
@@ -93,7 +93,7 @@ def _clips(groups: Sequence[Group]) -> list[str]:
     return [row, *(html.paragraph(f"No clip of {', '.join(names)}. {why}") for why, names in missing.items())]
 
 
-def _settings(groups: Sequence[Group]) -> Iterator[str]:
+def _settings(groups: Sequence[Cohort]) -> Iterator[str]:
     columns = [{"algo": g.config.algo, "env": g.config.env, **dict(g.config.settings)} for g in groups]
     names = dict.fromkeys(name for column in columns for name in column if name != "seed")
     rows = [[name, *(_text(column[name]) if name in column else "" for column in columns)] for name in names]
@@ -111,8 +111,8 @@ def _text(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def _runs(groups: Sequence[Group]) -> Table:
-    def row(group: Group, run: Result) -> list[str]:
+def _runs(groups: Sequence[Cohort]) -> Table:
+    def row(group: Cohort, run: Result) -> list[str]:
         horizon = "" if run.finished else f" of {run.config.settings.steps:,}"
         returns = run.latest("return"), run.latest("eval_return"), run.score and run.score.mean_return
         counters = [str(run.config.settings.seed), f"{run.steps:,}{horizon}", f"{run.seconds:,.1f}"]

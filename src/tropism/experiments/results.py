@@ -93,7 +93,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Group:
+class Cohort:
     """Runs with one recipe."""
 
     name: str
@@ -108,7 +108,7 @@ class Group:
         return np.array([run.score.mean_return for run in self.runs if run.score])
 
 
-def gather(paths: Iterable[Path]) -> list[Group]:
+def gather(paths: Iterable[Path]) -> list[Cohort]:
     """The runs in or under some folders. A run that repeats a seed is no new sample, so it starts another group."""
     folders: dict[Path, None] = {}
     for path in paths:
@@ -123,7 +123,7 @@ def gather(paths: Iterable[Path]) -> list[Group]:
         home = next((runs for runs in alike if all(other.config.settings.seed != seed for other in runs)), None)
         alike.append([run]) if home is None else home.append(run)
     groups = [runs for alike in kinds.values() for runs in alike]
-    return [Group(name, runs) for name, runs in zip(_names(groups), groups)]
+    return [Cohort(name, runs) for name, runs in zip(_names(groups), groups)]
 
 
 def _runs_under(path: Path) -> Iterator[Path]:

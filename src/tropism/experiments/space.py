@@ -18,8 +18,9 @@ _FORMS = "a list of choices such as [32, 64], or a range such as {low: 1e-4, hig
 def read_space(base: Config, path: Path | None, given: Collection[str]) -> dict[str, Any]:
     """The space in a file, or else the learner's usual one, less the settings that were `given` as flags."""
     if path is None:
-        usual = yaml_file.read(_USUAL).value.get(base.algo, {})
-        file = ConfigFile(values={name: entry for name, entry in usual.items() if name not in given})
+        spaces, free = yaml_file.read(_USUAL).value, dict(base.settings).keys() - given
+        usual = spaces.get(base.algo, spaces["other"])
+        file = ConfigFile(values={name: entry for name, entry in usual.items() if name in free})
     else:
         file = ConfigFile.read(path)
     if not file.values:

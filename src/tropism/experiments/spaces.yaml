@@ -34,3 +34,10 @@ cem:
   population: [32, 64, 128, 256]
   elite_fraction: {low: 0.08, high: 0.5, log: true}
   extra_noise: {low: 0, high: 0.5}
+# For a user's own learner: whichever of these it has.
+other:
+  lr: {low: 3e-5, high: 1e-2, log: true}
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
+  gae_lambda: {low: 0.5, high: 1}
+  minibatch_size: [64, 128, 256, 512]
+  sigma: {low: 0.01, high: 0.5, log: true}

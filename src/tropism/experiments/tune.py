@@ -7,7 +7,7 @@ from typing import Any
 
 from tropism import storage
 from tropism.errors import RunError, TropismError, UsageError
-from tropism.experiments.compare import Comparison, Say, complete, holding, plan_jobs, settle, try_out
+from tropism.experiments.compare import Contest, Say, complete, holding, plan_jobs, settle, try_out
 from tropism.experiments.results import recipe
 from tropism.experiments.space import read_space
 from tropism.experiments.study import Outcome, Study, Trial, open_study
@@ -29,7 +29,7 @@ _LEADERS = 7
 class Tuning:
     winner: str  # its name in the re-check
     params: dict[str, Any]
-    recheck: Comparison
+    recheck: Contest
 
 
 def tune(

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from tropism.errors import RunError, TropismError, UsageError, require
-from tropism.runs.isolation import Interrupts
+from tropism.runs.interrupts import Interrupts
 from tropism.runs.validation import validate_common
 from tropism.threads import cores
 from tropism.workers import cluster

@@ -1,1 +1,27 @@
-"""The built-in networks run by kernels. Each class mirrors a module and shares its weights and gradients."""
+"""Twins of the built-in networks and losses, which kernels run in place of autograd.
+
+`applies` is the one decision of whether they may. The rest of the library imports only the names below.
+"""
+
+from tropism.fused.actor_critic import ActorCriticTwin
+from tropism.fused.adam import FlatAdam
+from tropism.fused.choice import GREEDY, Chooser
+from tropism.fused.decision import applies
+from tropism.fused.members import Packed
+from tropism.fused.policy import FusedPolicy
+from tropism.fused.soft_actor_critic import SoftActorCriticTwin
+from tropism.fused.whole_episodes import WholeEpisodes
+from tropism.fused.whole_rollout import fill_rollout
+
+__all__ = [
+    "GREEDY",
+    "ActorCriticTwin",
+    "Chooser",
+    "FlatAdam",
+    "FusedPolicy",
+    "Packed",
+    "SoftActorCriticTwin",
+    "WholeEpisodes",
+    "applies",
+    "fill_rollout",
+]

@@ -2,24 +2,26 @@
 
 import numpy as np
 
+from tropism.fused.flat import Store
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.scratch import Scratch
 from tropism.kernels import recurrence
 from tropism.kernels.matmul import multiply, multiply_transposed, transpose
-from tropism.kernels.mlp import add_rows_to, add_to_rows
+from tropism.kernels.vectors import add_rows_to, add_to_rows
 from tropism.nets.memory import Inputs, Memory
 
 
 class FusedMemory:
     """Works on time-major rows: [T * B, F]. Its output lasts until the next `forward`."""
 
-    def __init__(self, module: Memory) -> None:
+    def __init__(self, module: Memory, store: Store) -> None:
         self.module, self.core, self.settings = module, module.core, module.settings
         if self.core is not None:
-            self.input_layer = FusedMLP(module.input_layer)
+            self.input_layer = FusedMLP(module.input_layer, store)
             self._kind, self._size = recurrence.CODES[self.core.kind], self.core.size
-            self._parameters = list(self.core.parameters())  # W_ih, W_hh, b_ih, b_hh
-            self._weights = [parameter.detach().numpy() for parameter in self._parameters]
+            parameters = list(self.core.parameters())  # W_ih, W_hh, b_ih, b_hh
+            self._weights = [store.weights_of([p]).reshape(p.shape) for p in parameters]
+            self._gradients = [store.gradient_of([p]).reshape(p.shape) for p in parameters]
             self._scratch = Scratch()
 
     def forward(self, features: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +30,7 @@ class FusedMemory:
         w_ih, w_hh, b_ih, b_hh = self._weights
         steps, batch = inputs.starts.shape
         self._starts = np.ascontiguousarray(inputs.starts)
-        self._x = x = self.input_layer.forward(self.with_feedback(features, inputs))
+        self._x = x = self.input_layer.forward(with_feedback(self.module, features, inputs))
         self._gates = self._scratch("gates", steps, batch, len(w_ih))
         self._trace = self._scratch("trace", 4, steps, batch, self._size)
         driven, transposed = self._gates.reshape(len(x), -1), self._scratch("w_hh", *w_hh.T.shape)
@@ -48,7 +50,7 @@ class FusedMemory:
             return
         rows, size, scratch = len(d), self._size, self._scratch
         w_ih, w_hh = self._weights[:2]
-        g_ih, g_hh, g_bias_ih, g_bias_hh = (parameter.grad.numpy() for parameter in self._parameters)  # type: ignore[union-attr]
+        g_ih, g_hh, g_bias_ih, g_bias_hh = self._gradients
         d_h = scratch("d_h", *self._starts.shape, size)
         d_h.reshape(rows, size)[:] = d[:, :size]
         d_driven = scratch("d_driven", *self._gates.shape)
@@ -64,19 +66,20 @@ class FusedMemory:
         multiply(d_driven, w_ih, d_x, True)
         self.input_layer.backward(d_x)
 
-    def with_feedback(self, features: np.ndarray, inputs: Inputs) -> np.ndarray:
-        """The features beside the last action and reward, as `Memory.drive` joins them."""
-        actions, rows = self.module.actions, len(features)
-        parts, ongoing = [features], ~inputs.starts.reshape(rows, 1)
-        if self.settings.action_input:
-            action = inputs.last_action.reshape(rows, -1)
-            if actions.continuous:
-                embedded = np.where(actions.bounded, np.minimum(np.maximum(action, -1), 1), action)
-            else:
-                embedded = np.zeros((rows, actions.width), np.float32)
-                embedded[np.arange(rows)[:, None], action.astype(np.int64) + actions.edges[:-1]] = 1
-            parts.append(embedded * ongoing)
-        if self.settings.reward_input:
-            reward = inputs.last_reward.reshape(rows, 1)
-            parts.append(np.sign(reward) * np.log1p(np.abs(reward)) * ongoing)
-        return np.concatenate(parts, 1, dtype=np.float32)
+
+def with_feedback(memory: Memory, features: np.ndarray, inputs: Inputs) -> np.ndarray:
+    """The features beside the last action and reward, as `Memory.drive` joins them."""
+    actions, rows = memory.actions, len(features)
+    parts, ongoing = [features], ~inputs.starts.reshape(rows, 1)
+    if memory.settings.action_input:
+        action = inputs.last_action.reshape(rows, -1)
+        if actions.continuous:
+            embedded = np.where(actions.bounded, np.minimum(np.maximum(action, -1), 1), action)
+        else:
+            embedded = np.zeros((rows, actions.width), np.float32)
+            embedded[np.arange(rows)[:, None], action.astype(np.int64) + actions.edges[:-1]] = 1
+        parts.append(embedded * ongoing)
+    if memory.settings.reward_input:
+        reward = inputs.last_reward.reshape(rows, 1)
+        parts.append(np.sign(reward) * np.log1p(np.abs(reward)) * ongoing)
+    return np.concatenate(parts, 1, dtype=np.float32)

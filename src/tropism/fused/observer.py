@@ -11,18 +11,22 @@ from tropism.spaces import Obs
 class FusedObserver:
     def __init__(self, module: Observer) -> None:
         self.module = module
-        normalizer = module.normalizer
+        self._normalizer, self._allocate = module.normalizer, np.zeros if module.categories else np.empty
+
+    def statistics(self) -> Statistics:
+        """A copy of the normaliser's, as they are now."""
+        normalizer = self._normalizer
         limits = (EPSILON, CLIP) if normalizer.enabled else (0.0, np.inf)
-        self.statistics = Statistics(normalizer.mean.numpy(), normalizer.var.numpy(), *limits)
-        self._allocate = np.zeros if module.categories else np.empty
+        return Statistics(normalizer.mean.numpy().copy(), normalizer.var.numpy().copy(), *limits)
 
     def vector(self, obs: Obs, rows: int) -> np.ndarray:
         """What `Observer.vector` gives, for leaves whose leading dimensions hold `rows` observations."""
-        module, column = self.module, len(self.statistics.mean)
+        module, column = self.module, 0
         out = self._allocate((rows, module.vector_size), np.float32)
         if module.numbers:
             raw = module.raw_numbers(obs)
-            normalize(self.statistics, np.ascontiguousarray(raw, None if raw.dtype == np.float32 else np.float64), out)
+            normalize(self.statistics(), np.ascontiguousarray(raw, None if raw.dtype == np.float32 else float), out)
+            column = raw.shape[1]
         for path, size in module.bits.items():
             out[:, column : column + size] = obs[path].reshape(rows, size)
             column += size

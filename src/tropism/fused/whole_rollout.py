@@ -1,54 +1,94 @@
-"""A whole rollout of a feed-forward policy on a native task, in one kernel."""
+"""A whole rollout of a feed-forward policy on a compiled task, in one kernel: the twin of the collector's loop."""
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tropism import seeding
-from tropism.kernels import mlp
-from tropism.kernels.acting import choose, normalize
+from tropism.envs.backends.compiled import NativeBatch, Slots, Units, decode
+from tropism.envs.batch import Batch
+from tropism.fused.policy import FusedPolicy
+from tropism.kernels import layers
+from tropism.kernels.acting import Head, Statistics, choose, normalize
 from tropism.kernels.jit import exact
-from tropism.tasks import classic as tasks
+from tropism.spaces import ROOT
+from tropism.tasks import classic
+
+if TYPE_CHECKING:
+    from tropism.experience.collector import Ongoing
+    from tropism.experience.rollout import Rollout
 
 _episode_seed = exact(seeding.mix)
 
 
-@exact
-def roll_out(
-    envs: tuple, counters: tuple, policy: tuple, bounds: tuple, noise: np.ndarray, out: tuple
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Take len(noise) steps in every slot, and fill in `out`: the arrays of a rollout whose first row is set.
+class Network(NamedTuple):
+    statistics: Statistics
+    net: layers.Net
+    work: np.ndarray
+    head: Head
+    units: Units
 
-    Returns the last observation, the return and the length of each episode that ended.
+
+class Arrays(NamedTuple):
+    """A rollout's arrays, as `Rollout` describes them."""
+
+    obs: np.ndarray
+    starts: np.ndarray
+    last_action: np.ndarray
+    last_reward: np.ndarray
+    log_probs: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def fill_rollout(
+    policy: FusedPolicy | None, batch: Batch, ongoing: "Ongoing", noise: np.ndarray, rollout: "Rollout"
+) -> list[tuple[float, int]] | None:
+    """Fill in a rollout whose first row is set, and give the return and length of each episode that ended.
+
+    Gives None, having done nothing, unless one kernel can run both the policy and the environments.
     """
-    task, limit, states, elapsed = envs
-    key, episodes, returns, lengths = counters
-    statistics, net, work, head = policy
-    scale, offset, low, high = bounds
-    obs, starts, actions, rewards, log_probs, terminated, truncated = out
-    steps, size, width = len(noise), len(states), obs.shape[2]
+    if policy is None or policy.memory.core is not None or not isinstance(batch, NativeBatch):
+        return None
+    units, work = Units.of(policy.choose.actions), policy.mlp.workspace(batch.size)
+    network = Network(policy.observer.statistics(), policy.mlp.net, work, policy.choose.head, units)
+    obs, starts, last_action, last_reward = rollout.inputs
+    arrays = Arrays(obs[ROOT], starts, last_action, last_reward, rollout.log_probs, *rollout.ends)
+    rollout.final_obs[ROOT], returns, lengths = _roll_out(network, batch.slots, ongoing, noise, arrays)
+    return list(zip(returns.tolist(), lengths.tolist()))
+
+
+@exact
+def _roll_out(
+    network: Network, slots: Slots, ongoing: "Ongoing", noise: np.ndarray, out: Arrays
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Take len(noise) steps in every slot. Returns the last observation, return and length of each ended episode."""
+    steps, size, width = len(noise), len(slots.states), out.obs.shape[2]
     x, no_mask = np.empty((size, width), np.float32), np.empty((0, 0), np.bool_)
     final_obs = np.empty((steps * size, width), np.float32)
     final_returns, final_lengths, ended = np.empty(steps * size), np.empty(steps * size, np.int64), 0
     for t in range(steps):
-        normalize(statistics, obs[t], x)
-        choose(head, mlp.forward(net, x, work), no_mask, noise[t], actions[t + 1], log_probs[t])
+        normalize(network.statistics, out.obs[t], x)
+        outputs = layers.forward(network.net, x, network.work)
+        choose(network.head, outputs, no_mask, noise[t], out.last_action[t + 1], out.log_probs[t])
         for b in range(size):
-            state, seen = states[b], obs[t + 1, b]
-            action = np.float32(min(max(actions[t + 1, b, 0] * scale + offset, low), high))
-            rewards[t + 1, b], terminated[t, b] = tasks.step(task, state, np.float64(action))
-            tasks.observe(task, state, seen)
-            elapsed[b] += 1
-            lengths[b] += 1
-            returns[b] += rewards[t + 1, b]
-            truncated[t, b] = elapsed[b] >= limit and not terminated[t, b]
-            starts[t + 1, b] = terminated[t, b] or truncated[t, b]
-            if starts[t + 1, b]:
+            state, seen = slots.states[b], out.obs[t + 1, b]
+            reward, terminated = classic.step(slots.task, state, decode(network.units, out.last_action[t + 1, b, 0]))
+            classic.observe(slots.task, state, seen)
+            slots.elapsed[b] += 1
+            ongoing.lengths[b] += 1
+            ongoing.returns[b] += reward
+            truncated = slots.elapsed[b] >= slots.limit and not terminated
+            out.last_reward[t + 1, b], out.starts[t + 1, b] = reward, terminated or truncated
+            out.terminated[t, b], out.truncated[t, b] = terminated, truncated
+            if terminated or truncated:
                 for j in range(width):
                     final_obs[ended, j] = seen[j]
-                final_returns[ended], final_lengths[ended] = returns[b], lengths[b]
+                final_returns[ended], final_lengths[ended] = ongoing.returns[b], ongoing.lengths[b]
                 ended += 1
-                seed = _episode_seed(key, np.uint64(b), np.uint64(episodes[b]))
-                tasks.reset(task, np.int64(seed).item(), state)
-                tasks.observe(task, state, seen)
-                episodes[b] += 1
-                elapsed[b], lengths[b], returns[b] = 0, 0, 0.0
+                seed = _episode_seed(np.uint64(ongoing.key), np.uint64(b), np.uint64(ongoing.begun[b]))
+                classic.reset(slots.task, np.int64(seed).item(), state)
+                classic.observe(slots.task, state, seen)
+                ongoing.begun[b] += 1
+                slots.elapsed[b], ongoing.lengths[b], ongoing.returns[b] = 0, 0, 0.0
     return final_obs[:ended], final_returns[:ended], final_lengths[:ended]

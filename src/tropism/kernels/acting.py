@@ -11,7 +11,7 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Statistics(NamedTuple):
-    """Views of a normaliser's buffers. A disabled one has mean 0, variance 1, no epsilon and an infinite clip."""
+    """A normaliser's. A disabled one has mean 0, variance 1, no epsilon and an infinite clip."""
 
     mean: np.ndarray
     var: np.ndarray

@@ -6,7 +6,6 @@ from numpy import float32
 from tropism.kernels.jit import kernel, lean
 
 TANH, RELU, LEAKY_RELU = range(3)
-CODES = {"tanh": TANH, "relu": RELU, "leaky_relu": LEAKY_RELU}
 LEAK = float32(0.01)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 
 from tropism.kernels.jit import kernel
-from tropism.kernels.mlp import inner
+from tropism.kernels.vectors import inner
 
 BETAS = (0.9, 0.999)
 _TINY = float32(1e-30)  # moments that decay below this become 0: arithmetic on subnormal floats is very slow

@@ -1,4 +1,4 @@
-"""The MLP for one observation and one member's own weights, where there is no batch for BLAS to work on.
+"""Layer operations for one observation and one member's own weights, where there is no batch for BLAS to work on.
 
 A member is first packed. Each hidden layer's weight is stored [in, out], so that a layer is a sum of rows, and the
 rows of inputs that a ReLU has silenced are never read. Rows are padded to whole cache lines, and nothing reads the
@@ -6,44 +6,32 @@ padding's outputs. Indices are unsigned, because a loop that must allow for nega
 """
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, uint64
 
-from tropism.kernels.activations import activate
+from tropism.kernels.activations import LEAKY_RELU, activate
 from tropism.kernels.jit import exact, kernel, lean
-from tropism.kernels.mlp import NORM_EPSILON, inner, total
+from tropism.kernels.layers import LAYER_NORM, LINEAR, NORM_EPSILON
 from tropism.kernels.noise import splitmix
 from tropism.kernels.recurrence import unroll
+from tropism.kernels.vectors import inner, total
 
-_LINE = 16  # floats in a cache line
+LINE = 16
+"""Floats in a cache line."""
 
 
 class Layers(NamedTuple):
-    sizes: np.ndarray  # int64, the input's first
-    hidden_layers: int  # all of them, or all but the last
-    activation: int
-    layer_norm: bool
+    operations: np.ndarray  # as in `kernels.layers`, with `weights` counted in a packed member
+    inputs: int
+    outputs: int
+    widest: int
 
 
 @exact
 def padded(size: int) -> int:
-    return (size + _LINE - 1) // _LINE * _LINE
-
-
-def packing_order(layers: Layers) -> np.ndarray:
-    """For each packed weight, its place in the flat vector of the module's `parameters()`."""
-    shapes, blocks, at = list(pairwise(layers.sizes.tolist())), [], 0
-    for inputs, units in shapes[: layers.hidden_layers]:
-        vectors = 3 if layers.layer_norm else 1  # the bias, then LayerNorm's scale and shift
-        places = np.arange(at, at + (inputs + vectors) * units)
-        rows = [places[: inputs * units].reshape(units, inputs).T, places[inputs * units :].reshape(vectors, units)]
-        blocks.append(np.pad(np.concatenate(rows), ((0, 0), (0, -units % _LINE))).ravel())
-        at += len(places)
-    last = np.arange(at, at + sum((inputs + 1) * outputs for inputs, outputs in shapes[layers.hidden_layers :]))
-    return np.concatenate([*blocks, np.pad(last, (0, -len(last) % _LINE))]).astype(np.uint32)
+    return (size + LINE - 1) // LINE * LINE
 
 
 @exact
@@ -56,7 +44,7 @@ def pack(order: np.ndarray, members: np.ndarray, packed: np.ndarray) -> None:
 @exact
 def workspace(layers: Layers) -> tuple[np.ndarray, np.ndarray]:
     """Room for two layers' activity, and for a list of units."""
-    widest = padded(layers.sizes.max())
+    widest = padded(layers.widest)
     return np.empty((2, widest), float32), np.empty(widest, uint64)
 
 
@@ -95,29 +83,33 @@ def _layer_norm(z: np.ndarray, units: int, scale: np.ndarray, shift: np.ndarray)
 def forward(layers: Layers, w: np.ndarray, x: np.ndarray, out: np.ndarray, work: tuple[np.ndarray, np.ndarray]) -> None:
     """Fill `out` from the input vector `x`, by the packed weights `w`."""
     activity, active = work
-    at = 0
-    for layer in range(1, layers.hidden_layers + 1):
-        units = layers.sizes[layer]
-        width = padded(units)
-        z, bias = activity[layer % 2, :width], w[at + len(x) * width :]
-        for j in range(width):
-            z[j] = bias[j]
-        _add_rows(w, uint64(at), x, z, active)
-        at += (len(x) + 1) * width
-        if layers.layer_norm:
-            _layer_norm(z, units, w[at:], w[at + width :])
-            at += 2 * width
-        activate(layers.activation, z)
-        x = z[:units]
-    linear = layers.hidden_layers < len(layers.sizes) - 1
+    z, side = activity[0, :0], 0  # the latest layer's padded output, in one of two rows that take turns
+    for index, op in enumerate(layers.operations):
+        at, width = op.weights, padded(op.outputs)
+        if op.kind == LINEAR and index == len(layers.operations) - 1:  # few outputs, so it is not transposed
+            for k in range(len(out)):
+                out[k] = inner(x, w[at + k * len(x) :]) + w[at + len(out) * len(x) + k]
+            return
+        if op.kind == LINEAR:
+            z, bias, side = activity[side, :width], w[at + len(x) * width :], 1 - side
+            for j in range(width):
+                z[j] = bias[j]
+            _add_rows(w, uint64(at), x, z, active)
+            x = z[: op.outputs]
+        elif op.kind == LAYER_NORM:
+            _layer_norm(z, op.outputs, w[at:], w[at + width :])
+        elif op.kind <= LEAKY_RELU:
+            activate(op.kind, z)
+        else:
+            raise NotImplementedError("This kind of layer has no function for one member.")
     for k in range(len(out)):
-        out[k] = inner(x, w[at + k * len(x) :]) + w[at + len(out) * len(x) + k] if linear else x[k]
+        out[k] = x[k]
 
 
 @kernel
 def forward_each(layers: Layers, packed: np.ndarray, members: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The outputs [N, out] for x [N, in], where row i goes through the weights packed[members[i]]."""
-    out, work = np.empty((len(x), layers.sizes[-1]), float32), workspace(layers)
+    out, work = np.empty((len(x), layers.outputs), float32), workspace(layers)
     for i in range(len(x)):
         forward(layers, packed[members[i]], x[i], out[i], work)
     return out
@@ -146,9 +138,9 @@ def draw(seed: int, counter: int, gaussian: bool) -> float32:
 
 
 @exact
-def action_noise(seeds: np.ndarray, step: int, gaussian: bool, out: np.ndarray) -> None:
-    """Fill out [N, size] with the numbers behind each episode's sampled action at this step."""
+def action_noise(seeds: np.ndarray, steps: np.ndarray, gaussian: bool, out: np.ndarray) -> None:
+    """Fill out [N, size] with the numbers behind each episode's sampled action at these steps."""
     size = out.shape[1]
     for i in range(len(out)):
         for j in range(size):
-            out[i, j] = draw(seeds[i], step * size + j, gaussian)
+            out[i, j] = draw(seeds[i], steps[i] * size + j, gaussian)

@@ -1,18 +1,18 @@
-"""The gradient of the actor-critic loss in closed form. `learners/on_policy/autograd.py` has its definition."""
+"""The gradient of the actor-critic loss in closed form. `ActorCritic.gradient` is its definition."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from tropism.kernels import mlp
+from tropism.kernels import layers
 from tropism.kernels.acting import LOG_SQRT_2PI, Head, softmax
 from tropism.kernels.jit import kernel
 
 TILE = 128
 """Rows that go through the network together: few enough for their activity to stay in the cache."""
-REPORTED = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
-POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, VALUE_LOSS = range(len(REPORTED))
+POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, VALUE_LOSS, REPORT_SIZE = range(6)
+"""Places in a report, in the order of the learners' `Losses`."""
 
 
 class Samples(NamedTuple):
@@ -102,7 +102,7 @@ def value_loss(values: np.ndarray, samples: Samples, rows: np.ndarray, loss: Los
 
 @kernel
 def feed_forward(
-    net: mlp.Net,
+    net: layers.Net,
     work: np.ndarray,
     gradient: np.ndarray,
     is_actor: bool,
@@ -114,16 +114,16 @@ def feed_forward(
     loss: Loss,
 ) -> np.ndarray:
     """Add the actor's or the critic's gradient over `rows` of the inputs x, a tile at a time. Returns its report."""
-    gathered, report = np.empty((TILE, x.shape[1]), np.float32), np.zeros(len(REPORTED))
+    gathered, report = np.empty((TILE, x.shape[1]), np.float32), np.zeros(REPORT_SIZE)
     for start in range(0, len(rows), TILE):
         tile = rows[start : start + TILE]
         for i, row in enumerate(tile):
             for j in range(x.shape[1]):
                 gathered[i, j] = x[row, j]
-        outputs = mlp.forward(net, gathered[: len(tile)], work)
+        outputs = layers.forward(net, gathered[: len(tile)], work)
         if is_actor:
             d = policy_loss(head, outputs, samples, tile, loss, d_log_std, report)
         else:
             d = value_loss(outputs, samples, tile, loss, report)
-        mlp.backward(net, gathered[: len(tile)], work, d, gradient, False)
+        layers.backward(net, gathered[: len(tile)], work, d, gradient, False)
     return report

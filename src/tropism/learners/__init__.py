@@ -1,27 +1,28 @@
-"""The learners, one file each. A new one is a class that fits `Learner`, and a line here."""
+"""What you need to write a learner of your own. `docs/own-learner.md` is the guide.
+
+Only the names in `__all__` are public. They load on first use, so that listing the learners does not import PyTorch.
+"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
-
-from tropism.errors import UsageError, suggest
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tropism.learners.protocol import Learner
+    from tropism.learners.protocol import Context, Iteration, Learner
+    from tropism.maths.returns import advantages
+    from tropism.settings import Settings
 
-LEARNERS = {
-    "ppo": "ppo:PPO",
-    "a2c": "a2c:A2C",
-    "sac": "sac:SAC",
-    "es": "es:ES",
-    "ars": "ars:ARS",
-    "cem": "cem:CEM",
+__all__ = ["Context", "Iteration", "Learner", "Settings", "advantages"]
+
+_HOMES = {
+    "Context": "learners.protocol",
+    "Iteration": "learners.protocol",
+    "Learner": "learners.protocol",
+    "Settings": "settings",
+    "advantages": "maths.returns",
 }
 
 
-def find_learner(algo: str) -> "type[Learner]":
-    if algo not in LEARNERS:
-        raise UsageError(
-            f"Unknown algorithm {algo!r}: choose from {', '.join(LEARNERS)}.{suggest(str(algo), LEARNERS)}"
-        )
-    module, name = LEARNERS[algo].split(":")
-    return getattr(import_module(f"tropism.learners.{module}"), name)
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"tropism.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

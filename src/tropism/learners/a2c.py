@@ -6,7 +6,9 @@ That is PPO's loss before the policy has moved, when every ratio is 1 and there 
 import math
 from typing import Any
 
-from tropism.learners.on_policy.parts import ActorCritic
+from torch import Tensor
+
+from tropism.learners.on_policy.actor_critic import ActorCritic
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
@@ -19,8 +21,18 @@ class A2CSettings(OnPolicySettings):
     lr: Positive = 2e-3
 
 
+class PolicyGradient:
+    """A2C's policy loss for each step, -r A. At r = 1 its gradient is that of -A log p(a)."""
+
+    clip = math.inf
+
+    def __call__(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
+        return -log_ratio.exp() * advantages
+
+
 class A2C:
     Settings = A2CSettings
+    uses = ("critic", "optimizer", "curiosity")
 
     def __init__(self, settings: A2CSettings, context: Context) -> None:
         self.settings = settings
@@ -30,12 +42,15 @@ class A2C:
     def step(self, remaining: float) -> Iteration:
         parts, rate = self.parts, scheduled(self.settings.lr_schedule, remaining)
         rollout = parts.collect()
-        parts.estimate(rollout)
-        if not rollout.steps:  # every environment spent the rollout resetting
-            return parts.finish(rollout, [])
-        report = parts.loss.backward(parts.units(rollout), clip=math.inf)
-        norm = parts.optimizer.step(rate)
-        return parts.finish(rollout, [report], lr=parts.optimizer.lr * rate, grad_norm=norm)
+        rewards = parts.rewards(rollout)
+        targets = parts.estimate(rollout, rewards)
+        losses, metrics = [], {}
+        if rollout.steps:  # there are none if every environment spent the rollout resetting
+            with parts.learning():
+                losses.append(parts.gradient(targets, parts.units(rollout), PolicyGradient()))
+                metrics = {"lr": parts.optimizer.lr * rate, "grad_norm": parts.optimizer.step(rate)}
+        parts.finish(targets)
+        return Iteration(rollout.steps, rollout.episodes, metrics | parts.metrics(rewards, targets, losses))
 
     def state(self) -> dict[str, Any]:
         return self.parts.state()

@@ -1,10 +1,9 @@
 """The cross-entropy method on a policy's weights. The update is in `search/cem.py`."""
 
-from typing import Any
-
 from tropism import search
-from tropism.learners.evolution import EvolutionSettings, Trials
-from tropism.learners.protocol import Context, Iteration
+from tropism.learners.evolution import Evolution, EvolutionSettings
+from tropism.learners.evolution.genome import Genome
+from tropism.learners.protocol import Iteration
 from tropism.settings.fields import Count, Fraction, NonNegative, Positive, Sizes
 
 
@@ -19,14 +18,12 @@ class CEMSettings(EvolutionSettings):
     """Noise added at each refit, as a share of `sigma`. It decays to 0 at the horizon."""
 
 
-class CEM:
+class CEM(Evolution):
     Settings = CEMSettings
 
-    def __init__(self, settings: CEMSettings, context: Context) -> None:
-        self.trials = Trials(settings, context)
-        self.policy, self.fused = self.trials.policy, self.trials.fused
-        self.searcher = search.CEM(
-            self.trials.genome.read(),
+    def make_searcher(self, settings: CEMSettings, genome: Genome) -> search.CEM:
+        return search.CEM(
+            genome.read(),
             population=settings.population,
             sigma=settings.sigma,
             elite_fraction=settings.elite_fraction,
@@ -35,16 +32,6 @@ class CEM:
         )
 
     def step(self, remaining: float) -> Iteration:
-        iteration = self.trials.advance(self.searcher, remaining)
+        iteration = super().step(remaining)
         iteration.metrics["sigma"] = float(self.searcher.std.mean())
         return iteration
-
-    def state(self) -> dict[str, Any]:
-        return self.searcher.state()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.searcher.restore(state)
-        self.trials.resumed()
-
-    def close(self) -> None:
-        self.trials.close()

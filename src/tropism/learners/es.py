@@ -1,11 +1,10 @@
 """Evolution strategies on a policy's weights. The update is in `search/es.py`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from tropism import search
-from tropism.learners.evolution import EvolutionSettings, PopulationSize, Trials
-from tropism.learners.protocol import Context, Iteration
-from tropism.maths.schedules import scheduled
+from tropism.learners.evolution import Evolution, EvolutionSettings, PopulationSize
+from tropism.learners.evolution.genome import Genome
 from tropism.settings.fields import Count, NonNegative, Positive, Sizes
 
 
@@ -26,33 +25,18 @@ class ESSettings(EvolutionSettings):
     """The rank of the noise on each weight matrix. None: full."""
 
 
-class ES:
+class ES(Evolution):
     Settings = ESSettings
 
-    def __init__(self, settings: ESSettings, context: Context) -> None:
-        self.settings, self.trials = settings, Trials(settings, context)
-        self.policy, self.fused = self.trials.policy, self.trials.fused
-        self.searcher = search.ES(
-            self.trials.genome.read(),
+    def make_searcher(self, settings: ESSettings, genome: Genome) -> search.ES:
+        return search.ES(
+            genome.read(),
             population=settings.population,
             sigma=settings.sigma,
             lr=settings.lr,
             weight_decay=settings.weight_decay,
             shaping=settings.shaping,
             noise_rank=settings.noise_rank,
-            shapes=self.trials.genome.shapes,
+            shapes=genome.shapes,
             seed=settings.seed,
         )
-
-    def step(self, remaining: float) -> Iteration:
-        return self.trials.advance(self.searcher, scheduled(self.settings.lr_schedule, remaining))
-
-    def state(self) -> dict[str, Any]:
-        return self.searcher.state()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.searcher.restore(state)
-        self.trials.resumed()
-
-    def close(self) -> None:
-        self.trials.close()

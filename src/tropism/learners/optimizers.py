@@ -1,56 +1,19 @@
 """Optimisers behind one interface: `step` clips the gradient, moves the weights and zeroes the gradient."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from tropism.errors import RunError, UsageError
-from tropism.kernels.adam import adam
+from tropism.errors import DivergenceError, UsageError
+from tropism.fused import FlatAdam
+from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.protocol import OptimizerFactory
 from tropism.nets.cores import Core
-from tropism.nets.flat import flat_gradients, flat_weights
-
-Rates = dict[nn.Parameter, float]
-
-
-class FlatAdam:
-    """Adam in one kernel call. It serves the autograd path too, where it spares a dispatch for every tensor."""
-
-    def __init__(self, rates: Rates, lr: float, max_norm: float, epsilon: float) -> None:
-        self.weights, self.gradient = flat_weights(rates).numpy(), flat_gradients(rates).numpy()
-        self.lr, self.max_norm, self.epsilon = lr, max_norm, epsilon
-        self._views = [(parameter, parameter.detach(), parameter.grad) for parameter in rates]
-        self.moments, self.steps = np.zeros((2, len(self.weights)), np.float32), 0
-        self._stretches, self._rates = np.cumsum([0, *(p.numel() for p in rates)]), np.array([*rates.values()], float)
-
-    def step(self, scale: float = 1.0) -> float:
-        """Take a step at `scale` times the learning rate. Returns the gradient's norm before clipping."""
-        self.steps += 1
-        schedule = self._stretches, self._rates, float(scale), self.steps
-        return _finite(adam(self.weights, self.gradient, self.moments, *schedule, self.epsilon, self.max_norm))
-
-    def discard(self) -> None:
-        """Zero the gradient without a step, and make the parameters views of the flat vectors again.
-
-        Learners begin each iteration with this, since a user's loop may have called `backward` or `zero_grad`.
-        """
-        self.gradient.fill(0)
-        for parameter, weights, gradient in self._views:
-            if parameter.data_ptr() != weights.data_ptr():
-                parameter.data = weights.copy_(parameter.detach())
-            parameter.grad = gradient
-
-    def state(self) -> dict[str, Any]:
-        return {"moments": self.moments, "steps": self.steps}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        if "moments" not in state:
-            raise UsageError("This run was trained with your own optimizer=, or on another device. Supply the same.")
-        self.moments[:], self.steps = state["moments"], state["steps"]
+from tropism.nets.encoder import set_training
 
 
 class TorchOptimizer:
@@ -64,7 +27,9 @@ class TorchOptimizer:
         self.discard()
 
     def step(self, scale: float = 1.0) -> float:
-        norm = _finite(float(nn.utils.clip_grad_norm_(self._parameters, min(self.max_norm, 1e30))))
+        norm = DivergenceError.unless_finite(
+            float(nn.utils.clip_grad_norm_(self._parameters, min(self.max_norm, 1e30)))
+        )
         for group, rate in zip(self.optimizer.param_groups, self._rates):
             group["lr"] = scale * rate
         self.optimizer.step()
@@ -84,14 +49,10 @@ class TorchOptimizer:
 
 
 def make_optimizer(
-    modules: Iterable[nn.Module],
-    lr: float,
-    core_lr: float | None,
-    max_norm: float | None,
-    epsilon: float,
-    factory: OptimizerFactory | None,
+    modules: Iterable[nn.Module], settings: GradientSettings, epsilon: float, factory: OptimizerFactory | None
 ) -> FlatAdam | TorchOptimizer:
     """An optimiser of the modules' parameters, with `core_lr` (if given) for those of recurrent cores."""
+    lr, core_lr, max_norm = settings.lr, settings.core_lr, settings.max_grad_norm or math.inf
     everything = nn.ModuleList(modules)
     rates = {parameter: lr for parameter in everything.parameters() if parameter.requires_grad}
     if not rates:
@@ -99,7 +60,6 @@ def make_optimizer(
     for core in everything.modules():
         if isinstance(core, Core) and core_lr is not None:
             rates |= dict.fromkeys(core.parameters(), core_lr)
-    max_norm = math.inf if max_norm is None else max_norm
     if factory is not None:
         optimizer = factory(list(rates)) if callable(factory) else factory
         if optimizer is factory or not isinstance(optimizer, torch.optim.Optimizer):
@@ -115,10 +75,10 @@ def make_optimizer(
     return TorchOptimizer(torch.optim.Adam(groups, eps=epsilon), max_norm)
 
 
-def _finite(norm: float) -> float:
-    if not math.isfinite(norm):
-        raise RunError(
-            "The loss diverged: its gradient is NaN or infinite. That step was not taken, and the last checkpoint is "
-            "intact. Try a lower lr, or scale the rewards down."
-        )
-    return norm
+@contextmanager
+def learning(*networks: nn.Module) -> Iterator[None]:
+    """Train mode for some gradient steps, and then eval mode, in which a policy acts."""
+    set_training(*networks)
+    yield
+    for network in networks:
+        network.eval()

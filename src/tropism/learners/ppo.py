@@ -1,14 +1,18 @@
-"""Proximal policy optimisation (Schulman et al. 2017). Its loss is in `on_policy/autograd.py`."""
+"""Proximal policy optimisation (Schulman et al. 2017).
 
-from collections.abc import Iterator
+This file has the objective and the loop. `on_policy/actor_critic.py` has the steps that the loop takes, and
+`maths/returns.py` the advantages.
+"""
+
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tropism.experience.rollout import Rollout
-from tropism.kernels.surrogate import KL
-from tropism.learners.on_policy.parts import ActorCritic
+from tropism.learners.on_policy.actor_critic import ActorCritic, Losses
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
@@ -31,8 +35,22 @@ class PPOSettings(OnPolicySettings):
     """Estimate the advantages again before each epoch (Andrychowicz et al. 2021)."""
 
 
+class ClippedSurrogate(NamedTuple):
+    """PPO's policy loss for each step, -min(r A, clip(r, 1 - c, 1 + c) A) (equation 7).
+
+    r is the probability of the action now, over its probability when it was taken.
+    """
+
+    clip: float
+
+    def __call__(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
+        ratio = log_ratio.exp()
+        return -torch.minimum(ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages)
+
+
 class PPO:
     Settings = PPOSettings
+    uses = ("critic", "optimizer", "curiosity")
 
     def __init__(self, settings: PPOSettings, context: Context) -> None:
         self.settings = settings
@@ -43,28 +61,41 @@ class PPO:
     def step(self, remaining: float) -> Iteration:
         settings, parts = self.settings, self.parts
         rate = scheduled(settings.lr_schedule, remaining)
-        clip = settings.clip * scheduled(settings.clip_schedule, remaining)
-        rollout = parts.collect()
-        reports, norm = [], 0.0
-        for minibatch in self._minibatches(rollout):
-            reports.append(parts.loss.backward(minibatch, clip))
-            # The first step is always taken: any KL before it comes from dropout or batch statistics.
-            if len(reports) > 1 and settings.target_kl is not None and reports[-1][KL] > 1.5 * settings.target_kl:
-                parts.optimizer.discard()
-                break
-            norm = parts.optimizer.step(rate)
-        return parts.finish(rollout, reports, lr=parts.optimizer.lr * rate, grad_norm=norm)
+        objective = ClippedSurrogate(settings.clip * scheduled(settings.clip_schedule, remaining))
 
-    def _minibatches(self, rollout: Rollout) -> Iterator[np.ndarray]:
-        """Shuffled minibatches, epoch after epoch. They are nearly equal, so no small remainder gets a full step."""
-        settings, units = self.settings, self.parts.units(rollout)
-        count = min(len(units), max(1, round(rollout.live.size / settings.minibatch_size)))
-        for epoch in range(settings.epochs):
-            if epoch == 0 or settings.recompute_advantages:
-                self.parts.estimate(rollout)
-            order = self._rng.permutation(units)
-            for start, stop in pairwise(k * len(units) // max(count, 1) for k in range(count + 1)):
-                yield order[start:stop]
+        rollout = parts.collect()
+        rewards = parts.rewards(rollout)
+        targets = first_targets = parts.estimate(rollout, rewards)
+        losses: list[Losses] = []
+        norm, too_far = 0.0, False
+        with parts.learning():
+            for epoch in range(settings.epochs):
+                if epoch > 0 and settings.recompute_advantages:
+                    targets = parts.estimate(rollout, rewards)
+                for rows in self._minibatches(rollout):
+                    losses.append(parts.gradient(targets, rows, objective))
+                    if too_far := self._has_moved_too_far(losses):
+                        break
+                    norm = parts.optimizer.step(rate)
+                if too_far:
+                    parts.optimizer.discard()
+                    break
+
+        parts.finish(targets)
+        metrics = {"lr": parts.optimizer.lr * rate, "grad_norm": norm}
+        return Iteration(rollout.steps, rollout.episodes, metrics | parts.metrics(rewards, first_targets, losses))
+
+    def _minibatches(self, rollout: Rollout) -> list[np.ndarray]:
+        """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
+        order = self._rng.permutation(self.parts.units(rollout))
+        count = min(len(order), max(1, round(rollout.live.size / self.settings.minibatch_size)))
+        edges = (k * len(order) // max(count, 1) for k in range(count + 1))
+        return [order[start:stop] for start, stop in pairwise(edges)]
+
+    def _has_moved_too_far(self, losses: list[Losses]) -> bool:
+        """The first step is always taken: any KL before it comes from dropout or batch statistics."""
+        limit = self.settings.target_kl
+        return limit is not None and len(losses) > 1 and losses[-1].kl > 1.5 * limit
 
     def state(self) -> dict[str, Any]:
         return self.parts.state() | {"rng": self._rng.bit_generator.state}

@@ -1,58 +1,34 @@
-"""Soft actor-critic (Haarnoja et al. 2018), with or without memory. Its losses are in `off_policy/autograd.py`."""
+"""Soft actor-critic (Haarnoja et al. 2018), with or without memory.
+
+This file has the losses and the update. `off_policy/loop.py` collects and samples, from `experience/replay.py`, and
+`off_policy/critics.py` has the twin critics.
+"""
 
 import math
 from copy import deepcopy
 from functools import partial
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from torch import nn
+from torch import Tensor, nn
 
+from tropism import fused
 from tropism.errors import UsageError
-from tropism.experience.collector import Collector
-from tropism.experience.replay import Replay, Windows
-from tropism.learners.gradient_settings import GradientSettings
-from tropism.learners.off_policy.autograd import REPORTED, AutogradLoss, Minibatch
-from tropism.learners.off_policy.critics import Critics
-from tropism.learners.off_policy.fused import FusedLoss
-from tropism.learners.off_policy.regularisers import Regulariser, RegulariserSettings
-from tropism.learners.optimizers import FlatAdam, make_optimizer
-from tropism.learners.protocol import Context, Iteration
-from tropism.maths.returns import RewardScale, n_step_returns
+from tropism.learners.off_policy.critics import Critics, reader
+from tropism.learners.off_policy.loop import Minibatch, OffPolicyLoop, OffPolicySettings
+from tropism.learners.optimizers import learning, make_optimizer
+from tropism.learners.protocol import Context, Iteration, task_and_supplies
+from tropism.maths.distributions import squashed_gaussian
 from tropism.maths.schedules import scheduled
-from tropism.nets.encoder import set_training
-from tropism.policy.actors import fusable
-from tropism.seeding import stream
-from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
-from tropism.threads import worth_a_thread
-
-_RETURN_SIZE = 10.0
-"""What normalised returns measure. Much larger, and the critics spend long just growing; much smaller, and the
-differences between actions drown in the optimiser's noise."""
+from tropism.nets.encoder import evaluating
+from tropism.settings.fields import Positive, Real
+from tropism.settings.penalties import PenaltySettings
+from tropism.threads import Pair, worth_a_thread
 
 
-class SACSettings(RegulariserSettings, GradientSettings):
-    steps: Count = 50_000
-    num_envs: Count = 1
-    rollout_steps: Count = 50
-    hidden: Sizes = (128, 128)
-    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
-    lr_schedule: Literal["linear", "constant"] = "constant"
-    max_grad_norm: Positive | None = None
-    minibatch_size: Count = 256
-    """Steps in a minibatch. A recurrent policy takes them in whole sequences, at least one."""
-    replay_size: Count = 1_000_000
-    """Steps that the replay holds."""
-    warmup_steps: Natural = 500
-    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own."""
-    updates_per_step: Positive = 1.0
-    """Gradient steps for each agent step."""
-    n_step: Count = 1
-    """Rewards in a return before it bootstraps."""
-    tau: Fraction = 0.01
-    """How far the target critics move towards the critics at each update."""
+class SACSettings(PenaltySettings, OffPolicySettings):
     temperature: Positive = 0.05
     """The starting weight of the entropy."""
     learn_temperature: bool = True
@@ -61,149 +37,138 @@ class SACSettings(RegulariserSettings, GradientSettings):
     """For actions scaled to [-1, 1]. None: -1 for each action dimension."""
     critic_layer_norm: bool = False
     """Put LayerNorms in the critics, even if the policy has none."""
-    sequence_length: Count | None = 32
-    """Trained steps in a recurrent policy's replayed window. None: whole episodes."""
-    burn_in: Natural = 8
-    """Untrained steps that refresh the state before a window that opens in mid-episode."""
+
+
+class SoftLosses(NamedTuple):
+    """Means over a minibatch."""
+
+    critic_loss: float
+    actor_loss: float
+    entropy: float
+    value: float
 
 
 class SAC:
     Settings = SACSettings
+    uses = ("critic", "optimizer", "curiosity")
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
-        _refuse_misfits(settings, context)
-        self.settings, self.bonus = settings, context.bonus
+        task, supplies = task_and_supplies(context)
+        if not isinstance(task.action_space, Box):
+            raise UsageError(
+                f"sac needs continuous (Box) actions, but {task.name} has the discrete space {task.action_space}. "
+                "Use ppo, a2c, es, ars or cem, which all take it."
+            )
+        self.settings = settings
         self.policy = policy = context.make_policy(squash=True)
-        self.replay = Replay(policy, settings.replay_size, context.task.num_envs or settings.num_envs)
         layers = settings.for_critic().model_copy(update={"layer_norm": True} if settings.critic_layer_norm else {})
-        self.critics = Critics(policy, layers, context.critic).to(policy.device)
-        self.targets = deepcopy(self.critics).requires_grad_(False).eval()
+        self.critics = critics = Critics(policy, layers, supplies.critic).to(policy.device)
+        self.targets = deepcopy(critics).requires_grad_(False).eval()
         self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
+        self.extra_losses = supplies.extra_losses(policy)
 
-        rates = settings.lr, settings.core_lr, settings.max_grad_norm
-        self.actor_optimizer = make_optimizer([policy], *rates, epsilon=1e-8, factory=context.optimizer)
-        self.critic_optimizer = make_optimizer([self.critics], *rates, epsilon=1e-8, factory=context.optimizer)
-        self.temperature_optimizer = FlatAdam({self.log_temperature: settings.lr}, settings.lr, math.inf, epsilon=1e-8)
-        self.fused = settings.fused and fusable(policy) and context.critic is None and context.optimizer is None
-        parallel = worth_a_thread(settings.threads, settings.minibatch_size, self.critics)
-        networks = policy, self.critics, self.targets
-        self.loss = FusedLoss(*networks, parallel) if self.fused else AutogradLoss(*networks)
-        self.regulariser = Regulariser(settings, policy, context.task)
-        self.collector = Collector(context.task, policy, settings.num_envs, settings.seed, settings.fused)
-        self.reward_scale = RewardScale(self.collector.size, settings.gamma)
-        self._rng = stream(settings.seed, "minibatches")
-        self._steps, self._updates_owed = 0, 0.0
+        self.actor_optimizer = actor = make_optimizer([policy], settings, epsilon=1e-8, factory=supplies.optimizer)
+        self.critic_optimizer = critic = make_optimizer([critics], settings, epsilon=1e-8, factory=supplies.optimizer)
+        self.temperature_optimizer = fused.FlatAdam({self.log_temperature: settings.lr}, settings.lr, math.inf, 1e-8)
+
+        self.twin: fused.SoftActorCriticTwin | None = None
+        self._both = Pair(parallel=False)
+        flat = isinstance(actor, fused.FlatAdam) and isinstance(critic, fused.FlatAdam)
+        if flat and fused.applies(policy, critics, wanted=settings.fused):
+            self._both = Pair(worth_a_thread(settings.threads, settings.minibatch_size, critics))
+            self.twin = fused.SoftActorCriticTwin(policy, critics, self.targets, actor, critic, self._both)  # type: ignore[arg-type]
+        self.fused = self.twin is not None
+        self.loop = OffPolicyLoop("sac", settings, context, policy)
+
+    @property
+    def temperature(self) -> float:
+        return math.exp(self.log_temperature.item())
 
     def step(self, remaining: float) -> Iteration:
+        rate = scheduled(self.settings.lr_schedule, remaining)
+        self.actor_optimizer.discard()
+        self.critic_optimizer.discard()
+        collected = self.loop.collect()
+        with learning(self.policy, self.critics):
+            reports = [self._update(self.loop.sample(), rate) for _ in range(collected.updates)]
+        return self.loop.finish(collected, reports, temperature=self.temperature, lr=self.actor_optimizer.lr * rate)
+
+    def _update(self, batch: Minibatch, rate: float) -> dict[str, float]:
+        """Both gradients are taken before either step, so the critics' memory is unrolled once."""
         settings = self.settings
-        uniform = self._steps < settings.warmup_steps and settings.init_from is None
-        rollout = self.collector.collect(settings.rollout_steps, uniform=uniform)
-        self.replay.add(rollout)
-        self.policy.observer.update(rollout.live_obs())
-        self.reward_scale.update(rollout.rewards, rollout.starts)
-        self._steps += rollout.steps
-        metrics: dict[str, float] = {}
-        if self.bonus is not None and rollout.steps:
-            metrics["intrinsic_reward"] = float(self.bonus.observe(rollout.transitions()).sum() / rollout.steps)
-            metrics["extrinsic_reward"] = float(rollout.rewards.sum() / rollout.steps)
-
-        past_warm_up = min(rollout.steps, max(self._steps - settings.warmup_steps, 0))
-        self._updates_owed += settings.updates_per_step * past_warm_up
-        if self._updates_owed >= 1 and not self.replay.empty:
-            updates, self._updates_owed = divmod(self._updates_owed, 1)
-            rate = scheduled(settings.lr_schedule, remaining)
-            self.actor_optimizer.discard()
-            self.critic_optimizer.discard()
-            set_training(self.policy, self.critics)
-            reports = [self._update(rate) for _ in range(int(updates))]
-            self.policy.eval()
-            metrics |= {name: sum(report[name] for report in reports) / len(reports) for name in reports[0]}
-            metrics |= {"temperature": self._temperature(), "lr": self.actor_optimizer.lr * rate}
-            if self.bonus is not None:  # it learns from the replay that it scores
-                metrics |= self.bonus.update(self._sample().transitions())
-        return Iteration(rollout.steps, rollout.episodes, metrics)
-
-    def _update(self, rate: float) -> dict[str, float]:
-        settings, windows = self.settings, self._sample()
-        report = dict(zip(REPORTED, map(float, self.loss.backward(self._minibatch(windows), self._temperature()))))
-        report |= self.regulariser.backward(windows)
-        self.loss.both(partial(self._step_critics, rate), partial(self.actor_optimizer.step, rate))
+        noise = self.loop.rng.standard_normal((2, *batch.actions.shape), dtype=np.float32)
+        losses = SoftLosses(*(self.twin or self).gradient(batch, noise, self.temperature))
+        report = losses._asdict()
+        for extra in self.extra_losses:
+            report |= extra.backward(batch.windows)
+        self._both(partial(self._step_critics, rate), partial(self.actor_optimizer.step, rate))
         if settings.learn_temperature:  # it falls while the entropy is above its target, and rises while below
             target = -self.policy.actions.size if settings.target_entropy is None else settings.target_entropy
-            self.temperature_optimizer.gradient[0] = report["entropy"] - target
+            self.temperature_optimizer.gradient[0] = losses.entropy - target
             self.temperature_optimizer.step(rate)
         return report
 
+    def gradient(self, batch: Minibatch, noise: np.ndarray, temperature: float) -> SoftLosses:
+        """Add the gradients of the critics' and the actor's losses.
+
+        `noise` [2, M, D] is behind the fresh actions, at `batch.now` and at `batch.then`.
+        """
+        policy, critics, targets, windows = self.policy, self.critics, self.targets, batch.windows
+        arrays = batch.actions, batch.returns, batch.discounts, *noise
+        actions, returns, discounts, noise_now, noise_then = (torch.as_tensor(x, device=policy.device) for x in arrays)
+        # Every state comes from a fresh unroll. Only the actor, which did the acting, has a stored one to start from.
+        actor_sees = reader(policy, policy.encoder, policy.memory, windows, windows.state)
+        critics_see = reader(policy, critics.encode, critics.memory, windows)
+
+        # The critics aim at the return plus the soft value of what follows: min Q'(s', a') - temperature log p(a').
+        with evaluating(policy):
+            targets_see = reader(policy, targets.encode, targets.memory, windows)
+            next_actions, next_log_probs = self._sample_actions(actor_sees(batch.then), noise_then)
+            next_values = targets(targets_see(batch.then), next_actions).amin(0) - temperature * next_log_probs
+        seen = critics_see(batch.now)
+        values = critics(seen, actions)
+        critic_loss = 0.5 * (values - (returns + discounts * next_values)).square().mean(1).sum()
+
+        # The actor raises the soft value of its own actions: min Q(s, a) - temperature log p(a).
+        fresh_actions, log_probs = self._sample_actions(actor_sees(batch.now), noise_now)
+        judged = critics(seen.detach() if isinstance(seen, Tensor) else seen, fresh_actions).amin(0)
+        actor_loss = (temperature * log_probs - judged).mean()
+
+        critic_loss.backward()
+        actor_loss.backward(inputs=[parameter for parameter in policy.parameters() if parameter.requires_grad])
+        return SoftLosses(*torch.stack([critic_loss, actor_loss, -log_probs.mean(), values.mean()]).tolist())
+
+    def _sample_actions(self, remembered: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.policy.decide(remembered[None])[0].chunk(2, -1)
+        return squashed_gaussian(mean, log_std, noise)
+
     def _step_critics(self, rate: float) -> None:
         self.critic_optimizer.step(rate)
-        self.loss.follow(self.settings.tau)
+        if self.twin:
+            self.twin.follow(self.settings.tau)
+        else:
+            self.targets.follow(self.critics, self.settings.tau)
 
-    def _temperature(self) -> float:
-        return math.exp(self.log_temperature.item())
-
-    def _sample(self) -> Windows:
-        settings = self.settings
-        if not self.policy.recurrent:
-            return self.replay.transitions(self._rng, settings.minibatch_size, settings.n_step)
-        length = min(settings.sequence_length or math.inf, self.replay.mean_episode_length)
-        count = max(1, round(settings.minibatch_size / length))
-        return self.replay.sequences(self._rng, count, settings.sequence_length, settings.burn_in)
-
-    def _minibatch(self, windows: Windows) -> Minibatch:
-        settings, count = self.settings, len(windows.state)
-        rewards = windows.inputs.last_reward[1:]
-        if settings.normalize_reward:
-            rewards = _RETURN_SIZE * self.reward_scale(rewards)
-        rewards = settings.extrinsic_weight * rewards
-        if self.bonus is not None:  # scored now, since what was new when it was stored may be familiar by now
-            rewards += settings.intrinsic_weight * _RETURN_SIZE * self.bonus.score(windows.transitions())
-        looked_ahead = n_step_returns(rewards, windows.valid, windows.terminated, settings.gamma, settings.n_step)
-        now = np.flatnonzero(windows.trained)
-        returns, discounts, spans = (x.take(now) for x in looked_ahead)
-        actions = windows.inputs.last_action.reshape(-1, self.policy.actions.size).take(now + count, 0)
-        noise = self._rng.standard_normal((2, *actions.shape), dtype=np.float32)
-        return Minibatch(windows, now, now + spans * count, actions, returns, discounts.astype(np.float32), noise)
-
-    def _parts(self) -> dict[str, Any]:
-        optimizers = ("actor_optimizer", "critic_optimizer", "temperature_optimizer")
-        return {name: getattr(self, name) for name in ("replay", "reward_scale", *optimizers)}
+    def _optimizers(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("actor_optimizer", "critic_optimizer", "temperature_optimizer")}
 
     def state(self) -> dict[str, Any]:
-        return {name: part.state() for name, part in self._parts().items()} | {
-            "collector": self.collector.state(),
+        return {
+            **self.loop.state(),
+            **{name: optimizer.state() for name, optimizer in self._optimizers().items()},
             "critics": dict(self.critics.state_dict()),
             "targets": dict(self.targets.state_dict()),
             "log_temperature": self.log_temperature.item(),
-            "rng": self._rng.bit_generator.state,
-            "counts": (self._steps, self._updates_owed),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.restore(state[name])
-        if not self.collector.restore(state["collector"]):
-            self.replay.abandon_episodes()
+        self.loop.restore(state)
+        for name, optimizer in self._optimizers().items():
+            optimizer.restore(state[name])
         self.critics.load_state_dict(state["critics"])
         self.targets.load_state_dict(state["targets"])
         self.log_temperature.detach().fill_(state["log_temperature"])
-        self._rng.bit_generator.state = state["rng"]
-        self._steps, self._updates_owed = state["counts"]
 
     def close(self) -> None:
-        self.loss.both.close()
-        self.collector.close()
-
-
-def _refuse_misfits(settings: SACSettings, context: Context) -> None:
-    if not isinstance(space := context.task.action_space, Box):
-        raise UsageError(
-            f"sac needs continuous (Box) actions, but {context.task.name} has the discrete space {space}. "
-            "Use ppo, a2c, es, ars or cem, which all take it."
-        )
-    if context.bonus is not None and context.bonus.episodic:
-        raise UsageError(
-            f"sac cannot use curiosity={settings.curiosity}: that bonus depends on the episode so far, which a "
-            "replayed step does not have. Use icm or rnd, or use it with ppo, a2c or evolution."
-        )
-    if context.bonus is not None and settings.hide_death:
-        raise UsageError("sac cannot use hide_death: it needs a separate value for the bonus, as ppo and a2c have.")
+        self._both.close()
+        self.loop.close()

@@ -1,16 +1,6 @@
 """Loss terms, one value for each sample."""
 
-import torch
 from torch import Tensor
-
-
-def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """PPO's policy loss, -min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al. 2017, equation 7).
-
-    At r = 1 its gradient is the plain policy gradient, which is what A2C follows.
-    """
-    ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -23,16 +23,15 @@ class MLP(nn.Sequential):
     ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
-        self.activation, self.layer_norm = settings.activation, settings.layer_norm
-        self.hidden_layers = len(sizes) - 1 - (gain is not None)
+        hidden_layers = len(sizes) - 1 - (gain is not None)
         for index, (inputs, outputs) in enumerate(pairwise(sizes)):
             linear = nn.Linear(inputs, outputs)
-            hidden = index < self.hidden_layers
+            hidden = index < hidden_layers
             if orthogonal:
                 nn.init.orthogonal_(linear.weight, math.sqrt(2) if hidden or gain is None else gain)
                 nn.init.zeros_(linear.bias)
             self.append(linear)
-            if hidden and self.layer_norm:
+            if hidden and settings.layer_norm:
                 self.append(nn.LayerNorm(outputs))
             if hidden:
-                self.append(_ACTIVATIONS[self.activation]())
+                self.append(_ACTIVATIONS[settings.activation]())

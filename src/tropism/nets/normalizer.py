@@ -32,7 +32,7 @@ class Normalizer(nn.Module):
         return ((x.double() - self.mean) / (self.var + EPSILON).sqrt()).clamp(-CLIP, CLIP).float()
 
     def update(self, fresh: Moments) -> None:
-        """Add a sample's moments, in place: the fused path holds views of these buffers."""
+        """Add a sample's moments."""
         if self.enabled:
             merged = Moments(self.count.item(), self.mean.cpu().numpy(), self.var.cpu().numpy()).merge(fresh)
             self.count.fill_(merged.n)

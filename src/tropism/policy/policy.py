@@ -1,6 +1,6 @@
 """The policy: observer, encoder, memory, MLP, head."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import MASK, Actions
+
+if TYPE_CHECKING:
+    from tropism.experience.rollout import Rollout
 
 
 class Output(NamedTuple):
@@ -95,6 +98,23 @@ class Policy(nn.Module):
         features = self.encode(inputs)
         remembered, state = self.memory(features, inputs, state, probe)
         return Output(self.decide(remembered, inputs.obs.get(MASK)), features, state)
+
+    def outputs(self, inputs: Inputs, state: Any = None) -> Tensor:
+        """For a learner: the action distribution's parameters, [T, B, P] or [N, P], on a rollout's inputs or some.
+
+        They are logits, with those of illegal actions far below the rest, or means and then log standard deviations.
+        A recurrent policy needs the `state` [B, S] that it had before the first of them.
+        """
+        if state is None and self.recurrent:
+            raise UsageError("This policy has a core, so `outputs` needs its state, such as rollout.states[0].")
+        sequences = (inputs if inputs.starts.ndim == 2 else inputs.select(None)).tensors(self.device)
+        state = self.initial_state(sequences.starts.shape[1]) if state is None else torch.as_tensor(state)
+        params = self(sequences, state.to(self.device)).params
+        return params if inputs.starts.ndim == 2 else params[0]
+
+    def update_statistics(self, rollout: "Rollout") -> None:
+        """For a learner: move the observations' running statistics by those that a rollout acted on."""
+        self.observer.update(rollout.live_obs())
 
     def encode(self, inputs: Inputs) -> Tensor:
         """The encoder's features, [T, B, F]."""

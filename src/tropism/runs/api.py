@@ -12,6 +12,7 @@ from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience import evaluation
 from tropism.experience.evaluation import Evaluation
+from tropism.learners.registry import Algo
 from tropism.policy import Policy, load_policy
 from tropism.runs import saved
 from tropism.runs.isolation import Sandbox
@@ -21,7 +22,7 @@ from tropism.seeding import derive
 from tropism.threads import choose_threads
 
 
-def train(algo: str, env: Any, **options: Any) -> Run:
+def train(algo: Algo, env: Any, **options: Any) -> Run:
     """Train to the end, and return the finished run. It takes what `Run` takes."""
     return Run(algo, env, **options).finish()
 
@@ -30,7 +31,7 @@ def resume(path: saved.PathLike, **options: Any) -> Run:
     """Go on from a run's last checkpoint, to its horizon or to a later one given as `steps`.
 
     Whatever the run was given as an object (`env`, `eval_env`, `encoder`, `network`, `critic`, `optimizer`) must be
-    handed over again. It takes what `Run.resume` takes.
+    handed over again, and so must `algo` if it is a class that cannot be imported. It takes what `Run.resume` takes.
     """
     return Run.resume(path, **options).finish()
 
@@ -95,7 +96,7 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
         return Task(env, trained)
 
     def prepared(**arguments: Any) -> Any:
-        made = inner = _Borrowed(env) if isinstance(env, gym.Env) else env(**arguments)
+        made = inner = _LeftOpen(env) if isinstance(env, gym.Env) else env(**arguments)
         while isinstance(inner, gym.Wrapper) and not isinstance(inner, Pixels):
             inner = inner.env
         return made if isinstance(inner, Pixels) or not isinstance(made, gym.Env) else preprocess(made, trained)
@@ -104,7 +105,7 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
     return (_OneAtATime if isinstance(env, gym.Env) else Task)(prepared, validate_common(given))
 
 
-class _Borrowed(gym.Wrapper):
+class _LeftOpen(gym.Wrapper):
     def close(self) -> None:
         """The environment is the caller's to close."""
 

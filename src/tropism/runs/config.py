@@ -9,9 +9,9 @@ from tropism import storage
 from tropism.envs.pixels import image_layout
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError
-from tropism.learners import find_learner
+from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.runs import presets, yaml_file
-from tropism.runs.validation import validate
+from tropism.runs.validation import validate, validate_stored
 from tropism.settings import Settings
 from tropism.spaces import Actions, Observations
 
@@ -20,7 +20,7 @@ _HEADER = ("format", "algo", "env", "objects")
 
 @dataclass(frozen=True)
 class Config:
-    algo: str
+    algo: str  # a built-in learner's name, or module:Class
     env: str | None  # None where it was given as a function or a vector environment
     settings: Settings
     objects: tuple[str, ...] = ()  # the keywords that held objects, which must be handed over again to resume
@@ -32,24 +32,31 @@ class Config:
                     f"env_args[{name!r}], a {type(value).__name__}, cannot be saved in config.yaml. Use plain numbers, "
                     "text and lists, or give a function that makes the environment."
                 )
-        values: dict[str, Any] = {"algo": self.algo, "env": self.env} | (
-            {"objects": self.objects} if self.objects else {}
-        )
-        values |= dict(self.settings) | {
-            "format": storage.FORMAT
-        }  # last, so that a file cut short is known by its lack
-        return yaml_file.dump({name: list(v) if isinstance(v, tuple) else v for name, v in values.items()})
+        header = {"algo": self.algo, "env": self.env} | ({"objects": list(self.objects)} if self.objects else {})
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in self.settings}
+        for name in values.keys() - Settings.model_fields.keys():
+            if name in _HEADER or not yaml_file.survives(values[name]):
+                raise UsageError(
+                    f"{self.algo}'s setting {name!r} cannot be saved in config.yaml. A setting holds plain numbers, "
+                    f"text and lists, and is not called {', '.join(_HEADER)}."
+                )
+        return yaml_file.dump(header | values | {"format": storage.FORMAT})  # a file cut short lacks its last line
 
     @classmethod
-    def read(cls, path: Path, **changes: Any) -> "Config":
-        """A run's saved config. Presets do not apply, since it holds every setting."""
+    def read(cls, path: Path, learner: Algo | None = None, **changes: Any) -> "Config":
+        """A run's saved config. Presets do not apply, since it holds every setting.
+
+        It imports nothing. The settings of a user's own learner are checked only if that is given as `learner`.
+        """
         file = ConfigFile.read(path)
         algo, env, objects = file.header.get("algo"), file.header.get("env"), file.header.get("objects") or []
         whole = "format" in file.header and isinstance(algo, str) and isinstance(env, str | None)
         if not whole or not isinstance(objects, list):
             raise FormatError(f"{path} is cut short, or not a run's config: it needs algo, env and format.")
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
-        return cls(str(algo), env, validate(str(algo), file.values | changes, origins), tuple(map(str, objects)))
+        values = file.values | changes
+        settings = validate(learner, values, origins) if learner else validate_stored(str(algo), values, origins)
+        return cls(str(algo), env, settings, tuple(map(str, objects)))
 
 
 @dataclass
@@ -76,7 +83,7 @@ class ConfigFile:
 
 
 def resolve(
-    algo: str, env: Any, given: Mapping[str, Any], path: Path | None = None, inherited: Mapping[str, Any] | None = None
+    algo: Algo, env: Any, given: Mapping[str, Any], path: Path | None = None, inherited: Mapping[str, Any] | None = None
 ) -> tuple[Settings, Task]:
     """A new run's settings and task. Later wins: presets, what `init_from` brings, the file at `path`, `given`."""
     env_id = env if isinstance(env, str) else None
@@ -91,7 +98,7 @@ def resolve(
         return validate(algo, merge([*tuned, inherited or {}, file.values, given]), origins)
 
     # Presets depend on traits, and traits on settings: a first draft is enough to find them.
-    facts = {"algo": algo, "env": env_id and env_id.rpartition(":")[2]}
+    facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2]}
     draft = settle(facts)
     task = Task(env, draft)
     settings = settle(facts | _traits(draft, task))

@@ -1,5 +1,6 @@
 """Everything that is settled, and can still be refused, before a run starts or goes on."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError, suggest
 from tropism.experience.evaluation import check_fit
+from tropism.learners.protocol import Learner
+from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.policy import Policy, load_policy
 from tropism.runs import saved
 from tropism.runs.agent import Objects
@@ -26,6 +29,7 @@ _EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snaps
 @dataclass(frozen=True)
 class Plan:
     config: Config
+    learner: type[Learner]
     task: Task
     objects: Objects
     start: Policy | None = None  # the policy that `init_from` names
@@ -46,7 +50,7 @@ class Plan:
         return None
 
 
-def plan_new(algo: str, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
+def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
     path = None if config is None else Path(config).expanduser()
     settings, task = resolve(algo, env, given, path)
     start = _start(settings, objects)
@@ -57,10 +61,12 @@ def plan_new(algo: str, env: Any, given: Mapping[str, Any], config: saved.PathLi
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
     needed = (() if task.env_id else ("env",)) + objects.given()
-    return Plan(Config(algo, task.env_id, settings, needed), task, objects, start)
+    return Plan(Config(name_of(algo), task.env_id, settings, needed), find_learner(algo), task, objects, start)
 
 
-def plan_resume(folder: Folder, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects) -> Plan:
+def plan_resume(
+    folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
+) -> Plan:
     for name in changes.keys() - MOVABLE:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
@@ -73,7 +79,8 @@ def plan_resume(folder: Folder, env: Any, steps: Any, changes: Mapping[str, Any]
             f"This run used the Ray cluster at {before.settings.ray_address}. A cluster can run code here, so Tropism "
             "joins none that a file names: give ray_address again."
         )
-    config = Config.read(path, **changes, **({} if steps is None else {"steps": steps}))
+    learner = _same_learner(before.algo, algo, folder.path)
+    config = Config.read(path, learner, **changes, **({} if steps is None else {"steps": steps}))
     _check_objects(config, env, objects)
     checkpoint = folder.load_checkpoint()
     if checkpoint:
@@ -82,7 +89,20 @@ def plan_resume(folder: Folder, env: Any, steps: Any, changes: Mapping[str, Any]
         config = _extend(config, before.settings.steps, Tally.restored(checkpoint["tally"]) if checkpoint else Tally())
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
-    return Plan(config, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
+    return Plan(config, learner, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
+
+
+def _same_learner(name: str, given: Algo | None, folder: Path) -> type[Learner]:
+    """The learner that a run was started with: handed over again, perhaps from another module, or found by its name."""
+    if given is not None:
+        if re.split("[:.]", name_of(given))[-1] != re.split("[:.]", name)[-1]:
+            raise UsageError(f"This run was trained by {name}, and cannot go on with {name_of(given)}. Use init_from.")
+        return find_learner(given)
+    saved.refuse_code_from(folder, name)
+    try:
+        return find_learner(name)
+    except UsageError as error:
+        raise UsageError(f"{error} In Python, you can hand the class over again: resume(..., algo=...).") from None
 
 
 def _start(settings: Settings, objects: Objects) -> Policy | None:

@@ -14,11 +14,13 @@ from tropism import storage
 from tropism.errors import FormatError, TropismError, UsageError
 from tropism.experience.evaluation import Evaluator, check_fit
 from tropism.learners.protocol import OptimizerFactory
+from tropism.learners.registry import Algo
 from tropism.policy import Policy, save_policy
 from tropism.runs import saved, watch
 from tropism.runs.agent import Agent, Objects
 from tropism.runs.folder import Folder
-from tropism.runs.isolation import Interrupts, Sandbox
+from tropism.runs.interrupts import Interrupts
+from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
 from tropism.runs.plan import Plan, plan_new, plan_resume
 from tropism.runs.progress import Progress
@@ -46,6 +48,7 @@ class Report:
 class Run:
     """A training run. Iterate over it for a `Report` after each iteration.
 
+    `algo` is a built-in learner's name, or your own learner as a class or as "module:Class".
     `env` is a Gymnasium id, a function that makes one environment, or a vector environment (which `eval_env` then
     stands in for at evaluation). Any setting is a keyword, and wins over the file `config`. Nothing is written unless
     `out` names a folder. `encoder`, `network` and `critic` are your own modules, trained in place.
@@ -55,7 +58,7 @@ class Run:
 
     def __init__(
         self,
-        algo: str,
+        algo: Algo,
         env: Any,
         *,
         out: saved.PathLike | None = None,
@@ -97,14 +100,20 @@ class Run:
         progress: bool = False,
         **settings: Any,
     ) -> Self:
-        """The run in a folder, as it was at its last checkpoint. `tropism.resume` also trains it to the end."""
+        """The run in a folder, as it was at its last checkpoint. `tropism.resume` also trains it to the end.
+
+        A learner of your own that cannot be imported by its name is handed over again, as `algo=`.
+        """
+        algo = settings.pop("algo", None)
         run = cls.__new__(cls)
         run._folder = folder = Folder(Path(path))
         if not (folder.path / CONFIG).is_file():
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
         folder.lock()
         try:
-            plan = plan_resume(folder, env, steps, settings, Objects(eval_env, encoder, network, critic, optimizer))
+            plan = plan_resume(
+                folder, algo, env, steps, settings, Objects(eval_env, encoder, network, critic, optimizer)
+            )
             run._build(plan, display, progress)
             with run._closing_on_failure():
                 if plan.checkpoint:
@@ -127,8 +136,8 @@ class Run:
             if self._eval_task is None or self.settings.eval_every == 0:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
-        self._agent = Agent(plan.config, plan.task, plan.objects, plan.start)
-        self._close_learner = weakref.finalize(self, self._agent.learner.close)
+        self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start)
+        self._close_learner = weakref.finalize(self, self._agent.close)
         self._tally, self._interrupts = Tally(), Interrupts()
         self._progress: Progress | None = None
         self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
@@ -180,7 +189,7 @@ class Run:
     @property
     def fused(self) -> bool:
         """Whether the run takes the compiled path, and not autograd."""
-        return self._agent.learner.fused
+        return getattr(self._agent.learner, "fused", False)
 
     @property
     def out(self) -> Path | None:
@@ -242,12 +251,12 @@ class Run:
         if self._shows_progress and not self._progress:
             self._progress = Progress(str(self), self.steps, settings.steps)
         iteration, seconds = self._agent.step(self.steps, settings.steps)
-        metrics = tally.add(iteration, seconds) | {name: float(value) for name, value in iteration.metrics.items()}
+        metrics = tally.add(iteration, seconds)
         if self._eval_task and tally.evaluation_is_due(settings):
             metrics |= self._evaluate()
         if self._folder:
             counters = {"steps": self.steps, "train_seconds": self.train_seconds}
-            self._folder.log(counters | metrics | counters)
+            self._folder.log(counters | {name: value for name, value in metrics.items() if name not in counters})
             if settings.snapshots:
                 self._save_policy(self._folder.snapshot(self.steps))
             if self._checkpoint_is_due():

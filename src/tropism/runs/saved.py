@@ -91,13 +91,18 @@ def trusted(env_id: str | None, env_args: Mapping[str, Any], folder: Path) -> st
             "In Python, hand it over again as env=."
         )
     for name in (env_id, *env_args.values()):  # some environments wrap another, which an argument names
-        module = name.rpartition(":")[0] if isinstance(name, str) else ""
-        if module and module not in sys.modules and (place := _came_with(folder.resolve(), module)):
-            raise UsageError(
-                f"{name} would import from {place}, and Tropism runs no code from a run's folder, or from a package "
-                "that holds it. If you trust that code, move it elsewhere on the import path."
-            )
+        refuse_code_from(folder, name)
     return env_id
+
+
+def refuse_code_from(folder: Path, name: Any) -> None:
+    """Refuse a `module:Name` whose module came with the run."""
+    module = name.rpartition(":")[0] if isinstance(name, str) else ""
+    if module and module not in sys.modules and (place := _came_with(folder.resolve(), module)):
+        raise UsageError(
+            f"{name} would import from {place}, and Tropism runs no code from a run's folder, or from a package "
+            "that holds it. If you trust that code, move it elsewhere on the import path."
+        )
 
 
 def _came_with(folder: Path, module: str) -> Path | None:

@@ -36,7 +36,11 @@ class Tally:
             "length": fmean([episode.length for episode in window] or [math.nan]),
             "episodes": self.episodes,
         }
-        return metrics | mean_metrics(window) | metrics
+        return (
+            metrics
+            | {name: value for name, value in mean_metrics(window).items() if name not in metrics}
+            | iteration.metrics
+        )
 
     def reached(self, mark: float | None) -> bool:
         return mark is not None and self.eval_return is not None and self.eval_return >= mark

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from tropism.errors import UsageError, suggest
-from tropism.learners import LEARNERS, find_learner
+from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
 from tropism.settings import Settings
 
 _KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
@@ -27,14 +27,23 @@ _ELSEWHERE = {  # other libraries' names, where the nearest spelling would misle
 }
 
 
-def validate(algo: str, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Settings:
+def validate(algo: Algo, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Settings:
     """The learner's settings, or a `UsageError` that lists every wrong one. `origins` says where each was written."""
-    return _build(find_learner(algo).Settings, algo, values, origins or {})
+    return _build(find_learner(algo).Settings, name_of(algo), values, origins or {})
 
 
 def validate_common(values: Mapping[str, Any]) -> Settings:
     """The same, for settings that belong to no one learner."""
     return _build(Settings, "", values, {})
+
+
+class _Unchecked(Settings):
+    model_config = ConfigDict(extra="allow")
+
+
+def validate_stored(algo: str, values: Mapping[str, Any], origins: Mapping[str, str]) -> Settings:
+    """The same, with nothing imported: the settings that a user's own learner adds are taken as they are."""
+    return validate(algo, values, origins) if ":" not in algo else _build(_Unchecked, algo, values, origins)
 
 
 def _build(model: type[Settings], algo: str, values: Mapping[str, Any], origins: Mapping[str, str]) -> Settings:
@@ -68,21 +77,21 @@ def _explain(model: type[Settings], algo: str, problem: Any, origins: Mapping[st
     name, given = problem["loc"][0], problem["input"]
     where = f"{origins[name]}: " if name in origins else ""
     if problem["type"] == "extra_forbidden":
-        return where + _unknown(algo, name)
+        return where + _unknown(model, algo, name)
     choices = get_args(model.model_fields[name].annotation)
     words = [word for choice in choices for word in (choice, *get_args(choice)) if isinstance(word, str)]
     hint = suggest(given.lower(), words) if isinstance(given, str) else ""
     return f"{where}{name} cannot be {reprlib.repr(given)}: {cause.replace('Input should', 'it should')}.{hint}"
 
 
-def _unknown(algo: str, name: str) -> str:
+def _unknown(model: type[Settings], algo: str, name: str) -> str:
     if name in _KEYWORDS:
         return f"{name!r} is not a setting. Pass it to the call or the command itself."
     if owners := [other for other in LEARNERS if name in find_learner(other).Settings.model_fields]:
         return f"{name!r} is a setting of {', '.join(owners)}, not of {algo}."
-    known = [*find_learner(algo).Settings.model_fields, *_KEYWORDS]
+    known = [*model.model_fields, *_KEYWORDS]
     hint = suggest(_ELSEWHERE[name] if _ELSEWHERE.get(name) in known else name.lower(), known)
-    hint = hint or f" `tropism train {algo} --help` lists them, and the environment's own go in env_args."
+    hint = hint or f" `tropism train {algo or 'ALGO'} --help` lists them, and the environment's own go in env_args."
     return f"There is no setting called {name!r}.{hint}"
 
 

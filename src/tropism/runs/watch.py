@@ -2,20 +2,24 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from ctypes.util import find_library
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.task import Task
 from tropism.errors import RunError, TropismError, UsageError, require
+from tropism.experience.episodes import Move, Turn, acting_with, play
 from tropism.policy import Policy
-from tropism.seeding import derive, episode_seeds
-from tropism.spaces import MASK
+from tropism.policy.actors import Actor
+from tropism.seeding import derive, episode_seeds, stream
 
 LONGEST_EPISODE = 10_000
 """Steps shown of an episode that has no time limit."""
@@ -55,11 +59,13 @@ def frames(
     """A uint8 [H, W, 3] picture of every `every`-th step of some episodes, and the frames a second it belongs at."""
     with _rendering(task, "rgb_array") as env:
         rate = (env.metadata.get("render_fps") or 30) / every
-        for _ in islice(_play(policy, task, env, episodes, seed, greedy), 0, None, every):
-            frame = np.array(env.render())
-            if frame.ndim != 3 or frame.shape[2] < 3:
-                raise UsageError(f"{task.name}'s render() must give an array of shape [height, width, 3].")
-            yield frame[..., :3].astype(np.uint8), rate
+        filmed = _Filmed(env, every)
+        for _ in _play(policy, task, filmed, episodes, seed, greedy):
+            while filmed.pictures:
+                frame = filmed.pictures.popleft()
+                if frame.ndim != 3 or frame.shape[2] < 3:
+                    raise UsageError(f"{task.name}'s render() must give an array of shape [height, width, 3].")
+                yield frame[..., :3].astype(np.uint8), rate
 
 
 def record(policy: Policy, task: Task, path: Path, episodes: int = 1, seed: int = 0, *, greedy: bool = True) -> int:
@@ -95,19 +101,36 @@ def _write_gif(pictures: Iterator[tuple[np.ndarray, float]], path: Path) -> int:
     return len(kept)
 
 
-def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool) -> Iterator[None]:
-    """Pause at each state of each episode, the last included."""
-    for episode_seed in episode_seeds(derive(seed, "watch"), 0, np.arange(episodes)):
-        obs, info = env.reset(seed=int(episode_seed))
-        state, reward = None, 0.0
-        yield
-        for _ in range(task.max_episode_steps or LONGEST_EPISODE):
-            action, state = policy.act(obs, state, greedy=greedy, mask=info.get(MASK), reward=reward)
-            obs, gained, terminated, truncated, info = env.step(action)
-            reward = float(gained)
-            yield
-            if terminated or truncated:
-                break
+def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool) -> Iterator[Move]:
+    actor, seeds = Actor(policy, fused=False), episode_seeds(derive(seed, "watch"), 0, np.arange(episodes))
+    act = acting_with(actor, None if greedy else stream(seed, "watch"))
+
+    def act_alone(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        with actor.acting():  # only for the step, since the caller's code runs between steps
+            return act(turn)
+
+    limit = task.max_episode_steps or LONGEST_EPISODE
+    return play(BorrowedBatch([env], task.name), task.name, policy, act_alone, seeds, limit)
+
+
+class _Filmed(gym.Wrapper):
+    """Draws every `every`-th state that it passes through, an episode's first and last included."""
+
+    def __init__(self, env: gym.Env, every: int) -> None:
+        super().__init__(env)
+        self.pictures: deque[np.ndarray] = deque()
+        self._turns = cycle(range(every))
+
+    def reset(self, **keywords: Any) -> Any:
+        return self._drawn(self.env.reset(**keywords))
+
+    def step(self, action: Any) -> Any:
+        return self._drawn(self.env.step(action))
+
+    def _drawn(self, result: Any) -> Any:
+        if next(self._turns) == 0:
+            self.pictures.append(np.array(self.env.render()))
+        return result
 
 
 @contextmanager

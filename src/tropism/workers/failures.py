@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from tropism.errors import RunError, TropismError, UsageError
+from tropism.errors import RunError, TropismError, UsageError, in_slot, slot_of
 
 OLD_API = (
     "That is the old Gym API. In Gymnasium, reset(*, seed=None, options=None) returns (observation, info), and "
@@ -34,6 +34,7 @@ class Failure(NamedTuple):
 
     usage: bool
     message: str
+    slot: int | None  # of the environment that caused it, where that is known
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -43,7 +44,7 @@ class Failure(NamedTuple):
         else:
             message, frames = f"{type(error).__name__}: {error}", traceback.format_tb(error.__traceback__)
         stack = "\nIts traceback, most recent call last:\n" + "".join(frames).rstrip() if frames else ""
-        return cls(isinstance(error, UsageError), message + stack)
+        return cls(isinstance(error, UsageError), message + stack, slot_of(error))
 
     def error(self, worker: str) -> TropismError:
-        return (UsageError if self.usage else RunError)(f"{worker} failed. {self.message}")
+        return in_slot((UsageError if self.usage else RunError)(f"{worker} failed. {self.message}"), self.slot)

@@ -9,7 +9,7 @@ import torch
 from tropism.envs.task import Task
 from tropism.errors import RunError
 from tropism.learners.evolution import EvolutionSettings
-from tropism.learners.evolution.arena import Generation, WholeEpisodes, open_arena
+from tropism.learners.evolution.arena import Generation, Threaded, open_arena
 from tropism.learners.evolution.genome import Genome
 from tropism.policy import Policy
 from tropism.search import ES
@@ -36,7 +36,7 @@ def joined(chunks, field):
 )
 def test_scores_are_what_each_member_gets_alone_on_gymnasiums_environment(env, settings):
     chunks, policy, generation, arena = play(env, episodes_per_member=2, **settings)
-    assert isinstance(arena, WholeEpisodes) == (not settings)
+    assert isinstance(arena, Threaded) == (not settings)
     alone, env, seen = copy.deepcopy(policy), gym.make(env, max_episode_steps=40), []
     returns, lengths = np.zeros((6, 2)), np.zeros((6, 2), int)
     for index, seed in np.ndenumerate(generation.seeds(slice(0, 6), 2)):

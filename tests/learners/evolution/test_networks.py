@@ -6,10 +6,10 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import nn
 
+from tropism.fused import Packed
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.modules import Looped, Vmapped
 from tropism.learners.evolution.networks import make_networks
-from tropism.learners.evolution.packed import Packed
 from tropism.policy import Inputs, Policy
 from tropism.search import ES
 from tropism.settings.policy import PolicySettings
@@ -72,7 +72,9 @@ def assert_each_row_is_its_own_member(policy, networks, rank=None):
 )
 def test_every_way_of_batching_gives_each_members_own_output(settings, kind, rank):
     policy = make(**settings)
-    assert_each_row_is_its_own_member(policy, kind(policy), rank)
+    assert_each_row_is_its_own_member(
+        policy, kind(policy, Genome(policy).places) if kind is Packed else kind(policy), rank
+    )
 
 
 @pytest.mark.parametrize("rank", [None, 1])

@@ -1,6 +1,6 @@
 """The `sync` backend: Gymnasium environments stepped in turn. Workers step their share with it too."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tropism.envs.batch import Step, episode_metrics
-from tropism.errors import UsageError
+from tropism.errors import TropismError, UsageError, in_slot
 from tropism.spaces import MASK, ROOT, Actions, Obs, Observations
 from tropism.workers.failures import OLD_API, blame
 
@@ -53,7 +53,7 @@ class SyncBatch:
                 self._write(obs, row, result[0])
                 self._write_mask(obs, row, result[1])
             except Exception as error:
-                raise blame(error, self._where(slot)) from error
+                raise self._blame(error, slot) from error
         return obs
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
@@ -79,7 +79,7 @@ class SyncBatch:
                 elif info:
                     self._write_mask(step.obs, row, info)
             except Exception as error:
-                raise blame(error, self._where(slot)) from error
+                raise self._blame(error, slot) from error
         return step
 
     def close(self) -> None:
@@ -99,9 +99,19 @@ class SyncBatch:
         if MASK in out and info.get(MASK) is not None:
             out[MASK][row] = self._actions.mask(info[MASK])
 
-    def _where(self, slot: int) -> str:
+    def _blame(self, error: Exception, slot: int) -> TropismError:
         moment = f"step {self._elapsed[slot]} of its episode" if self._elapsed[slot] else "reset"
-        return f"{self.name}, environment {self.first + slot}, at {moment}"
+        return in_slot(blame(error, f"{self.name}, environment {self.first + slot}, at {moment}"), self.first + slot)
+
+
+class BorrowedBatch(SyncBatch):
+    """Environments that are already made, and that their owner will close."""
+
+    def __init__(self, envs: Sequence[gym.Env], name: str) -> None:
+        super().__init__(iter(envs).__next__, len(envs), name)
+
+    def close(self) -> None:
+        """They are not ours."""
 
 
 def _number(reward: Any) -> float:

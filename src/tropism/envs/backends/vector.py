@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics
 from tropism.errors import UsageError
 from tropism.spaces import MASK, Actions, Obs, Observations
@@ -14,16 +14,8 @@ from tropism.workers.failures import blame
 
 
 def open_vector(env: VectorEnv, name: str) -> Batch:
-    return (
-        _Borrowed(iter(env.envs).__next__, env.num_envs, name) if type(env) is SyncVectorEnv else VectorBatch(env, name)
-    )
-
-
-class _Borrowed(SyncBatch):
     """A bare SyncVectorEnv is only a list of environments, and stepping them directly makes them resume exactly."""
-
-    def close(self) -> None:
-        """They are the user's."""
+    return BorrowedBatch(env.envs, name) if type(env) is SyncVectorEnv else VectorBatch(env, name)
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:

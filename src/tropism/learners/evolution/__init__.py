@@ -1,6 +1,6 @@
 """What the evolutionary learners share: scoring a searcher's population as policies."""
 
+from tropism.learners.evolution.learner import Evolution
 from tropism.learners.evolution.settings import EvolutionSettings, PopulationSize
-from tropism.learners.evolution.trials import Trials
 
-__all__ = ["EvolutionSettings", "PopulationSize", "Trials"]
+__all__ = ["Evolution", "EvolutionSettings", "PopulationSize"]

@@ -4,7 +4,6 @@ Chunks depend only on the settings and the task, and each is played and summed a
 and Ray all give the same bits.
 """
 
-import re
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,29 +12,23 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tropism.envs.backends.compiled import NativeBatch
+from tropism import fused
 from tropism.envs.backends.vector import VectorBatch
 from tropism.envs.batch import Batch
 from tropism.envs.task import Task
-from tropism.errors import RunError
-from tropism.experience.checks import Checker
-from tropism.experience.evaluation import STEP_LIMIT
-from tropism.fused import whole_episodes as episodes
-from tropism.kernels.acting import choose
-from tropism.kernels.members import action_noise
+from tropism.errors import RunError, in_slot, slot_of
+from tropism.experience.episodes import STEP_LIMIT, Turn, play
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.networks import make_networks
-from tropism.learners.evolution.novelty import Novelty, Recording
-from tropism.learners.evolution.packed import Packed, pack
+from tropism.learners.evolution.networks import Networks, make_networks
+from tropism.learners.evolution.novelty import Novelty, Trail
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.evolution.together import Together
 from tropism.maths.moments import Moments
 from tropism.nets.observer import Observer
-from tropism.policy import Inputs, Policy
-from tropism.policy.actors import NO_MASK, fusable
+from tropism.policy import Policy
 from tropism.search.population import Population
 from tropism.seeding import episode_seeds
-from tropism.spaces import MASK, Obs
+from tropism.spaces import Obs
 from tropism.threads import cores
 
 _CHUNK_BYTES = 128 << 20  # for a chunk's weights, and again for the observations that curiosity needs
@@ -53,7 +46,7 @@ class Generation(NamedTuple):
         return episode_seeds(self.key, directions[:, None], np.arange(episodes))
 
 
-class Scores(NamedTuple):
+class Outcomes(NamedTuple):
     """What a chunk of K members did in E episodes each."""
 
     returns: np.ndarray  # [K, E]
@@ -63,21 +56,21 @@ class Scores(NamedTuple):
 
 
 class Arena(Protocol):
-    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Scores]:
+    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Outcomes]:
         """The scores of each chunk in order, or of one of `shares` consecutive runs of chunks."""
 
     def close(self) -> None: ...
 
 
 def open_arena(policy: Policy, task: Task, settings: EvolutionSettings, novelty: Novelty | None = None) -> Arena:
-    largest = max(4 * Genome(policy).size, Recording.size(policy, task) if novelty else 0)
+    largest = max(4 * Genome(policy).size, Trail.size(policy, task) if novelty else 0)
     batch = task.open(max(1, min(settings.num_envs, settings.population, _CHUNK_BYTES // largest)))
-    limit = task.max_episode_steps or STEP_LIMIT
-    if isinstance(batch, NativeBatch) and settings.fused and fusable(policy) and not (policy.recurrent or novelty):
-        return WholeEpisodes(policy, batch.task, limit, settings)
+    limit, networks = task.max_episode_steps or STEP_LIMIT, make_networks(policy, settings.fused)
+    if not novelty and (kernel := fused.WholeEpisodes.of(networks, batch, limit, settings.greedy)):
+        return Threaded(kernel, settings)
     if isinstance(batch, VectorBatch):
-        return Lockstep(policy, Together(batch, policy.actions), task.name, limit, settings, novelty)
-    return Lockstep(policy, batch, task.name, limit, settings, novelty)
+        batch = Together(batch, policy.actions)
+    return Lockstep(policy, networks, batch, task.name, limit, settings, novelty)
 
 
 def _chunks(population: int, size: int, share: int, shares: int) -> list[slice]:
@@ -85,30 +78,22 @@ def _chunks(population: int, size: int, share: int, shares: int) -> list[slice]:
     return [slice(start, min(start + size, population)) for start in starts]
 
 
-class WholeEpisodes:
-    """The built-in MLP on a native task: one kernel call plays a chunk, and threads take chunks in turn."""
+class Threaded:
+    """One kernel call plays a chunk's whole episodes, and threads take chunks in turn."""
 
-    def __init__(self, policy: Policy, task: int, limit: int, settings: EvolutionSettings) -> None:
-        self.networks, self.settings = Packed(policy), settings
-        actions, networks = policy.actions, self.networks
-        units = (1.0, 0.0, -np.inf, np.inf)
-        if actions.continuous:
-            units = (actions.scale.item(), actions.offset.item(), actions.low.item(), actions.high.item())
-        parts = networks.observer.statistics, networks.mlp.layers, networks.head
-        self._rules = episodes.Rules(task, limit, *parts, settings.greedy, *units)
+    def __init__(self, kernel: fused.WholeEpisodes, settings: EvolutionSettings) -> None:
+        self.kernel, self.settings = kernel, settings
         self._threads = ThreadPoolExecutor(settings.threads or cores(), "tropism")
 
-    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Scores]:
+    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Outcomes]:
         members = generation.members
         size = min(members.block, max(len(members) // 16, 16))
         return self._threads.map(partial(self._chunk, generation), _chunks(len(members), size, share, shares))
 
-    def _chunk(self, generation: Generation, chunk: slice) -> Scores:
+    def _chunk(self, generation: Generation, chunk: slice) -> Outcomes:
         seeds = generation.seeds(chunk, self.settings.episodes_per_member)
-        returns, lengths = np.empty(seeds.shape), np.empty(seeds.shape, np.int64)
-        packed = pack(self.networks.mlp.order, generation.members[chunk])
-        mean, var = episodes.play(self._rules, packed, seeds, returns, lengths)
-        return Scores(returns, lengths, {}, Moments(int(lengths.sum()), mean, var))
+        returns, lengths, moments = self.kernel(generation.members[chunk], seeds)
+        return Outcomes(returns, lengths, {}, moments)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -118,13 +103,19 @@ class Lockstep:
     """Any policy on any batch: a chunk's members step side by side, and each drops out when its episode ends."""
 
     def __init__(
-        self, policy: Policy, batch: Batch, name: str, limit: int, settings: EvolutionSettings, novelty: Novelty | None
+        self,
+        policy: Policy,
+        networks: Networks,
+        batch: Batch,
+        name: str,
+        limit: int,
+        settings: EvolutionSettings,
+        novelty: Novelty | None,
     ) -> None:
-        self.policy, self.batch, self.limit, self.settings, self.novelty = policy, batch, limit, settings, novelty
-        self.networks = make_networks(policy, settings.fused)
-        self._check = Checker(name, policy.observer)
+        self.policy, self.networks, self.batch, self.name, self.limit = policy, networks, batch, name, limit
+        self.settings, self.novelty = settings, novelty
 
-    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Scores]:
+    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Outcomes]:
         for chunk in _chunks(len(generation.members), self.batch.size, share, shares):
             try:
                 scores = self._chunk(generation, chunk)
@@ -132,58 +123,41 @@ class Lockstep:
                 raise _naming_the_member(error, generation.number, chunk) from error
             yield scores
 
-    def _chunk(self, generation: Generation, chunk: slice) -> Scores:
+    def _chunk(self, generation: Generation, chunk: slice) -> Outcomes:
         self.networks.load(generation.members, chunk)
         seeds = generation.seeds(chunk, self.settings.episodes_per_member)
-        scores = Scores(np.zeros(seeds.shape), np.zeros(seeds.shape, np.int64), {}, NO_MOMENTS)
+        scores = Outcomes(np.zeros(seeds.shape), np.zeros(seeds.shape, np.int64), {}, NO_MOMENTS)
         seen = _Seen(self.policy.observer)
-        for episode in range(seeds.shape[1]):
-            recording = Recording(len(seeds)) if self.novelty else None
-            self._episodes(seeds[:, episode].copy(), scores, episode, seen, recording)
-            if self.novelty and recording:
-                self.novelty.score(chunk, recording.transitions())
+        for column, its_seeds in enumerate(seeds.T):  # one episode for each member
+            trail, act = Trail(len(seeds)), partial(self._act, its_seeds)
+            for move in play(self.batch, self.name, self.policy, act, its_seeds.copy(), self.limit):
+                seen.add(move.turn.inputs.obs)
+                if self.novelty:
+                    trail.add(move.turn.slots, move.turn.inputs.obs, move.actions, move.step.obs)
+                for member, episode in move.ended.items():
+                    scores.returns[member, column], scores.lengths[member, column] = (
+                        episode.total_reward,
+                        episode.length,
+                    )
+                    if episode.metrics:
+                        scores.metrics[member, column] = episode.metrics
+                if move.cut:
+                    warnings.warn(
+                        f"A member's episode was cut at {self.limit} steps. Set max_episode_steps.", stacklevel=1
+                    )
+            if self.novelty:
+                self.novelty.score(chunk, trail.transitions())
         return scores._replace(moments=seen.moments())
 
-    def _episodes(
-        self, seeds: np.ndarray, scores: Scores, episode: int, seen: "_Seen", recording: Recording | None
-    ) -> None:
-        """Play one episode with each loaded member, and fill in that column of `scores`."""
-        policy, batch, count = self.policy, self.batch, len(seeds)
-        slots, returns, lengths = np.arange(count), scores.returns[:, episode], scores.lengths[:, episode]
-        obs = batch.reset(slots, seeds)
-        self._check(obs, None, slots, lengths)
-        inputs = Inputs(obs, np.ones(count, bool), np.zeros((count, policy.actions.size), np.float32), np.zeros(count))
-        state = np.zeros((count, policy.memory.state_size), np.float32)
-        for time in range(self.limit):
-            seen.add(inputs.obs)
-            outputs, state = self.networks(slots, inputs, state)
-            actions = self._choose(outputs, inputs.obs, slots, seeds, time)
-            step = batch.step(policy.actions.decode(actions), slots if len(slots) < batch.size else None)
-            returns[slots] += step.reward
-            lengths[slots] = time + 1
-            self._check(step.obs, step.reward, slots, lengths)
-            if recording:
-                recording.add(slots, inputs.obs, actions, step.obs)
-            over = step.terminated | step.truncated
-            inputs = Inputs(step.obs, over, actions, step.reward)
-            if over.any():
-                scores.metrics.update({(int(slots[row]), episode): found for row, found in step.metrics.items()})
-                if over.all():
-                    return
-                slots, inputs, state = slots[~over], inputs.select(~over), state[~over]
-        warnings.warn(f"A member's episode was cut at {self.limit} steps. Set max_episode_steps.", stacklevel=1)
-
-    def _choose(self, outputs: np.ndarray, obs: Obs, slots: np.ndarray, seeds: np.ndarray, time: int) -> np.ndarray:
+    def _act(self, seeds: np.ndarray, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        outputs, state = self.networks(turn.slots, turn.inputs, turn.state)
         if not np.isfinite(outputs).all():
-            slot = slots[np.isfinite(outputs).all(axis=1).argmin()]
-            raise RunError(f"The policy gave NaN or infinity in environment {slot}, after {time} steps.")
-        space = self.policy.actions
-        actions, log_probs = np.empty((len(slots), space.size), np.float32), np.empty(len(slots), np.float32)
-        noise = np.empty((0 if self.settings.greedy else len(slots), space.size), np.float32)
-        if len(noise):
-            action_noise(seeds[slots], time, space.continuous, noise)
-        choose(self.networks.head, outputs, obs.get(MASK, NO_MASK), noise, actions, log_probs)
-        return actions
+            row = np.isfinite(outputs).all(axis=1).argmin()
+            message = f"The policy gave NaN or infinity in environment {turn.slots[row]}, after {turn.ages[row]} steps."
+            raise in_slot(RunError(message), turn.slots[row])
+        choose = self.networks.choose
+        noise = fused.GREEDY if self.settings.greedy else choose.episode_noise(seeds[turn.slots], turn.ages)
+        return choose(outputs, turn.inputs.obs, noise)[0], state
 
     def close(self) -> None:
         self.batch.close()
@@ -210,7 +184,6 @@ class _Seen:
 
 
 def _naming_the_member(error: RunError, generation: int, chunk: slice) -> RunError:
-    """Backends know only their slots, which they call environments."""
-    slot = re.search(r"environment (\d+)", str(error))
-    who = f"Member {chunk.start + int(slot[1])}" if slot else f"One of members {chunk.start} to {chunk.stop - 1}"
+    slot = slot_of(error)
+    who = f"One of members {chunk.start} to {chunk.stop - 1}" if slot is None else f"Member {chunk.start + slot}"
     return RunError(f"{who} of generation {generation} failed. {error}")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
 
+from tropism.fused import Chooser
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.low_rank import LowRank
 from tropism.nets.encoder import evaluating
 from tropism.policy import Inputs, Policy
-from tropism.policy.actors import action_head
 from tropism.search.population import Factors, Noise, Population
 
 Weights = dict[str, tuple[Tensor, ...]]
@@ -22,7 +22,7 @@ class Vmapped:
     """All the members in one call. Low-rank noise stays in factors."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.genome, self.head = policy, Genome(policy), action_head(policy, None)
+        self.policy, self.genome, self.choose = policy, Genome(policy), Chooser(policy)
 
     def load(self, population: Population, chunk: slice) -> None:
         low_rank = population.noise.rank > 0
@@ -58,7 +58,7 @@ class Looped:
     """One member after another, each written into the policy's own parameters."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.genome, self.head = policy, Genome(policy), action_head(policy, None)
+        self.policy, self.genome, self.choose = policy, Genome(policy), Chooser(policy)
 
     def load(self, population: Population, chunk: slice) -> None:
         self._vectors = population[chunk]

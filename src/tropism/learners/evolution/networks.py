@@ -4,17 +4,16 @@ from typing import Protocol
 
 import numpy as np
 
-from tropism.kernels.acting import Head
+from tropism.fused import Chooser, Packed, applies
+from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.modules import Looped, Vmapped, can_vmap
-from tropism.learners.evolution.packed import Packed
 from tropism.policy import Inputs, Policy
-from tropism.policy.actors import fusable
 from tropism.search.population import Population
 
 
 class Networks(Protocol):
-    head: Head
-    """How to read the outputs."""
+    choose: Chooser
+    """From the outputs to actions."""
 
     def load(self, population: Population, chunk: slice) -> None:
         """Regenerate these members' weights."""
@@ -24,6 +23,6 @@ class Networks(Protocol):
 
 
 def make_networks(policy: Policy, fused: bool) -> Networks:
-    if fused and fusable(policy):
-        return Packed(policy)
+    if applies(policy, wanted=fused):
+        return Packed(policy, Genome(policy).places)
     return Vmapped(policy) if can_vmap(policy) else Looped(policy)

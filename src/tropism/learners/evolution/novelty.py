@@ -11,7 +11,7 @@ from tropism.policy import Policy
 from tropism.spaces import Obs
 
 
-class Recording:
+class Trail:
     """One episode in each of B slots, all begun together."""
 
     def __init__(self, slots: int) -> None:

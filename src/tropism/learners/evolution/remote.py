@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tropism.envs.task import Task
-from tropism.learners.evolution.arena import Generation, Scores, open_arena
+from tropism.learners.evolution.arena import Generation, Outcomes, open_arena
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.policy import Policy
 from tropism.threads import limited
@@ -24,7 +24,7 @@ class Remote:
         worker = partial(_Worker, copy.deepcopy(policy).cpu(), task.local(), settings.model_copy(update={"threads": 1}))
         self.pool = Pool(settings.workers, settings.ray_address, worker, settings.worker_timeout)
 
-    def play(self, generation: Generation) -> Iterator[Scores]:
+    def play(self, generation: Generation) -> Iterator[Outcomes]:
         shares = min(_SHARES_PER_WORKER * self.pool.size, len(generation.members))
         statistics = {name: buffer.cpu().numpy() for name, buffer in self._normalizer.state_dict().items()}
         return chain.from_iterable(self.pool.map(_Worker.play, range(shares), (shares, generation, statistics)))
@@ -39,7 +39,7 @@ class _Worker:
     def __init__(self, policy: Policy, task: Task, settings: EvolutionSettings) -> None:
         self.policy, self.arena = policy, open_arena(policy, task, settings)
 
-    def play(self, share: int, work: tuple[int, Generation, dict[str, np.ndarray]]) -> list[Scores]:
+    def play(self, share: int, work: tuple[int, Generation, dict[str, np.ndarray]]) -> list[Outcomes]:
         shares, generation, statistics = copy.deepcopy(work)  # Ray's arrays are read-only
         self.policy.observer.normalizer.load_state_dict({name: torch.as_tensor(x) for name, x in statistics.items()})
         with limited(1):

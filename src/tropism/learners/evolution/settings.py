@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from tropism.maths.schedules import scheduled
 from tropism.settings import Settings
 from tropism.settings.fields import Count, Positive
 
@@ -27,3 +28,7 @@ class EvolutionSettings(Settings):
         if "num_envs" not in self.model_fields_set:
             object.__setattr__(self, "num_envs", min(max(self.population // 4, 8), 64, self.population))
         return self
+
+    def schedule(self, remaining: float) -> float:
+        """What the searcher is told is left of its step size, or of its extra noise."""
+        return scheduled(getattr(self, "lr_schedule", "linear"), remaining)

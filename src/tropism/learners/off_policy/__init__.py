@@ -1,1 +1,1 @@
-"""SAC's parts: its twin critics, and the gradient of its losses by two paths."""
+"""What off-policy learners share: the loop around the replay, and action-value networks."""

@@ -1,14 +1,17 @@
 """The twin action-value networks."""
 
 import inspect
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from tropism.errors import UsageError
+from tropism.experience.replay import Windows
 from tropism.nets.encoder import Encoder, frozen, output_size
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
@@ -60,16 +63,8 @@ class Critics(nn.Module):
         if self.custom:
             return torch.stack([twin(*arguments).reshape(-1) for twin in self.twins])
         x = arguments[0].expand(2, -1, -1)
-        layer: Any
         for layer, other in zip(*self.twins):  # type: ignore[call-overload]
-            if not isinstance(layer, nn.Linear | nn.LayerNorm):
-                x = layer(x)
-                continue
-            weight, bias = torch.stack([layer.weight, other.weight]), torch.stack([layer.bias, other.bias])[:, None]
-            if isinstance(layer, nn.Linear):
-                x = torch.baddbmm(bias, x, weight.mT)
-            else:
-                x = torch.addcmul(bias, layer_norm(x, x.shape[-1:]), weight[:, None])
+            x = _together(layer, other, x)
         return x[..., 0]
 
     def _arguments(self, seen: Any, actions: Tensor) -> tuple[Any, ...]:
@@ -83,6 +78,39 @@ class Critics(nn.Module):
             mine.lerp_(theirs, tau)
         for buffer, source in zip(self.buffers(), leader.buffers()):
             buffer.copy_(source)
+
+
+def reader(
+    policy: Policy, encode: Callable[..., Any], memory: Memory, windows: Windows, state: np.ndarray | None = None
+) -> Callable[[np.ndarray], Any]:
+    """A function from the windows' row numbers to a network's features there, with its memory unrolled from `state`.
+
+    With no core, only the rows that are asked for are encoded.
+    """
+    device, (steps, count) = policy.device, windows.inputs.starts.shape
+    obs = {path: leaf.reshape(steps * count, *leaf.shape[2:]) for path, leaf in windows.inputs.obs.items()}
+
+    def encoded(rows: np.ndarray | slice) -> Any:
+        return encode(policy.observer, {path: torch.as_tensor(leaf[rows], device=device) for path, leaf in obs.items()})
+
+    if memory.core is None:
+        return encoded
+    first = torch.zeros(count, memory.state_size) if state is None else torch.as_tensor(state)
+    features = encoded(slice(None)).reshape(steps, count, -1)
+    remembered = memory(features, windows.inputs.tensors(device), first.to(device))[0].flatten(0, 1)
+    return lambda rows: remembered[rows]
+
+
+def _together(layer: Any, other: Any, x: Tensor) -> Tensor:
+    """Take x [2, N, units] through a layer of each twin: in one call, where the layer is of a kind that allows it."""
+    if type(layer) in (nn.Tanh, nn.ReLU, nn.LeakyReLU):
+        return layer(x)
+    if type(layer) not in (nn.Linear, nn.LayerNorm) or layer.bias is None:
+        return torch.stack([layer(x[0]), other(x[1])])
+    weight, bias = torch.stack([layer.weight, other.weight]), torch.stack([layer.bias, other.bias])[:, None]
+    if isinstance(layer, nn.Linear):
+        return torch.baddbmm(bias, x, weight.mT)
+    return torch.addcmul(bias, layer_norm(x, x.shape[-1:], eps=layer.eps), weight[:, None])
 
 
 def _takes_one_argument(module: nn.Module) -> bool:

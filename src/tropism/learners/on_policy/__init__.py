@@ -1,1 +1,1 @@
-"""What PPO and A2C share: a critic, advantage estimates, and the gradient of their loss by two paths."""
+"""What PPO and A2C share. Begin with `actor_critic.py`."""

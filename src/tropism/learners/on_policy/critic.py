@@ -1,15 +1,23 @@
-"""The state-value network."""
+"""The state-value network, and the values that it gives a rollout."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tropism.errors import UsageError
+from tropism.experience.rollout import Rollout
+from tropism.fused import ActorCriticTwin
 from tropism.learners.gradient_settings import GradientSettings
-from tropism.nets.encoder import Encoder, UserEncoder, output_size
+from tropism.nets.encoder import Encoder, UserEncoder, evaluating, output_size
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.policy import Policy
+
+_ROWS_AT_ONCE = 1024  # when only values are wanted
 
 
 class Critic(nn.Module):
@@ -51,3 +59,41 @@ class Critic(nn.Module):
             features = self.encoder(observer, obs).reshape(*shape, -1)
         remembered, state = self.memory(features, inputs, state)
         return self.mlp(remembered.flatten(0, 1)).reshape(*shape, self.streams), state
+
+
+class Values(NamedTuple):
+    of_inputs: np.ndarray  # [T + 1, B, streams]
+    following: np.ndarray  # [T, B, streams]: of what truly followed each step, even at a time limit
+    state: np.ndarray  # [B, S]: the critic's, after the last step
+
+
+class Valuer:
+    """Values whole rollouts, with no gradient."""
+
+    def __init__(self, policy: Policy, critic: Critic, twin: ActorCriticTwin | None) -> None:
+        self.policy, self.critic, self._values = policy, critic, twin.values if twin else self._by_autograd
+
+    def __call__(self, rollout: Rollout, state: np.ndarray) -> Values:
+        """`state` is the critic's before the rollout."""
+        steps, size = rollout.live.shape
+        timed_out = rollout.ends.truncated & rollout.live
+        cuts = {*range(0, steps, max(1, _ROWS_AT_ONCE // size)), steps + 1}
+        if state.size:  # pause where its state is needed: at time limits, before the reset, and at the end
+            cuts |= {*(timed_out.any(1).nonzero()[0] + 1).tolist(), steps}
+        values = np.empty((steps + 1, size, self.critic.streams), np.float32)
+        after = np.empty((steps + 1, *state.shape), np.float32)
+        for start, stop in pairwise(sorted(cuts)):
+            values[start:stop], state = self._values(rollout.inputs.select(slice(start, stop)), state)
+            after[stop - 1] = state
+        following = values[1:].copy()
+        if timed_out.any():
+            final = rollout.final_inputs().select((None, timed_out[rollout.ended]))
+            following[timed_out] = self._values(final, after[:-1][timed_out])[0][0]
+        return Values(values, following, after[steps - 1].copy())
+
+    def _by_autograd(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        policy, inputs = self.policy, inputs.tensors(self.policy.device)
+        with evaluating(policy), evaluating(self.critic):
+            features = policy.encode(inputs) if self.critic.encoder is None else None
+            values, after = self.critic(policy.observer, inputs, features, torch.as_tensor(state, device=policy.device))
+        return values.cpu().numpy(), after.cpu().numpy()

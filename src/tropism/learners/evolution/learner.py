@@ -1,42 +1,47 @@
-"""One generation: a searcher's members play as policies, and their returns become its fitness."""
+"""The wrapper of ES, ARS and CEM: a searcher's members play as policies, and their returns become its fitness."""
 
 import warnings
+from abc import ABC, abstractmethod
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from tropism.errors import UsageError
+from tropism import fused
 from tropism.experience.rollout import Episode
-from tropism.learners.evolution.arena import NO_MOMENTS, Arena, Generation, Scores, open_arena
+from tropism.learners.evolution.arena import NO_MOMENTS, Arena, Generation, Outcomes, open_arena
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.novelty import Novelty
 from tropism.learners.evolution.remote import Remote
 from tropism.learners.evolution.settings import EvolutionSettings
-from tropism.learners.protocol import Context, Iteration
+from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.moments import Moments
-from tropism.policy.actors import fusable
 from tropism.search.population import Population
-from tropism.search.protocol import Searcher
 from tropism.seeding import derive
 
 
-class Trials:
-    """No episode outlives its generation, so there is no state here to save. The policy is the searcher's mean."""
+class Evolution(ABC):
+    """A learner made of a searcher, whose mean is the policy. No episode outlives its generation."""
+
+    uses = ("curiosity",)
 
     def __init__(self, settings: EvolutionSettings, context: Context) -> None:
-        for name, given in (("critic", context.critic), ("optimizer", context.optimizer)):
-            if given is not None:
-                raise UsageError(f"Evolution has no use for {name}=, which belongs to ppo, a2c and sac.")
-        self.settings, self.task = settings, context.task
-        self.policy = context.make_policy()
+        self.task, supplies = task_and_supplies(context)
+        self.settings, self.policy = settings, context.make_policy()
         self.genome = Genome(self.policy)
-        self.fused = settings.fused and fusable(self.policy)
-        self._novelty = Novelty(context.bonus, settings) if context.bonus else None
+        self.fused = fused.applies(self.policy, wanted=settings.fused)
+        self.searcher = self.make_searcher(settings, self.genome)
+        self._novelty = Novelty(supplies.bonus, settings) if supplies.bonus else None
         self._arena: Arena | Remote | None = None
 
-    def advance(self, searcher: Searcher, remaining: float) -> Iteration:
+    @abstractmethod
+    def make_searcher(self, settings: Any, genome: Genome) -> Any:
+        """One of `tropism.search`, centred on the genome."""
+
+    def step(self, remaining: float) -> Iteration:
         """Ask, play, tell. Observation statistics move only afterwards, so every member sees the same ones."""
+        searcher = self.searcher
         members, number = searcher.ask(), searcher.generation
         assert isinstance(members, Population)
         self._arena = self._arena or self._open()
@@ -50,7 +55,7 @@ class Trials:
             intrinsic, learning = self._novelty.finish(lengths)
             fitness += self.settings.intrinsic_weight * intrinsic
             metrics |= learning
-        searcher.tell(fitness, remaining)
+        searcher.tell(fitness, self.settings.schedule(remaining))
 
         self.genome.write(searcher.mean)
         if (seen := reduce(Moments.merge, (chunk.moments for chunk in chunks), NO_MOMENTS)).n:
@@ -58,7 +63,11 @@ class Trials:
         episodes = [episode for chunk in chunks for episode in _episodes(chunk)]
         return Iteration(int(lengths.sum()), episodes, metrics | {"generation": searcher.generation})
 
-    def resumed(self) -> None:
+    def state(self) -> dict[str, Any]:
+        return self.searcher.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.searcher.restore(state)
         if self.task.backend == "envpool":
             warnings.warn("EnvPool cannot be re-seeded, so this run will differ from an unbroken one.", stacklevel=1)
 
@@ -76,7 +85,7 @@ class Trials:
         return open_arena(self.policy, self.task, self.settings, self._novelty)
 
 
-def _episodes(chunk: Scores) -> list[Episode]:
+def _episodes(chunk: Outcomes) -> list[Episode]:
     indices = product(range(len(chunk.returns)), range(chunk.returns.shape[1]))
     played = zip(indices, chunk.returns.ravel().tolist(), chunk.lengths.ravel().tolist())
     return [Episode(total, length, chunk.metrics.get(index, {})) for index, total, length in played]

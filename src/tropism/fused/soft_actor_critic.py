@@ -1,59 +1,78 @@
-"""SAC's `AutogradLoss` by kernels, for the built-in networks on a CPU. The two losses take a thread each."""
+"""The twin of SAC's gradient. The critics' loss and the actor's take a thread each."""
 
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tropism.fused.adam import FlatAdam
+from tropism.fused.flat import Shared
 from tropism.fused.memory import FusedMemory
 from tropism.fused.mlp import FusedMLP
+from tropism.fused.policy import FusedPolicy
 from tropism.kernels import squashed
 from tropism.kernels.adam import follow
-from tropism.learners.off_policy.autograd import Minibatch
-from tropism.learners.off_policy.critics import Critics
-from tropism.nets.flat import flat_weights
 from tropism.nets.heads import LOG_STD_RANGE
-from tropism.nets.mlp import MLP
-from tropism.policy import Policy
-from tropism.policy.actors import FusedPolicy
 from tropism.threads import Pair
 
+if TYPE_CHECKING:
+    from tropism.learners.off_policy.critics import Critics
+    from tropism.learners.off_policy.loop import Minibatch
+    from tropism.policy import Policy
 
-def _twins(critics: Critics) -> list[FusedMLP]:
-    return [FusedMLP(cast(MLP, twin)) for twin in critics.twins]
+
+def _twins(critics: "Critics", shared: Shared) -> list[FusedMLP]:
+    return [FusedMLP(twin, shared) for twin in critics.twins]
 
 
-class FusedLoss:
-    def __init__(self, policy: Policy, critics: Critics, targets: Critics, parallel: bool) -> None:
-        self._weights, self._target_weights = (flat_weights(x.parameters()).numpy() for x in (critics, targets))
-        self._actor, self._twins, self._target_twins = FusedPolicy(policy), _twins(critics), _twins(targets)
-        self._memory, self._target_memory = FusedMemory(critics.memory), FusedMemory(targets.memory)
+class SoftActorCriticTwin:
+    def __init__(
+        self,
+        policy: "Policy",
+        critics: "Critics",
+        targets: "Critics",
+        actor_optimizer: FlatAdam,
+        critic_optimizer: FlatAdam,
+        both: Pair,
+    ) -> None:
+        self._leading, self._trailing, self.both = critic_optimizer.memory, Shared(targets.parameters()), both
+        self._actor = FusedPolicy(policy, actor_optimizer.memory)
+        self._memory, self._twins = FusedMemory(critics.memory, self._leading), _twins(critics, self._leading)
+        self._target_memory = FusedMemory(targets.memory, self._trailing)
+        self._target_twins = _twins(targets, self._trailing)
         # The same weights again with workspaces of their own, for the other thread.
-        self._next_actor, self._judges = FusedMLP(cast(MLP, policy.mlp)), _twins(critics)
-        self.both = Pair(parallel)
+        self._next_actor, self._judges = FusedMLP(policy.mlp, actor_optimizer.memory), _twins(critics, self._leading)
 
-    def backward(self, batch: Minibatch, temperature: float) -> tuple[float, ...]:
+    def gradient(self, batch: "Minibatch", noise: np.ndarray, temperature: float) -> tuple[float, float, float, float]:
+        """Add both gradients, and give the values of `Losses`."""
         inputs = batch.windows.inputs
         x = actor_sees = critics_see = self._actor.observer.vector(inputs.obs, inputs.starts.size)
-        self._blank = np.zeros((inputs.starts.shape[1], self._memory.module.state_size), np.float32)
+        blank = np.zeros((inputs.starts.shape[1], self._memory.module.state_size), np.float32)
         if self._actor.memory.core is not None:
             (actor_sees, _), (critics_see, _) = self.both(
                 partial(self._actor.memory.forward, x, inputs, batch.windows.state),
-                partial(self._memory.forward, x, inputs, self._blank),
+                partial(self._memory.forward, x, inputs, blank),
             )
         seen = critics_see.take(batch.now, 0)
         (critic_loss, value), (actor_loss, entropy) = self.both(
-            partial(self._critic_loss, batch, temperature, x, actor_sees, seen),
-            partial(self._actor_loss, batch, temperature, actor_sees, seen),
+            partial(self._critic_loss, batch, noise[1], temperature, x, actor_sees, seen),
+            partial(self._actor_loss, batch, noise[0], temperature, actor_sees, seen),
         )
         return critic_loss, actor_loss, entropy, value
 
     def _critic_loss(
-        self, batch: Minibatch, temperature: float, x: np.ndarray, actor_sees: np.ndarray, seen: np.ndarray
+        self,
+        batch: "Minibatch",
+        noise: np.ndarray,
+        temperature: float,
+        x: np.ndarray,
+        actor_sees: np.ndarray,
+        seen: np.ndarray,
     ) -> tuple[float, float]:
         outputs = self._next_actor.forward(actor_sees.take(batch.then, 0))
-        next_actions, next_log_probs = squashed.sample(outputs, LOG_STD_RANGE, batch.noise[1])
-        targets_see, _ = self._target_memory.forward(x, batch.windows.inputs, self._blank)
+        next_actions, next_log_probs = squashed.sample(outputs, LOG_STD_RANGE, noise)
+        blank = np.zeros((len(batch.windows.state), self._memory.module.state_size), np.float32)
+        targets_see, _ = self._target_memory.forward(x, batch.windows.inputs, blank)
         following = np.concatenate([targets_see.take(batch.then, 0), next_actions], 1)
         first, second = (twin.forward(following)[:, 0] for twin in self._target_twins)
         target = batch.returns + batch.discounts * (np.minimum(first, second) - temperature * next_log_probs)
@@ -70,9 +89,9 @@ class FusedLoss:
         return loss / len(target), value / len(target)
 
     def _actor_loss(
-        self, batch: Minibatch, temperature: float, actor_sees: np.ndarray, seen: np.ndarray
+        self, batch: "Minibatch", noise: np.ndarray, temperature: float, actor_sees: np.ndarray, seen: np.ndarray
     ) -> tuple[float, float]:
-        actor, count, noise = self._actor, len(seen), batch.noise[0]
+        actor, count = self._actor, len(seen)
         outputs = actor.mlp.forward(actor_sees.take(batch.now, 0))
         actions, log_probs = squashed.sample(outputs, LOG_STD_RANGE, noise)
         proposed = np.concatenate([seen, actions], 1)
@@ -90,7 +109,7 @@ class FusedLoss:
         return -temperature * entropy - value, entropy
 
     def follow(self, tau: float) -> None:
-        follow(self._target_weights, self._weights, tau)
+        follow(self._trailing.weights, self._leading.weights, tau)
 
 
 def _scattered(values: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:

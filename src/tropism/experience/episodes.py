@@ -1,0 +1,88 @@
+"""The one way to play whole episodes: for evaluation, `watch`, analysis and evolution."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tropism.envs.batch import Batch, Step
+from tropism.experience.checks import Checker
+from tropism.experience.rollout import Episode
+from tropism.fused import GREEDY
+from tropism.policy import Inputs, Policy
+from tropism.policy.actors import Actor
+
+STEP_LIMIT = 30_000
+"""Where an episode is cut if its environment has no time limit. A whole Atari game fits."""
+
+
+class Turn(NamedTuple):
+    """The N episodes that are under way, before a step."""
+
+    slots: np.ndarray  # [N], ascending
+    ages: np.ndarray  # [N]: the steps that each has taken
+    inputs: Inputs  # [N]
+    state: np.ndarray  # [N, S], to be ignored where `inputs.starts`
+
+
+class Move(NamedTuple):
+    turn: Turn
+    actions: np.ndarray  # raw, [N, size]
+    step: Step
+    ended: dict[int, Episode]  # those that this step ended, by their seed's place in the list
+    cut: bool  # whether the limit ended any of them, and not the environment
+
+
+Act = Callable[[Turn], tuple[np.ndarray, np.ndarray]]
+"""Gives raw actions [N, size] and the next state [N, S]."""
+
+
+def acting_with(actor: Actor, rng: np.random.Generator | None) -> Act:
+    """An actor's sampled actions, or with no generator its greedy ones. Use it inside `actor.acting()`."""
+
+    def act(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        noise = GREEDY if rng is None else actor.noise(rng, len(turn.slots))
+        choice = actor(turn.inputs.select(None), turn.state, noise)
+        return choice.actions, choice.state
+
+    return act
+
+
+def play(batch: Batch, name: str, policy: Policy, act: Act, seeds: np.ndarray, limit: int) -> Iterator[Move]:
+    """Play an episode from each seed, and yield after every step, before any reset.
+
+    Slot s plays episodes s, s + size and so on, each to its end: taking the first to finish would favour short ones.
+    `act` chooses the actions. Of `policy`, only the spaces and the size of the state matter here.
+    """
+    size, check = min(batch.size, len(seeds)), Checker(name, policy.observer)
+    slots, numbers = np.arange(size), np.arange(size)  # each slot's present episode
+    returns, lengths = np.zeros(size), np.zeros(size, np.int64)
+    obs = batch.reset(slots, seeds[:size])
+    check(obs, None, slots, lengths)
+    inputs = Inputs(obs, np.ones(size, bool), np.zeros((size, policy.actions.size), np.float32), np.zeros(size))
+    state = np.zeros((size, policy.memory.state_size), np.float32)
+    while len(slots):
+        turn = Turn(slots, lengths[slots], inputs, state)
+        actions, state = act(turn)
+        step = batch.step(policy.actions.decode(actions), slots if len(slots) < batch.size else None)
+        returns[slots] += step.reward
+        lengths[slots] = turn.ages + 1
+        check(step.obs, step.reward, slots, lengths)
+        over = step.terminated | step.truncated
+        inputs = Inputs(step.obs, over | (turn.ages + 1 >= limit), actions, step.reward)
+        ended = {
+            int(numbers[slot]): Episode(float(returns[slot]), int(lengths[slot]), step.metrics.get(row, {}))
+            for row, slot in zip(inputs.starts.nonzero()[0].tolist(), slots[inputs.starts])
+        }
+        yield Move(turn, actions, step, ended, cut=len(ended) > int(np.count_nonzero(over)))
+        if not ended:
+            continue
+        numbers[slots[inputs.starts]] += size
+        going = numbers[slots] < len(seeds)
+        slots, inputs, state = slots[going], inputs.select(going), state[going]
+        if len(fresh := slots[inputs.starts]):
+            returns[fresh], lengths[fresh] = 0.0, 0
+            obs = batch.reset(fresh, seeds[numbers[fresh]])
+            check(obs, None, fresh, lengths)
+            for path, leaf in obs.items():
+                inputs.obs[path][inputs.starts] = leaf

@@ -1,0 +1,108 @@
+"""The twin of PPO's and A2C's values and gradient. The actor and the critic take a thread each."""
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tropism.fused.adam import FlatAdam
+from tropism.fused.choice import NO_MASK
+from tropism.fused.memory import FusedMemory
+from tropism.fused.mlp import FusedMLP
+from tropism.fused.policy import FusedPolicy
+from tropism.kernels import surrogate
+from tropism.kernels.surrogate import Loss, Samples
+from tropism.nets.memory import Inputs
+from tropism.spaces import MASK
+from tropism.threads import Pair
+
+if TYPE_CHECKING:
+    from tropism.learners.on_policy.critic import Critic
+    from tropism.learners.on_policy.settings import OnPolicySettings
+    from tropism.learners.on_policy.targets import Targets
+    from tropism.policy import Policy
+
+
+class _Flattened(NamedTuple):
+    """Targets as kernels read them, with time and environment merged into rows."""
+
+    targets: "Targets"
+    x: np.ndarray  # the normalised observations
+    samples: Samples
+
+
+class _Sequences(NamedTuple):
+    """Whole columns of a rollout."""
+
+    x: np.ndarray
+    inputs: Inputs
+    samples: Samples
+    rows: np.ndarray  # of the samples, time-major
+    loss: Loss
+
+
+class ActorCriticTwin:
+    def __init__(
+        self, policy: "Policy", critic: "Critic", optimizer: FlatAdam, settings: "OnPolicySettings", both: Pair
+    ) -> None:
+        shared = optimizer.memory
+        self.recurrent, self.settings, self._both = policy.recurrent, settings, both
+        self.actor = FusedPolicy(policy, shared)
+        self.memory, self.mlp = FusedMemory(critic.memory, shared), FusedMLP(critic.mlp, shared)
+        self._d_log_std = shared.gradient_of(policy.head.parameters())
+        self._latest: _Flattened | None = None
+
+    def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x = self.actor.observer.vector(inputs.obs, inputs.starts.size)
+        remembered, state = self.memory.forward(x, inputs, state)
+        return self.mlp.forward(remembered).reshape(*inputs.starts.shape, -1).copy(), state
+
+    def gradient(self, targets: "Targets", chosen: np.ndarray, clip: float) -> list[float]:
+        """Add the gradient of the surrogate clipped at `clip`, and give the values of `Losses`."""
+        if self._latest is None or self._latest.targets is not targets:
+            self._latest = self._flatten(targets)
+        _, x, samples = self._latest
+        settings, rollout, rows, count = self.settings, targets.rollout, chosen, len(chosen)
+        if self.recurrent:
+            steps, size = rollout.live.shape
+            rows = (np.arange(steps)[:, None] * size + chosen).ravel()
+            count = int(np.count_nonzero(samples.live[rows])) or 1
+        loss = Loss(clip, settings.entropy_weight, settings.value_weight, settings.value_loss == "huber", 1 / count)
+        if self.recurrent:
+            sequences = _Sequences(x[rows], rollout.inputs.select(np.s_[:-1, chosen]), samples, rows, loss)
+            actor = partial(self._unroll_actor, sequences, rollout.states[0, chosen])
+            critic = partial(self._unroll_critic, sequences, targets.critic_state[chosen])
+        else:
+            actor = partial(self._tiles, self.actor.mlp, x, samples, rows, loss)
+            critic = partial(self._tiles, self.mlp, x, samples, rows, loss)
+        return np.add(*self._both(actor, critic)).tolist()
+
+    def _flatten(self, targets: "Targets") -> _Flattened:
+        rollout = targets.rollout
+        rows, obs = rollout.live.size, rollout.obs
+        samples = Samples(
+            obs[MASK].reshape(rows, -1) if MASK in obs else NO_MASK,
+            rollout.actions.reshape(rows, -1),
+            rollout.log_probs.reshape(rows),
+            targets.advantages.reshape(rows),
+            targets.returns.reshape(rows, -1),
+            rollout.live.reshape(rows),
+        )
+        return _Flattened(targets, self.actor.observer.vector(obs, rows), samples)
+
+    def _tiles(self, mlp: FusedMLP, x: np.ndarray, samples: Samples, rows: np.ndarray, loss: Loss) -> np.ndarray:
+        network = mlp.net, mlp.workspace(surrogate.TILE), mlp.gradient, mlp is self.actor.mlp
+        return surrogate.feed_forward(*network, self.actor.choose.head, self._d_log_std, x, samples, rows, loss)
+
+    def _unroll_actor(self, sequences: _Sequences, state: np.ndarray) -> np.ndarray:
+        (x, inputs, samples, rows, loss), actor, report = sequences, self.actor, np.zeros(surrogate.REPORT_SIZE)
+        outputs = actor.mlp.forward(actor.memory.forward(x, inputs, state)[0])
+        actor.backward(surrogate.policy_loss(actor.choose.head, outputs, samples, rows, loss, self._d_log_std, report))
+        return report
+
+    def _unroll_critic(self, sequences: _Sequences, state: np.ndarray) -> np.ndarray:
+        (x, inputs, samples, rows, loss), report = sequences, np.zeros(surrogate.REPORT_SIZE)
+        values = self.mlp.forward(self.memory.forward(x, inputs, state)[0])
+        d = surrogate.value_loss(values, samples, rows, loss, report)
+        self.memory.backward(self.mlp.backward(d, to_input=True))
+        return report

@@ -1,0 +1,45 @@
+"""From a network's outputs to raw actions: the twin of a head's `mode` and `sample`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tropism.kernels.acting import Head, choose
+from tropism.kernels.members import action_noise
+from tropism.nets.heads import LOG_STD_RANGE
+from tropism.spaces import MASK, Obs
+
+if TYPE_CHECKING:
+    from tropism.policy import Policy
+
+NO_MASK = np.zeros((0, 0), bool)
+GREEDY = np.zeros((0, 0), np.float32)
+"""In place of noise."""
+
+
+class Chooser:
+    """Reads the policy's own distribution parameters, or the last layer's outputs if given the head's weights."""
+
+    def __init__(self, policy: "Policy", log_std: np.ndarray | None = None) -> None:
+        self.actions = policy.actions
+        clamped = getattr(policy.head, "log_std", None) is None  # as `GaussianHead` does, leave free deviations alone
+        free = np.zeros(0, np.float32) if log_std is None else log_std
+        self.head = Head(policy.actions.edges, free, LOG_STD_RANGE if clamped else (-np.inf, np.inf), policy.squash)
+
+    def __call__(self, outputs: np.ndarray, obs: Obs, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Raw actions [N, size] and their log-probabilities [N], within any mask that `obs` has."""
+        rows = len(outputs)
+        actions, log_probs = np.empty((rows, self.actions.size), np.float32), np.empty(rows, np.float32)
+        choose(self.head, outputs, obs[MASK].reshape(rows, -1) if MASK in obs else NO_MASK, noise, actions, log_probs)
+        return actions, log_probs
+
+    def noise(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
+        """The random numbers behind a batch of sampled actions, [*batch, size]."""
+        draw = rng.standard_normal if self.actions.continuous else rng.random
+        return draw((*batch, self.actions.size), dtype=np.float32)
+
+    def episode_noise(self, seeds: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The same, [N, size], as a function of each episode's seed and step alone."""
+        noise = np.empty((len(seeds), self.actions.size), np.float32)
+        action_noise(seeds, steps, self.actions.continuous, noise)
+        return noise

@@ -1,0 +1,38 @@
+"""The one decision of whether kernels may stand in for autograd."""
+
+import torch
+from torch import nn
+
+from tropism.fused.layers import kind_of
+from tropism.nets.cores import Core
+from tropism.nets.encoder import Encoder
+from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.memory import Memory
+from tropism.nets.mlp import MLP
+from tropism.nets.observer import Observer
+
+
+def applies(*networks: nn.Module, wanted: bool = True) -> bool:
+    """Whether a policy, and any critics given with it, are made wholly of parts that have twins.
+
+    Anything else sends the run to autograd: a user's module, an image, a layer with no operation, a hook that a twin
+    would not call, or weights that are not float32 on the CPU.
+    """
+    modules = [module for network in networks for module in network.modules()]
+    return (
+        wanted
+        and all(_has_twin(part) for network in networks for part in network.children())
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+        and all(p.dtype == torch.float32 and p.is_cpu for network in networks for p in network.parameters())
+    )
+
+
+def _has_twin(part: nn.Module) -> bool:
+    """Types are compared exactly, since a subclass may compute anything."""
+    if type(part) is MLP:
+        return all(kind_of(layer) is not None for layer in part) and (not len(part) or type(part[0]) is nn.Linear)
+    if type(part) is Observer:
+        return not part.images
+    if type(part) in (Encoder, Memory, nn.ModuleList):
+        return all(map(_has_twin, part.children()))
+    return type(part) in (Core, CategoricalHead, GaussianHead)

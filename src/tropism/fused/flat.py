@@ -1,0 +1,85 @@
+"""The memory that kernels work on: modules' weights, end to end in one vector.
+
+NumPy owns it, never PyTorch, which frees a tensor's memory under any other view of it when the tensor is shared with
+another process. A twin that only acts works on a `Snapshot`. One that learns works on `Shared` memory, which the
+parameters themselves are views of.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropism.fused.scratch import aligned
+
+
+class Store:
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+        self.edges = np.array([0, *accumulate(p.numel() for p in self.parameters)])
+        self.weights, self.gradient = aligned(self.edges[-1]), np.zeros(self.edges[-1], np.float32)
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+
+    def weights_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
+        """The stretch of the vector that holds some consecutive parameters, such as a module's."""
+        return self.weights[self._stretch(parameters)]
+
+    def gradient_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
+        return self.gradient[self._stretch(parameters)]
+
+    def _stretch(self, parameters: Iterable[Tensor]) -> slice:
+        numbers = [self._numbers[id(parameter)] for parameter in parameters]
+        assert all(later == earlier + 1 for earlier, later in pairwise(numbers))
+        return slice(self.edges[numbers[0]], self.edges[numbers[-1] + 1]) if numbers else slice(0)
+
+    def _views(self, vector: np.ndarray) -> Sequence[Tensor]:
+        """Tensors with the parameters' shapes and memory formats (channels-last, say)."""
+        parts = [torch.from_numpy(vector[start:stop]) for start, stop in pairwise(self.edges)]
+        strides = [torch.empty_like(parameter, device="meta").stride() for parameter in self.parameters]
+        return [part.as_strided(p.shape, stride) for part, p, stride in zip(parts, self.parameters, strides)]
+
+
+class Snapshot(Store):
+    """A copy of the weights, which leaves the module alone."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__(parameters)
+        self._copies = self._views(self.weights)
+        self.refresh()
+
+    def refresh(self) -> None:
+        with torch.no_grad():
+            for copy, parameter in zip(self._copies, self.parameters):
+                copy.copy_(parameter)
+
+
+class Shared(Store):
+    """The one owner of the weights and gradients that kernels and PyTorch both write."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__(parameters)
+        self._addresses = [self.weights[start:].ctypes.data for start in self.edges[:-1]]
+        self._gradients: Sequence[Tensor] = ()
+        self._adopt()
+
+    def reclaim(self) -> None:
+        """Make the parameters views of this memory again, after a user's code may have moved or converted them."""
+        for parameter, address, gradient in zip(self.parameters, self._addresses, self._gradients):
+            if parameter.data_ptr() != address:
+                return self._adopt()
+            if parameter.requires_grad:
+                parameter.grad = gradient
+        return None
+
+    def _adopt(self) -> None:
+        first, self._gradients = not self._gradients, self._views(self.gradient)
+        for parameter, weights, gradient in zip(self.parameters, self._views(self.weights), self._gradients):
+            found = parameter.detach().cpu()
+            if first or not torch.equal(weights.to(found.dtype), found):  # a mere conversion must not round them
+                weights.copy_(found)
+            parameter.grad = None
+            parameter.data = weights
+            if parameter.requires_grad:
+                parameter.grad = gradient

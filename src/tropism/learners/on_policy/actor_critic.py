@@ -1,0 +1,176 @@
+"""The steps that PPO and A2C are made of: collect a rollout, estimate its advantages, and take a loss's gradient."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tropism import fused
+from tropism.experience.collector import Collector
+from tropism.experience.rollout import Rollout
+from tropism.learners.on_policy.critic import Critic, Valuer
+from tropism.learners.on_policy.halves import Halves
+from tropism.learners.on_policy.settings import OnPolicySettings
+from tropism.learners.on_policy.targets import Steps, Targets
+from tropism.learners.optimizers import learning, make_optimizer
+from tropism.learners.protocol import Context, task_and_supplies
+from tropism.maths.losses import approximate_kl, value_loss
+from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
+from tropism.threads import Pair, worth_a_thread
+
+
+class Objective(Protocol):
+    """A policy's loss for each step. The fused twin knows only the clipped surrogate, and reads `clip`."""
+
+    @property
+    def clip(self) -> float: ...
+
+    def __call__(self, log_ratio: Tensor, advantages: Tensor) -> Tensor: ...
+
+
+class Rewards(NamedTuple):
+    """What a rollout is learned from, [T, B]."""
+
+    extrinsic: np.ndarray  # the environment's, scaled
+    intrinsic: np.ndarray | None  # curiosity's bonus
+    metrics: dict[str, float]
+
+
+class Losses(NamedTuple):
+    """Means over a minibatch, before their weights."""
+
+    policy_loss: float
+    entropy: float
+    kl: float
+    clip_fraction: float
+    value_loss: float
+
+
+class ActorCritic:
+    def __init__(self, settings: OnPolicySettings, context: Context, minibatch_size: int) -> None:
+        task, supplies = task_and_supplies(context)
+        self.settings, self.bonus = settings, supplies.bonus
+        self.policy = policy = context.make_policy()
+        self.critic = critic = Critic(policy, settings, 2 if self.bonus else 1, supplies.critic).to(policy.device)
+        self.optimizer = make_optimizer([policy, critic], settings, epsilon=1e-5, factory=supplies.optimizer)
+
+        self._both = Pair(worth_a_thread(settings.threads, minibatch_size, critic))
+        self._halves = Halves(policy, critic, self._both)
+        self.twin: fused.ActorCriticTwin | None = None
+        if isinstance(self.optimizer, fused.FlatAdam) and fused.applies(policy, critic, wanted=settings.fused):
+            self.twin = fused.ActorCriticTwin(policy, critic, self.optimizer, settings, self._both)
+        self.fused = self.twin is not None
+        self._valuer = Valuer(policy, critic, self.twin)
+
+        self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
+        self._reward_scale = RewardScale(self.collector.size, settings.gamma)
+        self._critic_state = np.zeros((self.collector.size, critic.memory.state_size), np.float32)
+
+    def collect(self) -> Rollout:
+        self.optimizer.discard()
+        return self.collector.collect(self.settings.rollout_steps)
+
+    def rewards(self, rollout: Rollout) -> Rewards:
+        """Scale the rewards and score any bonus. Call it once for each rollout, since both learn from it."""
+        # With no weight the reward must not even train the critic, whose encoder the policy may share.
+        extrinsic = rollout.rewards * (self.settings.extrinsic_weight > 0)
+        if self.settings.normalize_reward:
+            self._reward_scale.update(extrinsic, rollout.starts)
+            extrinsic = self._reward_scale(extrinsic)
+        if self.bonus is None:
+            return Rewards(extrinsic, None, {})
+        transitions = rollout.transitions()
+        intrinsic = self.bonus.observe(transitions)
+        return Rewards(extrinsic, intrinsic, self.bonus.update(transitions) | rollout.reward_metrics(intrinsic))
+
+    def estimate(self, rollout: Rollout, rewards: Rewards) -> Targets:
+        """Advantages for the actor and returns for the critic, as the present critic sees them."""
+        settings, ends, lam = self.settings, rollout.ends, self.settings.gae_lambda
+        values, following, next_state = self._valuer(rollout, self._critic_state)
+        predicted, returns = values[:-1], values[:-1].copy()
+
+        extrinsic = advantages(rewards.extrinsic, predicted[..., 0], following[..., 0], ends, settings.gamma, lam)
+        returns[..., 0] += extrinsic
+        advantage = settings.extrinsic_weight * extrinsic
+        if rewards.intrinsic is not None:  # the bonus has a value and a discount of its own
+            if settings.hide_death:  # the next episode simply follows
+                following, ends = values[1:], Ends(np.zeros_like(rollout.live), np.zeros_like(rollout.live))
+            gamma = settings.intrinsic_gamma
+            intrinsic = advantages(rewards.intrinsic, predicted[..., 1], following[..., 1], ends, gamma, lam)
+            returns[..., 1] += intrinsic
+            advantage += settings.intrinsic_weight * intrinsic
+        if settings.normalize_advantages:
+            advantage = standardize(advantage, rollout.live)
+        return Targets(rollout, advantage.astype(np.float32), returns, predicted, self._critic_state, next_state)
+
+    def units(self, rollout: Rollout) -> np.ndarray:
+        """What minibatches are made of: whole columns for a recurrent policy, and otherwise steps, as t * B + b."""
+        return np.arange(self.collector.size) if self.policy.recurrent else np.flatnonzero(rollout.live)
+
+    def learning(self) -> AbstractContextManager:
+        """Surrounds the gradient steps."""
+        return learning(*(() if self.twin else (self.policy, self.critic)))
+
+    def gradient(self, targets: Targets, rows: np.ndarray, objective: Objective) -> Losses:
+        """Add the gradient of the actor's and the critic's losses on some of the `units`."""
+        if self.twin:
+            return Losses(*self.twin.gradient(targets, rows, objective.clip))
+        steps = targets.steps(rows, self.policy)
+        actor, critic = self._halves.backward(
+            steps,
+            lambda params: self._actor_loss(steps, params, objective),
+            lambda values: self._critic_loss(steps, values),
+        )
+        return Losses(*actor, *critic)
+
+    def _actor_loss(self, steps: Steps, params: Tensor, objective: Objective) -> tuple[Tensor, list[float]]:
+        """The objective less the entropy bonus, from the parameters of the policy's action distribution."""
+        log_probs, entropy = self.policy.head.log_prob_and_entropy(params, steps.actions)
+        log_ratio = log_probs - steps.log_probs
+        policy_loss = objective(log_ratio, steps.advantages)
+        loss = ((policy_loss - self.settings.entropy_weight * entropy) * steps.share).sum()
+        with torch.no_grad():
+            clipped = log_ratio.expm1().abs() > objective.clip
+            reported = torch.stack([policy_loss, entropy, approximate_kl(log_ratio), clipped])
+            return loss, (reported * steps.share).sum((1, 2)).tolist()
+
+    def _critic_loss(self, steps: Steps, values: Tensor) -> tuple[Tensor, list[float]]:
+        errors = value_loss(values - steps.returns, huber=self.settings.value_loss == "huber")
+        loss = (errors.sum(-1) * steps.share).sum()
+        return self.settings.value_weight * loss, [loss.item()]
+
+    def finish(self, targets: Targets) -> None:
+        """Only now do the observation statistics move, so that the update saw what acting saw."""
+        self.policy.update_statistics(targets.rollout)
+        self._critic_state = targets.next_critic_state
+
+    def metrics(self, rewards: Rewards, targets: Targets, losses: list[Losses]) -> dict[str, float]:
+        if not losses:  # every environment spent the rollout resetting
+            return rewards.metrics
+        stream, live = 0 if self.settings.extrinsic_weight else -1, targets.rollout.live
+        values, returns = targets.values[..., stream][live], targets.returns[..., stream][live]
+        critic = {"value": float(values.mean()), "explained_variance": explained_variance(values, returns)}
+        means = {name: sum(column) / len(losses) for name, column in zip(Losses._fields, zip(*losses))}
+        return means | rewards.metrics | critic
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "critic": dict(self.critic.state_dict()),
+            "critic_state": self._critic_state,
+            "optimizer": self.optimizer.state(),
+            "collector": self.collector.state(),
+            "reward_scale": self._reward_scale.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.critic.load_state_dict(state["critic"])
+        self._critic_state = state["critic_state"]
+        self.optimizer.restore(state["optimizer"])
+        self.collector.restore(state["collector"])
+        self._reward_scale.restore(state["reward_scale"])
+
+    def close(self) -> None:
+        self._both.close()
+        self.collector.close()

@@ -1,0 +1,70 @@
+"""Finding a learner: a built-in one by its name, and a user's by its class or as `module:Class`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tropism.errors import RunError, UsageError, suggest
+from tropism.settings import Settings
+
+if TYPE_CHECKING:
+    from tropism.learners.protocol import Learner
+
+LEARNERS = {
+    "ppo": "tropism.learners.ppo:PPO",
+    "a2c": "tropism.learners.a2c:A2C",
+    "sac": "tropism.learners.sac:SAC",
+    "es": "tropism.learners.es:ES",
+    "ars": "tropism.learners.ars:ARS",
+    "cem": "tropism.learners.cem:CEM",
+}
+
+Algo = str | type
+"""A built-in learner's name, `module:Class`, or a class."""
+
+
+def name_of(algo: Algo) -> str:
+    """What `config.yaml` calls a learner. Nothing is imported."""
+    if isinstance(algo, type):
+        algo = f"{algo.__module__}:{algo.__qualname__}"
+    if not isinstance(algo, str):
+        raise UsageError(f"The algorithm must be a name, such as 'ppo', or a learner's class, not {algo!r}.")
+    if ":" in algo:
+        return next((name for name, home in LEARNERS.items() if home == algo), algo)
+    if algo.lower() not in LEARNERS:
+        raise UsageError(
+            f"Unknown algorithm {algo!r}: choose from {', '.join(LEARNERS)}.{suggest(algo.lower(), LEARNERS)} "
+            "A learner of your own is written module:Class."
+        )
+    return algo.lower()
+
+
+def find_learner(algo: Algo) -> "type[Learner]":
+    name = name_of(algo)
+    learner: Any = algo if isinstance(algo, type) else _imported(LEARNERS.get(name, name))
+    settings = getattr(learner, "Settings", None)
+    if not (isinstance(learner, type) and isinstance(settings, type) and issubclass(settings, Settings)):
+        raise UsageError(
+            f"{name} is not a learner: it must be a class whose `Settings` is tropism.learners.Settings or extends it."
+        )
+    if missing := [method for method in ("step", "state", "restore") if not callable(getattr(learner, method, None))]:
+        raise UsageError(f"{name} is not a learner: it has no method {' or '.join(missing)}.")
+    return learner
+
+
+def _imported(name: str) -> Any:
+    module, _, path = name.partition(":")
+    try:
+        found: Any = import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Could not import {module!r} for the learner {name!r}: {error}. "
+            "Install it, or put its folder on PYTHONPATH."
+        ) from error
+    except Exception as error:
+        raise RunError(f"Importing {module!r} for the learner {name!r} raised {error!r}.") from error
+    known = dir(found)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if found is None:
+        raise UsageError(f"The module {module!r} has no learner {path!r}.{suggest(path, known)}")
+    return found

@@ -1,0 +1,20 @@
+"""Settings of the penalties on a recurrent actor, for the learners that take extra losses."""
+
+from tropism.settings.fields import Group, Indices, NonNegative, Positive
+
+
+class PenaltySettings(Group):
+    activity_penalty: NonNegative = 0.0
+    """The weight of a recurrent actor's squared hidden and input-layer activity."""
+    weight_penalty: NonNegative = 0.0
+    """The weight of its squared input and readout weights."""
+    dynamics_penalty: NonNegative = 0.0
+    """The weight of the squared Frobenius norm of its recurrent Jacobian."""
+    fit_penalty: NonNegative = 0.0
+    """The weight of the squared distance of `fit_units` from `fit_rates`."""
+    fit_rates: str | None = None
+    """A file of firing rates for the conditions of a Reach or Track task."""
+    fit_sample_rate: Positive | None = None
+    """Their sampling rate in Hz. None: as the file says, or a sample for each step."""
+    fit_units: Indices | None = None
+    """The unit that each neuron is fitted to. None: the first units."""
