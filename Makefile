@@ -21,7 +21,7 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
 
-# Forget the compiled kernels.
+# Forget the compiled kernels, to time a first run.
 clean:
 	find src -name '*.nb[ci]' -delete
 

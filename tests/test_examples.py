@@ -8,6 +8,7 @@ PROMISES = {  # what each example's own variables must show when it ends
     "black_box": lambda found: found["best"].value > found["tracking"](found["start"]) / 2,
     "evolve_then_fine_tune": lambda found: found["before"] > -200 and found["after"] > -100,
     "own_environment": lambda found: found["error"] < 0.7 and found["watts"][0] > 2000,
+    "own_learner": lambda found: found["score"] > 400,
     "own_loop": lambda found: not found["run"].finished and found["score"] > 400,
     "own_network": lambda found: found["score"] > 400,
 }
