@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from tropism.errors import FormatError, RunError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 """The newest version of the stored formats that this release reads, and the one it writes."""
 
 
