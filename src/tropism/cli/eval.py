@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import pstdev
 
 from tropism.cli import flags
+from tropism.runs.console import Forgiving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +29,13 @@ def main(args: argparse.Namespace) -> None:
     returns, lengths = [float(value) for value in result.returns], [int(value) for value in result.lengths]
     if args.json:
         metrics = {name: float(value) for name, value in result.metrics.items()}
-        print(
-            json.dumps({"mean_return": result.mean_return, "returns": returns, "lengths": lengths, "metrics": metrics})
-        )
+        scores = {"mean_return": result.mean_return, "returns": returns, "lengths": lengths, "metrics": metrics}
+        print(json.dumps(scores), flush=True)
         return
     print(
         f"Mean return {result.mean_return:.6g} over {len(returns)} episodes (standard deviation {pstdev(returns):.3g}, "
-        f"from {min(returns):.6g} to {max(returns):.6g}; mean length {sum(lengths) / len(lengths):.6g})."
+        f"from {min(returns):.6g} to {max(returns):.6g}; mean length {sum(lengths) / len(lengths):.6g}).",
+        flush=True,
     )
     for name, value in result.metrics.items():
-        print(f"{name}: {value:.6g}")
+        Forgiving(sys.stdout).write(f"{name}: {value:.6g}\n")

@@ -10,13 +10,15 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from tropism import __version__
 from tropism.cli import flags
 from tropism.errors import TropismError, UsageError, suggest
+from tropism.runs.console import Forgiving
 from tropism.runs.layout import BEST, CHECKPOINT, METRICS, POLICY
 
 COMMANDS = {
@@ -36,6 +38,17 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give the exit status: 0 done, 1 failed, 2 a wrong call, 130 interrupted."""
     words = list(sys.argv[1:] if argv is None else argv)
+    out: Any = Forgiving(sys.stdout)
+    errors: Any = Forgiving(sys.stderr)
+    if words[:1] == ["eval"]:  # what it prints is its result, so a failure to print is a failure
+        out = sys.stdout
+    with redirect_stdout(out), redirect_stderr(errors):
+        status = _status(words)
+        Forgiving(out).flush()
+    return status
+
+
+def _status(words: list[str]) -> int:
     debug = "--debug" in words
     try:
         with _import_path(words), warnings.catch_warnings():
@@ -49,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `tropism ... | head`
+    except BrokenPipeError:  # as in `tropism eval ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:

@@ -65,13 +65,16 @@ def finish(run: "Run", folder: Path) -> None:
     from tropism.runs.logs import read_metrics
     from tropism.runs.progress import curve
 
-    typed = shlex.quote(str(folder))
+    began_in = run.out
     try:
         run.finish()
     except KeyboardInterrupt:
         if run.steps:
+            typed = shlex.quote(str(folder if run.out == began_in else run.out))
             print(f"Stopped at {run.steps:,} steps. `tropism resume {typed}` goes on from the last checkpoint.")
         raise
+    if run.out and run.out != began_in:  # it was renamed meanwhile
+        folder = run.out
     if drawing := curve(read_metrics(run.out or folder)):
         print(f"\n{drawing}\n")
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
@@ -79,4 +82,4 @@ def finish(run: "Run", folder: Path) -> None:
         mark = run.settings.stop_at
         verdict = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
         print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} greedy episodes{verdict}.")
-    print(f"Saved in {folder}. Next: tropism eval {typed}, or watch, report or export.")
+    print(f"Saved in {folder}. Next: tropism eval {shlex.quote(str(folder))}, or watch, report or export.")

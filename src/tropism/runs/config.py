@@ -10,12 +10,13 @@ from tropism.envs.pixels import image_layout
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError
 from tropism.learners.registry import Algo, find_learner, name_of
-from tropism.runs import presets, yaml_file
+from tropism.runs import paths, presets, yaml_file
+from tropism.runs.paths import RelativePaths
 from tropism.runs.validation import validate, validate_stored
 from tropism.settings import Settings
 from tropism.spaces import Actions, Observations
 
-_HEADER = ("format", "algo", "env", "objects")
+_HEADER = ("format", "algo", "env", "objects", paths.KEY)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Config:
     env: str | None  # None where it was given as a function or a vector environment
     settings: Settings
     objects: tuple[str, ...] = ()  # the keywords that held objects, which must be handed over again to resume
+    relative_paths: RelativePaths | None = None
+    typed: Mapping[str, Any] = field(default_factory=dict)  # settings as stored, where their paths had to be found
+
+    def stored(self) -> dict[str, Any]:
+        """The settings as they go into files: with paths as they were typed, so that the run can move again."""
+        return {**dict(self.settings), **self.typed}
 
     def text(self) -> str:
         for name, value in self.settings.env_args.items():
@@ -32,8 +39,12 @@ class Config:
                     f"env_args[{name!r}], a {type(value).__name__}, cannot be saved in config.yaml. Use plain numbers, "
                     "text and lists, or give a function that makes the environment."
                 )
-        header = {"algo": self.algo, "env": self.env} | ({"objects": list(self.objects)} if self.objects else {})
-        values = {name: list(value) if isinstance(value, tuple) else value for name, value in self.settings}
+        header: dict[str, Any] = {"algo": self.algo, "env": self.env}
+        if self.objects:
+            header["objects"] = list(self.objects)
+        if self.relative_paths:
+            header[paths.KEY] = self.relative_paths.model_dump()
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in self.stored().items()}
         for name in values.keys() - Settings.model_fields.keys():
             if name in _HEADER or not yaml_file.survives(values[name]):
                 raise UsageError(
@@ -56,7 +67,7 @@ class Config:
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
         values = file.values | changes
         settings = validate(learner, values, origins) if learner else validate_stored(str(algo), values, origins)
-        return cls(str(algo), env, settings, tuple(map(str, objects)))
+        return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed)
 
 
 @dataclass
@@ -66,6 +77,8 @@ class ConfigFile:
     header: dict[str, Any] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # each value's file and line
+    relative_paths: RelativePaths | None = None
+    typed: dict[str, Any] = field(default_factory=dict)  # as in `Config`
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
@@ -79,6 +92,10 @@ class ConfigFile:
             (file.header if name in _HEADER else file.values)[name] = value
             file.origins[name] = origin
         storage.check_format(path, file.header.get("format", storage.FORMAT))
+        file.relative_paths = RelativePaths.read(file.header.get(paths.KEY), path)
+        if file.relative_paths:
+            found = file.relative_paths.find(file.values, path.parent)
+            file.values, file.typed = found, {name: v for name, v in file.values.items() if v != found[name]}
         return file
 
 

@@ -2,32 +2,87 @@
 
 The checkpoint is the only source of truth. It records how long the logs were and which policy was best, so that
 whatever a killed run wrote after it can be undone.
+
+A name can come to mean another folder, so a run knows its own by the lock file that it holds open there.
 """
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from filelock import FileLock, Timeout
 
 from tropism import storage
 from tropism.errors import RunError, UsageError
+from tropism.runs.config import ConfigFile
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
 from tropism.runs.logs import Logs
 
 _UNFINISHED = (".*.partial", ".tmp??????")  # what a kill in mid-write leaves: `storage`'s file, and safetensors' own
 
 
+@dataclass(frozen=True)
+class Claim:
+    """A locked folder, in a form that other processes can check too."""
+
+    path: Path
+    lock: os.stat_result
+
+    def holds_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(self.lock, (path / LOCK).stat())
+        except OSError:
+            return False
+
+    def check(self) -> None:
+        if not self.holds_at(self.path):
+            raise RunError(
+                f"{self.path} was moved, deleted or replaced while in use, so nothing more is written under that "
+                "name. If it was moved, go on from its new place."
+            )
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (the user's loop may change directory)
-        self._lock = FileLock(self.path / LOCK, timeout=0, thread_local=False)
+        self._given = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (the user's loop may change directory)
+        self._path = Path(os.path.realpath(self._given))  # and a link may be pointed elsewhere
+        self._lock: FileLock | None = None
+        self.claim: Claim | None = None  # while it is locked
+        self._left: tuple[int, int] | None = None  # the checkpoint's stamp at the last `release`
         self._logs: Logs | None = None
         self._sizes = (0, 0)  # of the logs, at the last checkpoint
         self._made: list[Path] | None = None  # the directories that `create` made, innermost first
+
+    @property
+    def path(self) -> Path:
+        """Where to write. A locked folder is followed if it is renamed, and it is an error if it has gone."""
+        self._follow()
+        if self.claim:
+            self.claim.check()
+        return self._path
+
+    @property
+    def name(self) -> Path:
+        """What to call it: the name that it was given, for as long as that leads to it."""
+        self._follow()
+        return self._given if Path(os.path.realpath(self._given)) == self._path else self._path
+
+    def _follow(self) -> None:
+        if self.claim and not self.claim.holds_at(self._path):
+            for file in psutil.Process().open_files():  # the system knows their present names
+                if self.claim.holds_at(place := Path(file.path).parent):
+                    self._path, self.claim = place, Claim(place, self.claim.lock)
+
+    def _stamp(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            found = (self._path / CHECKPOINT).stat()
+            return found.st_size, found.st_mtime_ns
+        return None
 
     def refuse_if_used(self) -> None:
         with self._refusing():
@@ -51,8 +106,10 @@ class Folder:
 
     def discard(self) -> None:
         """Undo `create`, for a run that failed before it had anything to keep."""
+        self._follow()
+        ours = self.claim and self.claim.holds_at(self._path)
         self.release()
-        if self._made is not None:
+        if ours and self._made is not None:
             with suppress(OSError):
                 for name in (CONFIG, METRICS, EVENTS, LOCK):
                     (self.path / name).unlink(missing_ok=True)
@@ -62,28 +119,44 @@ class Folder:
     def lock(self) -> None:
         """Take the folder. The system lets go of it when this process ends, however that happens."""
         with self._refusing():
+            self._lock = self._lock or FileLock(self.path / LOCK, timeout=0, thread_local=False)
             try:
                 self._lock.acquire()
             except Timeout:
                 raise UsageError(f"Another run is using {self.path}. Wait for it to end, or stop it.") from None
+            self.claim = Claim(self._path, (self._path / LOCK).stat())
 
     def release(self) -> None:
         if self._logs:
             self._logs.close()
-        self._logs = None
-        self._lock.release(force=True)
+        if self.claim:
+            self._follow()
+            self._left = self._stamp()
+        if self._lock:
+            self._lock.release(force=True)
+        self._logs = self._lock = self.claim = None
 
     def reclaim(self) -> None:
         """Take the folder again after `release`, provided that nobody has trained in it since."""
         if self._logs is None:
+            left = self._left
+            if not (self.path / CONFIG).is_file():
+                raise UsageError(f"The run in {self.path} has been moved or deleted. Use `resume` on its new place.")
             self.lock()
-            if (self.path / METRICS).is_file() and (self.path / METRICS).stat().st_size > self._sizes[0]:
+            logged = (self.path / METRICS).stat().st_size if (self.path / METRICS).is_file() else 0
+            if self._stamp() != left or logged > self._sizes[0]:
                 self.release()
-                raise UsageError(f"The run in {self.path} has gone on elsewhere since. Continue it with `resume`.")
+                self._left = left
+                raise UsageError(
+                    f"The run in {self.path} has gone on elsewhere since, or another has taken its place. "
+                    "Continue it with `resume`, from wherever it is now."
+                )
             self._logs = Logs(self.path, self._sizes)
 
     def log(self, values: Mapping[str, float]) -> None:
-        assert self._logs
+        assert self._logs and self.claim
+        self._follow()
+        self.claim.check()  # now, and not at the next checkpoint
         self._logs.write(values)
 
     def snapshot(self, steps: int) -> Path:
@@ -100,7 +173,10 @@ class Folder:
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         if (self.path / CHECKPOINT).exists():
-            return storage.load(self.path / CHECKPOINT, "checkpoint")
+            checkpoint = storage.load(self.path / CHECKPOINT, "checkpoint")
+            if relative := ConfigFile.read(self.path / CONFIG).relative_paths:  # so that the two can be compared
+                checkpoint["config"] = relative.find(checkpoint["config"], self.path)
+            return checkpoint
         if (self.path / POLICY).exists():  # it is only ever written after a checkpoint
             raise UsageError(
                 f"{self.path} has a trained policy but no {CHECKPOINT}, so it cannot be resumed. "

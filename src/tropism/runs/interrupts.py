@@ -6,11 +6,18 @@ import threading
 import time
 from typing import Any
 
+from tropism.runs.console import Forgiving
+
+
+def _endings() -> list[int]:
+    """The signals that ask a run to end. Windows has no SIGHUP, and under `nohup` it asks nothing."""
+    hang_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hang_up else [])]
+
 
 class Interrupts:
-    """While entered, SIGINT and SIGTERM only set `pending`. Ctrl-C a second time interrupts at once."""
+    """While entered, SIGINT, SIGTERM and SIGHUP only set `pending`. Ctrl-C a second time interrupts at once."""
 
-    _SIGNALS = (signal.SIGINT, signal.SIGTERM)
     _ECHO_SECONDS = 0.5  # launchers often pass on a signal that the terminal has already sent to the whole group
 
     def __init__(self) -> None:
@@ -20,7 +27,7 @@ class Interrupts:
 
     def __enter__(self) -> None:
         ours = not self._outer and threading.current_thread() is threading.main_thread()
-        self._outer.append({number: signal.signal(number, self._note) for number in self._SIGNALS} if ours else {})
+        self._outer.append({number: signal.signal(number, self._note) for number in _endings()} if ours else {})
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._outer.pop().items():
@@ -35,7 +42,7 @@ class Interrupts:
     def _note(self, number: int, _: object) -> None:
         if not self.pending:
             self.pending, self._since = True, time.monotonic()
-            if number == signal.SIGINT and sys.stderr.isatty():
-                print("\nFinishing this iteration. Press Ctrl-C again to leave without saving.", file=sys.stderr)
+            if number == signal.SIGINT and (stderr := Forgiving(sys.stderr)).isatty():
+                stderr.write("\nFinishing this iteration. Press Ctrl-C again to leave without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._since > self._ECHO_SECONDS:
             raise KeyboardInterrupt

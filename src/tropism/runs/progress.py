@@ -5,9 +5,11 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO, cast
 
 import numpy as np
+
+from tropism.runs.console import Forgiving
 
 _LINE_SECONDS = 10.0
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -21,11 +23,13 @@ class Progress:
         self._began = self._printed = time.monotonic()
         self._eval_return = math.nan
         self._bar: Any = None
-        print(title, flush=True)
-        if sys.stdout.isatty():
-            from rich import progress
+        self._out = cast(TextIO, Forgiving(sys.stdout))
+        print(title, file=self._out, flush=True)
+        if self._out.isatty():
+            from rich import console, progress
 
-            self._bar = progress.Progress(progress.BarColumn(None), "{task.description}", transient=True)
+            columns = progress.BarColumn(None), "{task.description}"
+            self._bar = progress.Progress(*columns, console=console.Console(file=self._out), transient=True)
             self._task = self._bar.add_task("starting", total=horizon, completed=steps)
             self._bar.start()
 
@@ -36,7 +40,7 @@ class Progress:
             self._bar.update(self._task, completed=steps, description=self._status(steps, metrics["return"], now))
         elif "eval_return" in metrics or now - self._printed >= _LINE_SECONDS:
             self._printed = now
-            print(self._status(steps, metrics["return"], now), flush=True)
+            print(self._status(steps, metrics["return"], now), file=self._out, flush=True)
 
     def _status(self, steps: int, mean_return: float, now: float) -> str:
         speed = max(steps - self._first, 1) / max(now - self._began, 1e-6)
@@ -59,7 +63,7 @@ def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -
     columns = np.interp(np.linspace(0, steps[-1], 16 * width), steps, returns).reshape(width, -1).mean(axis=1)
     low, high = columns.min(), columns.max()
     eighths = 1 + np.rint((columns - low) / ((high - low) or 1) * (8 * height - 1)).astype(int)
-    blocks = _BLOCKS if "utf" in (sys.stdout.encoding or "").lower() else " ...:::##"
+    blocks = _BLOCKS if "utf" in Forgiving(sys.stdout).encoding.lower() else " ...:::##"
     labels = {height - 1: f"{high:.4g}", height // 2: "return", 0: f"{low:.4g}"}
     lines = [
         f"{labels.get(level, ''):>10} " + "".join(blocks[n] for n in np.clip(eighths - 8 * level, 0, 8))

@@ -3,8 +3,8 @@
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,9 +19,11 @@ from tropism.policy import Policy, save_policy
 from tropism.runs import saved, watch
 from tropism.runs.agent import Agent, Objects
 from tropism.runs.folder import Folder
+from tropism.runs.foreign import refuse_foreign
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
+from tropism.runs.paths import RelativePaths
 from tropism.runs.plan import Plan, plan_new, plan_resume
 from tropism.runs.progress import Progress
 from tropism.runs.tally import Tally
@@ -78,6 +80,8 @@ class Run:
         plan = plan_new(algo, env, settings, config, Objects(eval_env, encoder, network, critic, optimizer))
         if plan.config.settings.snapshots and not self._folder:
             raise UsageError("snapshots are kept in the run's folder, so they need out=.")
+        relative = RelativePaths.note(env, plan.config.settings, self._folder.path if self._folder else None)
+        plan = replace(plan, config=replace(plan.config, relative_paths=relative))
         text = plan.config.text() if self._folder else ""
         self._build(plan, display, progress)
         if self._folder:
@@ -108,6 +112,7 @@ class Run:
         run = cls.__new__(cls)
         run._folder = folder = Folder(Path(path))
         if not (folder.path / CONFIG).is_file():
+            refuse_foreign(folder.path)
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
         folder.lock()
         try:
@@ -137,7 +142,11 @@ class Run:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
         self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start)
-        self._close_learner = weakref.finalize(self, self._agent.close)
+        self._evaluator: Evaluator | None = None
+        self._evaluation_envs, opened = ExitStack(), ExitStack()
+        opened.callback(self._agent.close)
+        opened.callback(self._evaluation_envs.close)
+        self._close_learner = weakref.finalize(self, opened.close)
         self._tally, self._interrupts = Tally(), Interrupts()
         self._progress: Progress | None = None
         self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
@@ -194,7 +203,7 @@ class Run:
     @property
     def out(self) -> Path | None:
         """The run's folder, if it has one."""
-        return self._folder.path if self._folder else None
+        return self._folder.name if self._folder else None
 
     def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
@@ -268,9 +277,16 @@ class Run:
     def _evaluate(self) -> dict[str, float]:
         assert self._eval_task
         tally, seed = self._tally, derive(self.settings.seed, "evaluation")
+        if self._evaluator is None:
+            # Apart from the episodes, so that what a constructor draws does not set the first evaluation apart.
+            with Sandbox(seed, self._agent.device).entered(self._agent.threads):
+                evaluator = Evaluator(self._eval_task, self.settings.eval_episodes)
+            self._evaluator = self._evaluation_envs.enter_context(closing(evaluator))
         with Sandbox(seed, self._agent.device).entered(self._agent.threads):
-            with closing(Evaluator(self._eval_task, self.settings.eval_episodes)) as evaluator:
-                result = evaluator(self.policy, seed, fused=self.settings.fused)
+            result = self._evaluator(self.policy, seed, fused=self.settings.fused)
+            if not self._evaluator.batch.independent:  # it takes seeds only when it is built
+                self._evaluation_envs.close()
+                self._evaluator = None
             if self._display:
                 watch.show(self.policy, self._eval_task, seed=seed, stop=lambda: self._interrupts.pending)
         tally.evaluated_at, tally.eval_return = self.steps, float(result.mean_return)
@@ -289,7 +305,7 @@ class Run:
 
     def _checkpoint(self) -> None:
         assert self._folder
-        began, config = time.monotonic(), {"algo": self._config.algo, **dict(self.settings)}
+        began, config = time.monotonic(), {"algo": self._config.algo, **self._config.stored()}
         self._folder.save_checkpoint({"config": config, "tally": self._tally.state(), "agent": self._agent.state()})
         self._save_policy(self._folder.path / POLICY)
         pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)

@@ -13,7 +13,9 @@ from tropism import storage
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError
 from tropism.policy import Policy
+from tropism.runs import paths
 from tropism.runs.config import Config, merge
+from tropism.runs.foreign import refuse_foreign
 from tropism.runs.layout import BEST, CONFIG, POLICY
 from tropism.runs.validation import validate_common
 from tropism.settings.pixels import PixelSettings
@@ -27,10 +29,11 @@ _SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
 
 def notes(config: Config) -> dict[str, Any]:
     """What a policy file says about its origin: enough to make its environment again."""
-    shaping = {name: getattr(config.settings, name) for name in _SHAPING}
+    shaping = {name: config.stored()[name] for name in _SHAPING}
     if config.settings.backend == "envpool":  # the one backend that has environments of its own
         shaping["backend"] = "envpool"
-    return {"algo": config.algo, "env": config.env, "task": shaping}
+    origin: dict[str, Any] = {"algo": config.algo, "env": config.env, "task": shaping}
+    return origin | ({paths.KEY: config.relative_paths.model_dump()} if config.relative_paths else {})
 
 
 def preprocessing(policy: Policy) -> dict[str, Any]:
@@ -49,6 +52,8 @@ def is_run(env: Any) -> bool:
 def policy_file(path: PathLike, best: bool = False) -> Path:
     """The file that `path` means, where that is a run's folder or itself a policy file."""
     path = Path(path).expanduser()
+    if not any((path / name).exists() for name in (CONFIG, POLICY, BEST)):
+        refuse_foreign(path)
     if not path.exists():
         raise UsageError(f"There is no run folder or policy file at {path}.")
     if not path.is_dir():
@@ -79,6 +84,8 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
         shaping["backend"] = "envpool" if saved["task"].get("backend") == "envpool" else "auto"
     except (KeyError, AttributeError) as error:
         raise FormatError(f"{path} does not say which environment it was trained on.") from error
+    if relative := paths.RelativePaths.read(saved.get(paths.KEY), path):
+        shaping = relative.find(shaping, folder if (folder / CONFIG).is_file() else None)
     settings = validate_common(merge([shaping, changes]))
     return Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
 
