@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,28 +12,39 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.recordings.arrays import conditions_in, read_arrays
-from tropism.recordings.series import Series, split_label
+from tropism.recordings.conditions import for_each_condition
+from tropism.recordings.labels import split_label
+from tropism.recordings.series import Series
 from tropism.recordings.text import read_text
 
-__all__ = ["Series", "read_series"]
+__all__ = ["SamplingRate", "Series", "is_files", "read_series"]
+
+SamplingRate = float | Sequence[float] | Mapping[Any, float] | None
 
 _ARRAYS = (".npy", ".npz", ".mat")
 _TEXT = (".csv", ".tsv", ".txt")
 
 
-def read_series(source: Any, rate: float | Sequence[float] | None = None) -> list[Series]:
+def is_files(source: Any) -> bool:
+    """Whether `source` is a path or a list of paths, and not the data themselves."""
+    items = source if isinstance(source, list | tuple) else [source]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
+def read_series(source: Any, rate: SamplingRate = None) -> list[Series]:
     """One series for each condition in `source`, all with the same channels.
 
     `source` is a file, "FILE:VARIABLE", a folder or list of files, or arrays as a .npz file would hold them.
-    `rate`, in Hz, is one number or one for each condition, and takes the place of any times in the source.
+    `rate`, in Hz, takes the place of any times in the source. It is one number, or one for each condition: by name,
+    or in the source's order.
     """
     timed = rate is None
     if isinstance(source, str | os.PathLike):
         where, found = str(source), _read(str(source), timed)
-    elif isinstance(source, list | tuple) and all(isinstance(item, str | os.PathLike) for item in source):
+    elif is_files(source):
         where, found = "The list of files", [series for item in source for series in _read(str(item), timed)]
     else:
-        where, found = "The data", conditions_in(source, "0", "The data", timed)
+        where, found = "The data", conditions_in(source, 0, "The data", timed)
     if not found:
         raise UsageError(f"{where} holds no conditions.")
     _check_channels(found, where)
@@ -44,6 +55,8 @@ def read_series(source: Any, rate: float | Sequence[float] | None = None) -> lis
             raise UsageError(f"{where} has an infinite value in condition {series.name}.")
     if rate is None:
         return found
+    if isinstance(rate, Mapping):
+        rate = for_each_condition(rate, (series.name for series in found), "rate")
     rates = np.ravel(rate).astype(np.float64)
     if len(rates) not in (1, len(found)) or not (np.isfinite(rates) & (rates > 0)).all():
         raise UsageError(f"Give one positive sampling rate, or one for each of {len(found)} conditions, not {rate}.")
@@ -63,7 +76,7 @@ def _read(text: str, timed: bool) -> list[Series]:
     if path.suffix.lower() not in _ARRAYS:
         return read_text(path, timed)
     found = read_arrays(path, variable, timed)
-    return [replace(found[0], name=path.stem)] if len(found) == 1 else found
+    return [replace(found[0], name=path.stem, named=True)] if len(found) == 1 else found
 
 
 def _natural_order(file: Path) -> list[Any]:

@@ -12,7 +12,9 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError, mat_struct
 
 from tropism.errors import UsageError, suggest
-from tropism.recordings.series import CONDITION_NAMES, RATE_NAMES, TIME_NAMES, Series, seconds, split_label
+from tropism.recordings.conditions import spelt
+from tropism.recordings.labels import CONDITION_NAMES, RATE_NAMES, TIME_NAMES, split_label
+from tropism.recordings.series import Series, hertz, seconds
 
 _DESCRIPTIONS = TIME_NAMES | RATE_NAMES | CONDITION_NAMES | {"dt"}
 _FEW_SAMPLES = 10
@@ -59,14 +61,17 @@ def _is_text(node: Any) -> bool:
     return isinstance(node, np.ndarray) and node.dtype.kind in "US"
 
 
-def conditions_in(node: Any, name: str, where: str, timed: bool, variable: str | None = None) -> list[Series]:
-    """The conditions in an array [T, C] or [K, T, C], in a list of arrays, or in named arrays."""
+def conditions_in(node: Any, name: str | int, where: str, timed: bool, variable: str | None = None) -> list[Series]:
+    """The conditions in an array [T, C] or [K, T, C], in a list of arrays, or in named arrays.
+
+    `name` is the node's own or, if it has none, its place in a list.
+    """
     if isinstance(node, Mapping):
         return _named(node, name, where, timed, variable)
     if variable is not None:
         raise UsageError(f"{where} holds one unnamed array, so it has no variable {variable!r}.")
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
-        found = [series for k, item in enumerate(node) for series in conditions_in(item, str(k), where, timed)]
+        found = [series for k, item in enumerate(node) for series in conditions_in(item, k, where, timed)]
         heights, widths = ({series.values.shape[axis] for series in found} for axis in (0, 1))
         if len(heights) == 1 < len(widths) and all(series.times is None for series in found):
             return [replace(series, values=series.values.T) for series in found]  # what varies must be time
@@ -83,8 +88,9 @@ def conditions_in(node: Any, name: str, where: str, timed: bool, variable: str |
             f"{where}: {name} has shape {values.shape}. Transpose it to [time, channel] or [condition, time, channel]."
         )
     if values.ndim == 3:
-        return [Series(str(k), _unpadded(block)) for k, block in enumerate(values)]
-    return [Series(name, values.reshape(-1, 1) if values.size in values.shape else values)]
+        return [Series(str(k), _unpadded(block), named=False) for k, block in enumerate(values)]
+    values = values.reshape(-1, 1) if values.size in values.shape else values
+    return [Series(str(name), values, named=isinstance(name, str) and not name.startswith("arr_"))]  # np.savez's
 
 
 def _is_table(item: Any) -> bool:
@@ -97,7 +103,7 @@ def _unpadded(block: np.ndarray) -> np.ndarray:
     return block[: max(np.flatnonzero(~np.isnan(block).all(axis=1)), default=0) + 1]
 
 
-def _named(node: Mapping[Any, Any], name: str, where: str, timed: bool, variable: str | None) -> list[Series]:
+def _named(node: Mapping[Any, Any], name: str | int, where: str, timed: bool, variable: str | None) -> list[Series]:
     """Variables that describe the data are set apart. The rest are one collection, or one table a condition."""
     roles = {key: split_label(str(key))[0] for key in node}
     about = {key: node[key] for key in node if roles[key] in _DESCRIPTIONS and key != variable}
@@ -123,12 +129,14 @@ def _named(node: Mapping[Any, Any], name: str, where: str, timed: bool, variable
             f"{where} holds several variables that could be the data: {', '.join(map(str, parts))}. "
             "Put the channels side by side in one, and choose it by writing FILE:VARIABLE."
         )
-    if len(found) == 1 and name.isdigit():  # an element of a struct array is named by its place, not by its field
-        found = [replace(found[0], name=name)]
+    if len({series.name for series in found}) < len(found) == len(parts):  # a struct for each, with the same fields
+        found = [replace(series, name=str(key), named=True) for series, key in zip(found, parts)]
+    if len(found) == 1 and str(name).isdigit():  # an element of a struct array is named by its place, not by its field
+        found = [replace(found[0], name=str(name), named=isinstance(name, str))]
     for key, value in about.items():
         if roles[key] in CONDITION_NAMES:
             labels = _each(np.ravel(value), len(found), key, where, shared=False)
-            found = [replace(series, name=_name(label)) for series, label in zip(found, labels)]
+            found = [replace(series, name=spelt(label), named=True) for series, label in zip(found, labels)]
         elif timed:
             found = _timed(found, str(key), value, where)
     return found
@@ -140,10 +148,6 @@ def _is_note(value: Any) -> bool:
 
 def _has_field(value: Any, field: str) -> bool:
     return all(isinstance(item, Mapping) and field in item for item in (value if isinstance(value, list) else [value]))
-
-
-def _name(label: Any) -> str:
-    return f"{label:g}" if isinstance(label, np.number) else str(label).strip()
 
 
 def _each(values: Any, count: int, key: str, where: str, shared: bool = True) -> list[Any]:
@@ -159,7 +163,7 @@ def _timed(found: list[Series], key: str, value: Any, where: str) -> list[Series
         steps = np.ravel(value).astype(np.float64)
         if not (steps > 0).all():
             raise UsageError(f"{where} has a {key!r} that is not positive.")
-        pairs = zip(found, _each(steps if role == "dt" else 1 / steps, len(found), key, where))
+        pairs = zip(found, _each(steps if role == "dt" else 1 / hertz(steps, unit, where), len(found), key, where))
         value, unit = [np.arange(len(series.values)) * step for series, step in pairs], unit if role == "dt" else "s"
     elif not isinstance(value, list):
         value = [np.ravel(value)] if np.size(value) in np.shape(value) else list(value)

@@ -1,17 +1,11 @@
-"""One condition's signals over time, and what the labels in a file mean."""
+"""One condition's signals over time."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from tropism.errors import UsageError
-
-SECONDS = {"s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3}
-METRES = {"m": 1.0, "cm": 1e-2, "mm": 1e-3}
-TIME_NAMES = {"t", "time", "times", "timestamp"}
-RATE_NAMES = {"rate", "fs", "sample_rate", "sampling_rate", "samplerate", "samplingrate"}
-CONDITION_NAMES = {"condition", "conditions", "cond"}
+from tropism.recordings.labels import HERTZ, SECONDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +16,7 @@ class Series:
     values: np.ndarray  # float64 [T, C]
     times: np.ndarray | None = None  # seconds from the first sample, [T]; None where the file does not say
     columns: tuple[str, ...] | None = None  # as the header spells them
+    named: bool = True  # False where `name` is only its place among the others
 
     def at(self, times: np.ndarray) -> np.ndarray:
         """The values at other times, by linear interpolation, [len(times), C]. The ends hold."""
@@ -29,15 +24,11 @@ class Series:
         return np.stack([np.interp(times, self.times, column) for column in self.values.T], axis=1)
 
 
-def split_label(label: str) -> tuple[str, str | None]:
-    """A label as a plain name and a unit: "Hand X (cm)", "hand.x [cm]" and "hand_x_cm" give ("hand_x", "cm")."""
-    bracketed = re.fullmatch(r"(.+?)\s*[(\[]\s*(.+?)\s*[)\]]", label.strip().lower())
-    words = re.findall(r"[^\W_]+", bracketed[1] if bracketed else label.lower())
-    if bracketed:
-        return "_".join(words), bracketed[2]
-    if len(words) > 1 and words[-1] in {*SECONDS, *METRES, "hz"}:
-        return "_".join(words[:-1]), words[-1]
-    return "_".join(words), None
+def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
+    """A file's sampling rates in Hz."""
+    if unit is not None and unit not in HERTZ:
+        raise UsageError(f"{where} gives its sampling rate in {unit!r}. Use Hz.")
+    return rates * HERTZ[unit or "hz"]
 
 
 def seconds(times: np.ndarray, unit: str | None, where: str) -> np.ndarray:

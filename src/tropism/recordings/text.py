@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -11,16 +11,18 @@ import numpy as np
 
 from tropism.decoding import decode
 from tropism.errors import UsageError
-from tropism.recordings.series import (
+from tropism.recordings.conditions import meaning
+from tropism.recordings.labels import (
     CONDITION_NAMES,
+    HERTZ,
     METRES,
     RATE_NAMES,
     SECONDS,
     TIME_NAMES,
-    Series,
-    seconds,
+    same_unit,
     split_label,
 )
+from tropism.recordings.series import Series, hertz, seconds
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand or so in one country and about one in another
@@ -28,7 +30,7 @@ _COMMENT = re.compile(r"%|#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DI
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _COUNTERS = {"", "index", "frame", "sample", "unnamed_0"}  # row numbers that pandas, R and trackers add
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
-_UNITS = {*SECONDS, *METRES, "hz", "spikes/s", "sp/s", "", "-"}
+_UNITS = {*SECONDS, *METRES, *HERTZ, "", "-"}
 
 
 class _Row(NamedTuple):
@@ -49,13 +51,18 @@ def read_text(path: Path, timed: bool) -> list[Series]:
     skipped = {group, *(k for k, (name, _) in enumerate(labels) if name in _COUNTERS | _NOTES and (name or k == 0))}
     numeric = [k for k in range(len(rows[0].cells)) if k not in skipped]
     values = _numbers(rows, numeric, header, path)
+    names = np.array([path.stem] * len(rows) if group is None else _conditions(rows, group, path))
+    if time is None and (time := _clock(labels, values, names)) is not None:
+        name, unit = labels[time]
+        labels[time] = "time", name if name in SECONDS else unit
     if rate is not None and numeric == [k for k in (time, rate) if k is not None]:
         rate = None  # the only signal: a firing rate, not a sampling rate
     signals = [k for k in numeric if k not in (time, rate)]
     if not signals:
         raise UsageError(f"{path} has no column of data beside its times and conditions.")
 
-    names = np.array([path.stem] * len(rows) if group is None else _conditions(rows, group, path))
+    if time is not None:
+        names = _respelt(names, values[:, time])
     columns = tuple(header[k] for k in signals) if header else None
     found = []
     for name in dict.fromkeys(names.tolist()):
@@ -65,7 +72,7 @@ def read_text(path: Path, timed: bool) -> list[Series]:
         elif timed and rate is not None:
             if not (block[0, rate] > 0 and (block[:, rate] == block[0, rate]).all()):
                 raise UsageError(f"{where} must have one positive sampling rate in its column {labels[rate][0]!r}.")
-            times = np.arange(len(block)) / block[0, rate]
+            times = np.arange(len(block)) / hertz(block[0, rate], labels[rate][1], where)
         found.append(Series(name, block[:, signals], times, columns))
     return found
 
@@ -108,6 +115,12 @@ def _is_units(row: _Row) -> bool:
     return all(cell.strip("()[]").lower() in _UNITS for cell in row.cells)
 
 
+def _gives_units(row: _Row, header: _Row) -> bool:
+    """A unit of time under the time column marks a row of units, whatever the others are."""
+    under_time = (cell for cell, label in zip(row.cells, header.cells) if split_label(label)[0] in TIME_NAMES)
+    return _is_units(row) or any(cell.strip("()[]").lower() in SECONDS for cell in under_time)
+
+
 def _names_a_role(row: _Row) -> bool:
     return any(split_label(cell)[0] in TIME_NAMES | CONDITION_NAMES for cell in row.cells)
 
@@ -117,7 +130,7 @@ def _first_data_line(rows: list[_Row], path: Path) -> int:
     filled = [sum(map(bool, row.cells)) for row in rows]
     for k, row in enumerate(rows[:-1]):
         if _names_a_role(row) and filled[k] >= np.median(filled) and not _is_data(row):
-            found = (later for later in rows[k + 1 :] if not (_is_units(later) or _is_comment(later)))
+            found = (later for later in rows[k + 1 :] if not (_gives_units(later, row) or _is_comment(later)))
             break
     else:
         found = (row for row in rows if _is_data(row))
@@ -141,13 +154,12 @@ def _header_and_body(rows: list[_Row], path: Path) -> tuple[list[str] | None, li
         above.pop()
     width = max(max(k + 1 for k, cell in enumerate(row.cells) if cell) for row in body)
 
-    units = [""] * width
-    if len(above) > 1 and _is_units(above[-1]):
-        units = [cell.strip("()[]-") for cell in above.pop().cells]
+    units = above.pop() if len(above) > 1 and _gives_units(above[-1], above[-2]) else None
     header = _labels(above[-1], width) if above else None
     if header:
-        body = [row for row in body if row.cells != above[-1].cells]  # files joined end to end repeat it
-        header = [f"{label} ({unit})" if unit else label for label, unit in zip(header, units + [""] * len(header))]
+        repeated = [above[-1].cells, units and units.cells]  # as in files joined end to end
+        body = [row for row in body if row.cells not in repeated]
+        header = _with_units(header, units, path) if units else header
     width = len(header) if header else width
     for row in body:
         if len(row.cells) < width or any(row.cells[width:]):
@@ -174,6 +186,30 @@ def _labels(row: _Row, width: int) -> list[str] | None:
     return None if is_title or (_is_comment(row) and len(cells) != width) else cells
 
 
+def _with_units(header: list[str], units: _Row, path: Path) -> list[str]:
+    """The labels, each with the unit from the row under it unless it has its own."""
+    labels = list(header)
+    for k, (label, cell) in enumerate(zip(header, units.cells)):
+        own, unit = split_label(label)[1], cell.strip("()[]-")
+        if unit and own is None:
+            labels[k] = f"{label} ({unit})"
+        elif own and unit.lower() in SECONDS | METRES and not same_unit(own, unit.lower()):
+            raise UsageError(
+                f"{path}, line {units.line}, gives the unit {unit!r} to the column {label!r}, whose name says {own!r}. "
+                "Correct one of the two."
+            )
+    return labels
+
+
+def _clock(labels: list[tuple[str, str | None]], values: np.ndarray, conditions: np.ndarray) -> int | None:
+    """The first column that is labelled as some kind of time, such as "bin (ms)", and that always rises."""
+    for k, (name, unit) in enumerate(labels):
+        timelike = unit in SECONDS or name in SECONDS or name.endswith("_time")
+        if timelike and all((np.diff(values[conditions == one, k]) > 0).all() for one in set(conditions)):
+            return k
+    return None
+
+
 def _find(labels: list[tuple[str, str | None]], names: set[str], path: Path) -> int | None:
     found = [k for k, (name, _) in enumerate(labels) if name in names]
     if len(found) > 1:
@@ -190,10 +226,24 @@ def _conditions(rows: list[_Row], column: int, path: Path) -> list[str]:
             raise UsageError(f"{path}, line {row.line}, names no condition.")
         name = row.cells[column] or names[-1]
         names.append(spellings.setdefault(name.casefold(), name))
-    for name, count in Counter(names).items():
-        if count == 1:
+    meanings = {name: meaning(name) for name in spellings.values()}
+    counts = Counter(meanings[name] for name in names)
+    for name in meanings:
+        if counts[meanings[name]] == 1:
             line = rows[names.index(name)].line
             raise UsageError(f"{path}, line {line}, is the only row of condition {name!r}. Is it misspelt, or a total?")
+    return names
+
+
+def _respelt(names: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Rows of 90 and of 90.0 are one condition if one clock runs through them. Those of 1.1 and 1.10 may be two."""
+    spellings = defaultdict(list)
+    for name in dict.fromkeys(names.tolist()):
+        spellings[meaning(name)].append(name)
+    names = names.copy()
+    for alike in spellings.values():
+        if (np.diff(times[rows := np.isin(names, alike)]) > 0).all():
+            names[rows] = alike[0]
     return names
 
 

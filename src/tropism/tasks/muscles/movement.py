@@ -1,5 +1,6 @@
 """What the muscle tasks share: follow each condition's targets with a limb, from its own feedback."""
 
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from tropism.envs.batch import EPISODE_METRICS
 from tropism.errors import UsageError, suggest
+from tropism.recordings.conditions import choose_conditions, find_condition
 from tropism.settings.fields import Count, Group, Natural, NonNegative, Positive
 from tropism.tasks.muscles.limb import Limb
 from tropism.tasks.muscles.sketch import Sketch
@@ -88,8 +90,8 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
 
         self._sensed = np.any([~np.isnan(condition.targets).all(axis=0) for condition in conditions], axis=0)
         widths = {
-            "length": len(self.muscles),
-            "velocity": len(self.muscles),
+            "length": len(limb.lengths()),
+            "velocity": len(limb.velocities()),
             "error": int(self._sensed.sum()),
             "condition": len(conditions[0].signal),
         }
@@ -113,15 +115,19 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._errors = []
         return self._sense()
 
-    def _choose(self, wanted: str | int | None) -> Condition:
+    def _choose(self, wanted: str | float | None) -> Condition:
         if wanted is None:
             return self._trained[self.np_random.integers(len(self._trained))]
         names = list(self.conditions)
         if isinstance(wanted, int | np.integer) and 0 <= wanted < len(names):
-            wanted = names[wanted]
-        if wanted not in self.conditions:
-            raise UsageError(f"This task has no condition {wanted!r}. It has {', '.join(map(repr, names))}.")
-        return self.conditions[str(wanted)]
+            if (namesake := find_condition(wanted, names)) not in (None, names[wanted]):
+                warnings.warn(
+                    f"The integer {wanted} was taken as a place in the list of conditions, where it is "
+                    f"{names[wanted]!r}. For the condition named {namesake!r}, give the name as text.",
+                    stacklevel=1,
+                )
+            return self.conditions[names[wanted]]
+        return self.conditions[choose_conditions([wanted], names, "condition")[0]]
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         control = np.minimum(np.maximum(action, self.limb.control_range[:, 0]), self.limb.control_range[:, 1])

@@ -37,7 +37,8 @@ class Sketch:
                 pen.line(self._pixels(np.array([holder, position])), fill=(120, 125, 135), width=14)
         for muscle, level in enumerate(np.clip(np.abs(self.limb.activations()), 0, 1)):
             colour = tuple((_RELAXED + level * (_ACTIVE - _RELAXED)).astype(int).tolist())
-            pen.line(self._pixels(self.limb.route(muscle)), fill=colour, width=7, joint="curve")
+            if route := self._pixels(self.limb.route(muscle)):
+                pen.line(route, fill=colour, width=7, joint="curve")
         for x, y in self._pixels(self._filled(target)):
             pen.ellipse((x - 20, y - 20, x + 20, y + 20), outline=(30, 150, 70), width=5)
         for x, y in self._pixels(self.limb.positions()):

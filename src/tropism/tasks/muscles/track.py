@@ -1,5 +1,6 @@
 """Following kinematics: cycling with the planar arm, or the user's own movements with the user's own model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,8 @@ from pydantic import BeforeValidator, Field
 
 from tropism.errors import UsageError, suggest
 from tropism.recordings import Series, read_series
-from tropism.recordings.series import METRES, split_label
+from tropism.recordings.conditions import choose_conditions, for_each_condition, spelt
+from tropism.recordings.labels import METRES, split_label
 from tropism.settings.fields import Positive, Real
 from tropism.tasks.muscles.limb import ARM, Limb
 from tropism.tasks.muscles.movement import Condition, Movement, MovementOptions, checked
@@ -22,11 +24,11 @@ def _listed(value: Any) -> Any:
     """Read 3, "a" and "a,b" as lists."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int | float) else value
+    return [value] if isinstance(value, int | float | np.number) else value
 
 
 def _names(value: Any) -> Any:
-    return [f"{item:g}" if isinstance(item, int | float) else item for item in _listed(value)]
+    return [spelt(item) if isinstance(item, int | float | np.number) else item for item in _listed(value)]
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -35,19 +37,21 @@ Vector = Annotated[tuple[Real, ...], Field(min_length=1), BeforeValidator(_liste
 
 
 class TrackOptions(MovementOptions):
+    """What has one value for each condition is a dict by name, or a list in the order of the kinematics."""
+
     xml: Path = ARM
     """The MuJoCo model."""
     markers: Annotated[Names, Field(min_length=1)] = ("hand",)
     """The sites or bodies that follow the kinematics."""
     kinematics: Any = None
     """World positions in each condition, as `read_series` takes them. None: cycling."""
-    rate: Positives | None = None
+    rate: Positives | dict[Any, Positive] | None = None
     """The kinematics' sampling rate in Hz, or one for each condition. None: as the file says."""
     held_out: Names | None = None
     """Conditions that training never draws. None: two of the default speeds."""
-    signals: tuple[Vector, ...] | None = None
+    signals: tuple[Vector, ...] | dict[Any, Vector] | None = None
     """What the policy is told in each condition. None: the speed, or the condition's place, scaled to [-1, 1]."""
-    pose: Vector | tuple[Vector, ...] | None = None
+    pose: Vector | tuple[Vector, ...] | dict[Any, Vector] | None = None
     """The starting qpos, or one for each condition. None: found by inverse kinematics."""
     pose_tolerance: Positive = 0.01
     """How far, in metres, inverse kinematics may leave a marker from its first target."""
@@ -73,13 +77,11 @@ class Track(Movement):
         else:
             paths = {s.name: _targets(s, options.markers, dt) for s in read_series(options.kinematics, options.rate)}
 
-        held_out = options.held_out
+        held_out: Sequence[str] | None = options.held_out
         if held_out is None:
             held_out = _names(_HELD_OUT_SPEEDS) if cycling and "speeds" not in keywords else ()
-        for name in held_out:
-            if name not in paths:
-                raise UsageError(f"`held_out` names {name!r}, but the conditions are {', '.join(paths)}.")
-        signals = _signals(options, np.array(options.speeds) if cycling else np.arange(len(paths)))
+        held_out = choose_conditions(held_out, paths, "held_out")
+        signals = _signals(options, list(paths), np.array(options.speeds) if cycling else np.arange(len(paths)))
         poses = _poses(limb, options, paths)
         conditions = [
             Condition(name, targets, pose, signal, name in held_out)
@@ -92,7 +94,7 @@ def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, np.ndarr
     """Anticlockwise from rest, at each speed."""
     if len(options.markers) > 1:
         raise UsageError("Cycling moves one marker. For several, give `kinematics`.")
-    if len(set(options.speeds)) < len(options.speeds):
+    if len({f"{speed:g}" for speed in options.speeds}) < len(options.speeds):
         raise UsageError(f"`speeds` names a speed twice: {options.speeds}.")
     limb.place(limb.rest)
     times = dt * np.arange(max(1, round(options.duration / dt)) + 1)
@@ -154,17 +156,20 @@ def _layout(series: Series, markers: tuple[str, ...]) -> list[tuple[int, int, fl
     return layout
 
 
-def _signals(options: TrackOptions, ranks: np.ndarray) -> np.ndarray:
+def _signals(options: TrackOptions, names: list[str], ranks: np.ndarray) -> np.ndarray:
     if options.signals is None:
         return ((2 * ranks - ranks.min() - ranks.max()) / (np.ptp(ranks) or 1.0))[:, None]
-    if len(options.signals) != len(ranks) or len(set(map(len, options.signals))) > 1:
+    given = options.signals
+    signals = for_each_condition(given, names, "signals") if isinstance(given, dict) else given
+    if len(signals) != len(ranks) or len(set(map(len, signals))) > 1:
         raise UsageError(f"`signals` needs a number, or a list of one length, for each of {len(ranks)} conditions.")
-    return np.array(options.signals)
+    return np.array(signals)
 
 
 def _poses(limb: Limb, options: TrackOptions, paths: dict[str, np.ndarray]) -> list[np.ndarray]:
     if options.pose is not None:
-        poses = [np.array(pose) for pose in (options.pose if np.ndim(options.pose[0]) else [options.pose])]
+        given = for_each_condition(options.pose, paths, "pose") if isinstance(options.pose, dict) else options.pose
+        poses = [np.array(pose) for pose in (given if np.ndim(given[0]) else [given])]
         if len(poses) not in (1, len(paths)) or any(len(pose) != limb.model.nq for pose in poses):
             raise UsageError(
                 f"`pose` needs {limb.model.nq} joint positions, once or for each of {len(paths)} conditions."
