@@ -61,3 +61,23 @@ def test_activity_with_a_hole_in_it_is_refused():
     activity[4, 1] = np.nan
     with pytest.raises(UsageError, match="NaN"):
         pca(activity)
+
+
+def circles_on_a_ramp():
+    angles = np.linspace(0, 2 * np.pi, 8, endpoint=False)[:, None] + 0.2 * np.arange(30)
+    return np.stack([np.cos(angles) + np.linspace(-4, 4, 30), np.sin(angles)], axis=-1)
+
+
+def test_rotations_subtract_what_their_fit_subtracted():
+    activity = circles_on_a_ramp()
+    found = jpca(activity)
+    padded = np.pad(activity, ((0, 0), (0, 5), (0, 0)), constant_values=np.nan)
+    for coordinates in (found(activity), found(activity[3]), found(activity[:2, :10]), found(padded)[:, :30]):
+        np.testing.assert_allclose(np.linalg.norm(coordinates, axis=-1), 1)
+
+
+def test_rotations_warn_of_activity_that_does_not_line_up_with_their_times():
+    activity = circles_on_a_ramp()
+    for unaligned in (activity[0, 0], np.concatenate(activity)):
+        with pytest.warns(UserWarning, match="does not line up"):
+            assert jpca(activity)(unaligned).shape == unaligned.shape

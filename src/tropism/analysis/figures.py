@@ -10,7 +10,7 @@ from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
 from tropism.analysis.dynamics import FixedPoints
-from tropism.analysis.html import panels
+from tropism.analysis.html import name_panel, panels
 from tropism.analysis.projections import Projection, Rotations, pca
 from tropism.analysis.recording import Recording
 from tropism.analysis.sessions import Effect
@@ -19,7 +19,7 @@ MOST_PANELS = 12
 _MOST_SLOW_POINTS = 10
 
 
-def _colours(recording: Recording) -> list[Any]:
+def colours(recording: Recording) -> list[Any]:
     names = list(dict.fromkeys(recording.conditions))
     palette = colormaps["turbo"](np.linspace(0.06, 0.94, len(names)))
     return [palette[names.index(name)] for name in recording.conditions]
@@ -27,9 +27,9 @@ def _colours(recording: Recording) -> list[Any]:
 
 def _lines(panel: Any, recording: Recording, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
     """A line for each episode of x and y [episode, step], dashed where its condition was held out."""
-    for xs, ys, length, name, colour in zip(x, y, recording.lengths, recording.conditions, _colours(recording)):
+    for xs, ys, length, name, colour in zip(x, y, recording.lengths, recording.conditions, colours(recording)):
         dashes = "--" if name in recording.held_out else "-"
-        panel.plot(xs[:length], ys[:length], **{"color": colour, "ls": dashes, "lw": 1.2, "label": name} | style)
+        panel.plot(xs[:length], ys[:length], **{"color": colour, "ls": dashes, "lw": 1.2} | style)
 
 
 def _over_time(panel: Any, recording: Recording, values: np.ndarray, **style: Any) -> None:
@@ -39,12 +39,6 @@ def _over_time(panel: Any, recording: Recording, values: np.ndarray, **style: An
 
 def _time_label(recording: Recording) -> str:
     return "time (s)" if recording.dt else "step"
-
-
-def _legend(canvas: Figure, panel: Any) -> None:
-    entries = {label: handle for handle, label in zip(*panel.get_legend_handles_labels())}
-    if len(entries) <= MOST_PANELS:
-        canvas.legend(entries.values(), entries.keys(), loc="outside right upper", frameon=False, fontsize=9)
 
 
 def has_paths(recording: Recording) -> bool:
@@ -77,7 +71,6 @@ def behaviour(recording: Recording) -> Figure:
         left.set(xlabel=_time_label(recording), ylabel="reward")
         right.set(ylabel="return so far")
     right.set(xlabel=_time_label(recording))
-    _legend(canvas, right)
     return canvas
 
 
@@ -88,7 +81,7 @@ def traces(recording: Recording, values: np.ndarray, names: Sequence[str]) -> Fi
     canvas, axes = panels(-(-len(shown) // columns), columns, 1.9 if len(shown) > columns else 2.6, sharex=True)
     for panel, channel in zip(axes, shown):
         _over_time(panel, recording, values[..., channel], lw=1.0)
-        panel.set_title(names[channel], fontsize=10)
+        name_panel(panel, names[channel])
     for panel in axes[len(shown) :]:
         panel.remove()
     canvas.supxlabel(_time_label(recording), fontsize=10)
@@ -109,7 +102,7 @@ def state_space(recording: Recording, points: Mapping[int, FixedPoints]) -> Figu
     for panel, pair in zip(axes, ([0, 1], [0, 2])):
         _trajectories(panel, recording, view(recording.states)[..., pair])
         for episode, found in points.items():
-            colour, places = _colours(recording)[episode], view(found.states)[:, pair]
+            colour, places = colours(recording)[episode], view(found.states)[:, pair]
             panel.scatter(*view(found.slow_states[:_MOST_SLOW_POINTS])[:, pair].T, s=18, color=colour, marker="2")
             panel.scatter(*places[found.stable].T, s=70, color=colour, edgecolor="k", zorder=3)
             panel.scatter(*places[~found.stable].T, s=80, color=colour, edgecolor="k", marker="X", zorder=3)
@@ -127,7 +120,7 @@ def spectra(recording: Recording, points: Mapping[int, FixedPoints]) -> Figure:
     ranks.axhline(1, color="0.4", lw=1)
     for episode, found in points.items():
         for values, stable in zip(found.eigenvalues, found.stable):
-            style = {"color": _colours(recording)[episode], "marker": "o" if stable else "x", "ms": 3, "alpha": 0.75}
+            style = {"color": colours(recording)[episode], "marker": "o" if stable else "x", "ms": 3, "alpha": 0.75}
             plane.plot(values.real, values.imag, ls="", **style)
             ranks.plot(1 + np.arange(len(values[:20])), np.abs(values[:20]), lw=0.8, **style)
     plane.set(xlabel="real part", ylabel="imaginary part")
@@ -160,7 +153,7 @@ def effects(results: Mapping[str, Effect]) -> Figure:
         else:
             _over_time(panel, baseline, effect.distance("actions"), lw=1.0)
             panel.set(xlabel=_time_label(baseline), ylabel="change in action")
-        panel.set_title(name, fontsize=10)
+        name_panel(panel, name)
     for panel in axes[len(results) :]:
         panel.remove()
     return canvas

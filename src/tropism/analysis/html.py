@@ -2,11 +2,13 @@
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 _WIDTH = 10.5  # inches; at 96 pixels to the inch, the width of the page
@@ -33,7 +35,8 @@ def page(title: str, parts: Iterable[str]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<h1>{escape(title)}</h1>"
     )
-    return "\n".join([head, *parts, "</body>\n</html>\n"])
+    text = "\n".join([head, *parts, "</body>\n</html>\n"])
+    return text.encode(errors="replace").decode()  # a name that came from a path may not be UTF-8
 
 
 def heading(text: str) -> str:
@@ -52,6 +55,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _row(tag: str, cells: Sequence[object]) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+
+def key(colours: Mapping[str, Any]) -> str:
+    """A legend as text, which shows any name in any script. `colours` are Matplotlib's."""
+    swatch = '<span style="margin-right: 1.5em"><span style="color: {}">&#9632;</span>&nbsp;{}</span>'
+    return "<p>" + " ".join(swatch.format(to_hex(colour), escape(name)) for name, colour in colours.items()) + "</p>"
+
+
+def name_panel(panel: Axes, name: str) -> None:
+    """Title a panel as typed. Matplotlib would take what stands between two dollar signs for mathematics."""
+    panel.set_title(name, fontsize=10, parse_math=False, usetex=False)
 
 
 def panels(rows: int = 1, columns: int = 1, height: float = 3.4, **sharing: Any) -> tuple[Figure, np.ndarray]:

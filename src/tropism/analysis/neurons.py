@@ -8,6 +8,8 @@ import numpy as np
 from tropism.analysis.recording import Recording
 from tropism.analysis.similarity import Scores, cross_validate
 from tropism.errors import UsageError
+from tropism.recordings import SamplingRate
+from tropism.recordings.conditions import choose_conditions
 from tropism.recordings.rates import read_rates
 from tropism.seeding import stream
 
@@ -29,7 +31,7 @@ def compare_neurons(
     recording: Recording,
     rates: Any,
     *,
-    rate: float | Sequence[float] | None = None,
+    rate: SamplingRate = None,
     held_out: Sequence[str] | None = None,
     components: int = 10,
     seed: int = 0,
@@ -45,7 +47,9 @@ def compare_neurons(
     activity = _by_condition(recording, recording.hidden)
     neurons = read_rates(rates, rate, {name: len(block) for name, block in activity.items()}, recording.dt)
     names = list(neurons)
-    groups = [names[k::_FOLDS] for k in range(min(_FOLDS, len(names)))] if held_out is None else [[*map(str, held_out)]]
+    groups = [names[k::_FOLDS] for k in range(min(_FOLDS, len(names)))]
+    if held_out is not None:
+        groups = [choose_conditions(held_out, activity, "held_out")]
     if len(names) < 2 or not groups[0] or not set(groups[0]) < set(names):
         raise UsageError(
             f"The comparison is fitted on some conditions and scored on others, but the rates cover {', '.join(names)} "

@@ -18,6 +18,7 @@ from tropism.analysis.recording import Recording
 from tropism.analysis.sessions import perturb, record, task_attribute
 from tropism.errors import UsageError
 from tropism.policy import Policy
+from tropism.recordings import SamplingRate
 from tropism.seeding import stream
 from tropism.spaces import ROOT
 
@@ -34,7 +35,7 @@ def write_page(
     *,
     recording: Recording | None = None,
     rates: Any = None,
-    rate: float | Sequence[float] | None = None,
+    rate: SamplingRate = None,
 ) -> None:
     """Show movement, activity, fixed points, rotations and perturbations, and how the units compare with `rates`.
 
@@ -79,7 +80,8 @@ def _behaviour(recording: Recording) -> list[str]:
         header += ["Mean error (cm)", "Final error (cm)"]
         for row, errors, length in zip(rows, 100 * recording.info["error"], recording.lengths):
             row += [f"{errors[:length].mean():.2f}", f"{errors[length - 1]:.2f}"]
-    return [html.heading("Movement"), html.figure(figures.behaviour(recording), caption), html.table(header, rows)]
+    key = html.key({_label(recording, k): colour for k, colour in enumerate(figures.colours(recording))})
+    return [html.heading("Movement"), key, html.figure(figures.behaviour(recording), caption), html.table(header, rows)]
 
 
 def _activity(recording: Recording, env: gym.Env) -> list[str]:

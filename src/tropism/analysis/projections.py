@@ -1,5 +1,6 @@
 """Low-dimensional views of population activity: principal components, and the planes in which it rotates."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,24 @@ class Rotations(Projection):
     """How much of the activity's rate of change the rotations explain."""
     r2_linear: float
     """The same for unconstrained linear dynamics, which is the most that `r2` could be."""
+    shared: np.ndarray | None = None
+    """The mean over conditions at each time, [T, N], if the fit took it away."""
+
+    def __call__(self, activity: Any) -> np.ndarray:
+        """Coordinates of activity [..., time, unit] that starts where the trials did, less what the fit took away."""
+        activity = np.asarray(activity)
+        if self.shared is None:
+            return super().__call__(activity)
+        if activity.ndim < 2 or not np.isnan(activity[..., len(self.shared) :, :]).all():
+            warnings.warn(
+                f"jPCA took away the mean over conditions at each of {len(self.shared)} times, and activity of shape "
+                f"{activity.shape} does not line up with them, so only its overall mean was taken away. Give "
+                "[trial, time, unit] or [time, unit], or fit with subtract_mean=False.",
+                stacklevel=2,
+            )
+            return super().__call__(activity)
+        times = np.minimum(np.arange(activity.shape[-2]), len(self.shared) - 1)  # any later rows are padding
+        return (activity - self.shared[times]) @ self.axes.T
 
 
 def pca(activity: Any, components: int = 3) -> Projection:
@@ -71,9 +90,10 @@ def jpca(activity: Any, dt: float = 1.0, components: int = 6, subtract_mean: boo
     if not dt > 0:
         raise UsageError(f"`dt` must be positive, not {dt}.")
     blocks = trials(activity)
-    mean = np.concatenate(blocks).mean(axis=0)
+    mean, shared = np.concatenate(blocks).mean(axis=0), None
     if subtract_mean and len(blocks) > 1:
-        shared = [np.mean([b[t] for b in blocks if t < len(b)], axis=0) for t in range(max(map(len, blocks)))]
+        longest = max(map(len, blocks))
+        shared = np.array([np.mean([b[t] for b in blocks if t < len(b)], axis=0) for t in range(longest)])
         blocks = [block - shared[: len(block)] for block in blocks]
     reduced = pca(blocks, components)
     paths = [reduced(block) for block in blocks]
@@ -100,4 +120,5 @@ def jpca(activity: Any, dt: float = 1.0, components: int = 6, subtract_mean: boo
         frequencies=np.arctan(speeds[fastest] / 2) / (np.pi * dt),
         r2=fit(skew),
         r2_linear=fit(linalg.lstsq(x, dx)[0]),
+        shared=shared,
     )

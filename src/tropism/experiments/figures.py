@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from tropism.analysis.html import panels
+from tropism.analysis.html import name_panel, panels
 from tropism.experiments.estimates import bootstrap, interquartile_mean
 from tropism.experiments.results import Cohort
 
@@ -53,7 +53,7 @@ def diagnostics(groups: Sequence[Cohort], colour: Colours, names: Sequence[str])
     canvas, axes = panels(-(-len(names) // _COLUMNS), _COLUMNS, height=1.9)
     for panel, name in zip(axes, names):
         _draw(panel, [group for group in groups if name in metrics([group])], colour, name, "steps")
-        panel.set_title(name[:32], fontsize=10, parse_math=False)
+        name_panel(panel, name[:32])
         panel.tick_params(labelsize=8)
     for panel in axes[len(names) :]:
         panel.set_visible(False)

@@ -41,7 +41,7 @@ def write_report(
     parts += [html.heading("Settings"), *_settings(groups), html.heading("Runs"), *_table(_runs(groups))]
     title = ", ".join(dict.fromkeys(group.config.algo for group in groups))
     title += f" on {next(iter(tasks))}" if len(tasks) == 1 and _UNNAMED not in tasks else ""
-    storage.write_text(path, html.page(title, parts).encode(errors="replace").decode())  # a path may not be UTF-8
+    storage.write_text(path, html.page(title, parts))
 
 
 def _table(table: Table) -> Iterator[str]:
@@ -51,8 +51,7 @@ def _table(table: Table) -> Iterator[str]:
 
 
 def _key(groups: Sequence[Cohort], colour: figures.Colours) -> str:
-    swatch = '<span style="margin-right: 1.5em"><span style="color: {}">&#9632;</span>&nbsp;{}</span>'
-    return "<p>" + " ".join(swatch.format(colour[group.name], escape(group.name)) for group in groups) + "</p>"
+    return html.key({group.name: colour[group.name] for group in groups})
 
 
 def _curves(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:

@@ -80,7 +80,17 @@ def _cells(estimate: Estimate) -> list[float | str]:
     return ["" if np.isnan(number) else float(number) for number in estimate]
 
 
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front. Numbers keep their signs."""
+    if not isinstance(cell, str):
+        return cell
+    text = (
+        cell.replace("\r", " ").encode(errors="replace").decode()
+    )  # csv leaves a bare return unquoted, ending the row
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def _write(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header.split(","), *rows])
+    csv.writer(text, lineterminator="\n").writerows([header.split(","), *(map(_inert, row) for row in rows)])
     storage.write_text(path, text.getvalue())
