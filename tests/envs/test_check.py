@@ -58,8 +58,6 @@ def test_a_sound_environment_has_no_findings(source):
         (partial(Walk, obs=lambda env: env.t > 2 and random.random()), "warning", "does not repeat.* at step 3"),
         (partial(Walk, reward=lambda env: env.episodes), "warning", "depends on those before it"),
         (partial(Walk, length=None), "warning", "No episode ended in 100 steps"),
-        (partial(Walk, obs=lambda env: 1e8), "warning", "obs has an extreme scale"),
-        (partial(Walk, reward=lambda env: -1e6), "warning", "Rewards have an extreme scale"),
         (partial(Walk, reward=lambda env: 0), "warning", "never rewarded"),
         (partial(Walk, bound=1e6), "warning", "Actions have an extreme scale"),
         (Strict, "warning", "reused array"),
@@ -73,6 +71,13 @@ def test_each_fault_is_the_first_finding(source, level, words):
     first, *others = diagnose(source).findings
     assert first.level == level and re.search(words, first.text)
     assert all(finding.level == "warning" and "illegal" not in finding.text for finding in others)
+
+
+def test_units_matter_only_without_the_normaliser():
+    huge = partial(Walk, obs=lambda env: 1e8, reward=lambda env: -1e6)
+    assert diagnose(huge).findings == []
+    (finding,) = check(Task(huge, Settings(normalize_obs=False)), steps=100).findings
+    assert "obs has an extreme scale" in finding.text
 
 
 def test_gymnasiums_own_complaints_are_passed_on():

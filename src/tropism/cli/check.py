@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
     facts = {
         "observations": task.observation_space,
         "actions": task.action_space,
-        "action masks": "in info" if diagnosis.masked else "none",
+        "action masks": "yes" if diagnosis.masked else "none",
         "time limit": f"{task.max_episode_steps:,} steps" if task.max_episode_steps else "none",
         "random play": play,
     }

@@ -4,7 +4,7 @@ A batch has numbered slots, one environment each, and never resets by itself: `s
 observation, and the caller then resets that slot with a seed of its choosing. Every array returned is the caller's own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +41,14 @@ class Batch(Protocol):
         """Step `slots` (ascending; None for all) with members of the action space, [N, *shape]."""
 
     def close(self) -> None: ...
+
+
+Watch = Callable[[Callable[[], dict[str, str]]], Callable[[], None]]
+"""Given a way to look at the state that a batch's copies could share, gives what the batch calls before each step."""
+
+
+def unwatched(look: Callable[[], dict[str, str]]) -> Callable[[], None]:
+    return lambda: None
 
 
 def episode_metrics(info: Mapping[str, Any]) -> dict[str, float]:

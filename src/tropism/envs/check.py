@@ -17,6 +17,7 @@ from gymnasium.utils.env_checker import check_env
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
+from tropism.envs.sharing import Experiment, complaint
 from tropism.envs.task import Task
 from tropism.errors import TropismError
 from tropism.seeding import derive, episode_seeds, stream
@@ -26,7 +27,7 @@ LONGEST_PLAY = 10.0
 """Seconds after which random play stops, however few steps it has taken."""
 
 _SLOT = np.array([0])
-_HUGE_OBSERVATION, _HUGE_REWARD, _TINY_REWARD, _HUGE_ACTION = 1e5, 1e3, 1e-4, 1e4
+_HUGE_OBSERVATION, _HUGE_ACTION = 1e5, 1e4
 _NO_NEWS = re.compile("infinity|symmetric and normalized|unwrapped version|although similar|share an object")
 """Gymnasium's advice that does not matter to Tropism, or that is found here in more detail."""
 
@@ -65,13 +66,15 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
         findings += _scales(task, watched, episodes)
         findings += _endings(task, episodes)
         findings += _seeding(task, episodes)
+        findings += _sharing(task)
         diagnosis.steps_per_second = sum(len(episode.actions) for episode in episodes) / watched.seconds
     except TropismError as error:
         findings.append(Finding("error", str(error)))
     findings += watched.findings.values()
     diagnosis.masked = watched.masked
     if not watched.masked and any(path.endswith(f".{MASK}") for path in watched.observations.leaves):
-        text = f'The observation holds an {MASK}, but only info["{MASK}"] keeps actions from being taken. Put it there.'
+        text = f'The observation holds an {MASK}, but only info["{MASK}"] or an action_masks() method keeps actions '
+        text += "from being taken. Put it there."
         findings.append(Finding("warning", text))
     if not any(finding.level == "error" for finding in findings):
         findings += _ask_gymnasium(task, watched.masked)
@@ -123,9 +126,6 @@ class _Watched(gym.Wrapper):
             where = _entry(path, value, (value < space.low) | (value > space.high)) if isinstance(space, Box) else ""
             text = f"{where or f'{path} is {value}'} {self._when()}, which is outside its space, {space}."
             self._note("space", path, "error", f"{text} Widen the space, or keep the observation inside it.")
-        elif value.dtype.kind != "f" and not np.array_equal(np.ravel(given), value.ravel()):
-            text = f"{path} has values {self._when()} that its space's dtype, {space.dtype}, cannot hold."
-            self._note("dtype", path, "error", f"{text} They would be rounded or wrapped: give the space their dtype.")
         elif value.size:
             self.largest[path] = max(self.largest[path], float(np.abs(value).max()))
         if isinstance(given, np.ndarray) and np.may_share_memory(given, self._previous.get(path, ())):
@@ -196,6 +196,14 @@ def _seeding(task: Task, episodes: list[Played]) -> list[Finding]:
     return [Finding("warning", f"{cause} Until then, a resumed run will differ from an unbroken one.")]
 
 
+def _sharing(task: Task) -> list[Finding]:
+    try:
+        interfere = Experiment(task.recipe, task.name).copies_interfere()
+    except TropismError as error:
+        return [Finding("warning", f"Two copies could not be played side by side, as training plays them. {error}")]
+    return [Finding("error", complaint(task.name))] if interfere else []
+
+
 def _endings(task: Task, episodes: list[Played]) -> Iterator[Finding]:
     if task.max_episode_steps is None and not episodes[0].ended:
         yield Finding(
@@ -206,14 +214,12 @@ def _endings(task: Task, episodes: list[Played]) -> Iterator[Finding]:
 
 
 def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[Finding]:
-    for path, largest in watched.largest.items():
+    """The normalisers make the units of observations and rewards irrelevant, and the second is on by default."""
+    for path, largest in watched.largest.items() if not task.settings.normalize_obs else ():
         if largest > _HUGE_OBSERVATION and isinstance(watched.observations.leaves[path], Box):
-            yield Finding("warning", f"{path} has an extreme scale: it reaches {largest:.3g}. Rescale it to about 1.")
-    rewards = np.abs([reward for episode in episodes for reward in episode.rewards])
-    largest = rewards[np.isfinite(rewards)].max(initial=0)
-    if largest > _HUGE_REWARD or 0 < largest < _TINY_REWARD:
-        yield Finding("warning", f"Rewards have an extreme scale: they reach {largest:.3g}. Rescale them to about 1.")
-    elif not rewards.any():
+            text = f"{path} has an extreme scale: it reaches {largest:.3g}."
+            yield Finding("warning", f"{text} Rescale it to about 1, or leave normalize_obs on.")
+    if not any(reward for episode in episodes for reward in episode.rewards):
         yield Finding("warning", "Random play was never rewarded. If rewards are that rare, try curiosity=e3b.")
     actions = Actions(task.action_space)
     if actions.continuous and actions.scale.max() > _HUGE_ACTION:

@@ -13,6 +13,8 @@ from tropism.envs.recipe import look_up
 from tropism.errors import MissingExtraError, UsageError, require, suggest
 
 _PACKAGE = "gym_super_mario_bros"
+_CLOCKLESS = "SuperMarioBros2USA"
+_FRAMES = 36_000  # ten minutes of play, where the clock gives a level of the other games under five
 _BUTTONS = {"right_only": "RIGHT_ONLY", "simple": "SIMPLE_MOVEMENT", "complex": "COMPLEX_MOVEMENT"}
 
 
@@ -21,7 +23,10 @@ def matches(env_id: str) -> bool:
 
 
 def spec(env_id: str) -> EnvSpec:
-    """The game's entry, made through `make`. The game's own clock ends every episode, so it has no step limit."""
+    """The game's entry, made through `make`, with a limit in frames where no clock would end a stuck episode.
+
+    Super Mario Bros. 2 (USA) has no clock, and the whole game of Super Mario Bros. 3 has none on its map.
+    """
     if sys.version_info < (3, 13):
         raise MissingExtraError(
             "Mario needs gym-super-mario-bros 9 or later, which needs Python 3.13, and this is Python "
@@ -31,7 +36,9 @@ def spec(env_id: str) -> EnvSpec:
     require(_PACKAGE, "mario")
     found = look_up(env_id)
     keywords = {"game": found.entry_point, **found.kwargs}
-    return EnvSpec(found.id, f"{__name__}:make", kwargs=keywords)
+    endless = found.id.startswith(_CLOCKLESS) or found.name == "SuperMarioBros3"
+    limit = _FRAMES if endless else None
+    return EnvSpec(found.id, f"{__name__}:make", kwargs=keywords, max_episode_steps=limit)
 
 
 def make(game: str, buttons: str = "complex", render_mode: str | None = None, **keywords: Any) -> gym.Env:

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from tropism.envs.casting import flatten_exactly
 from tropism.errors import UsageError, require
 from tropism.settings.pixels import PixelSettings
 from tropism.spaces import Obs, Observations
@@ -130,7 +131,7 @@ class Pixels(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        return self._observe(self._observations.flatten(obs), first=True), info
+        return self._observe(flatten_exactly(self._observations, obs), first=True), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total, previous = 0.0, None
@@ -140,8 +141,8 @@ class Pixels(gym.Wrapper):
             if terminated or truncated:
                 break
             if left == 1:
-                previous = self._observations.flatten(obs)  # a copy: emulators draw every frame into one array
-        flat = self._observations.flatten(obs)
+                previous = flatten_exactly(self._observations, obs)  # a copy: emulators draw every frame into one array
+        flat = flatten_exactly(self._observations, obs)
         if previous is not None:
             for path, frames in self._frames.items():
                 if frames.picture:

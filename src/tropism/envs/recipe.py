@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.wrappers import TimeLimit
 
+from tropism.envs.masks import with_masks_in_info
 from tropism.envs.pixels import preprocess
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, require, suggest
 from tropism.settings import Settings
@@ -116,7 +117,7 @@ class Recipe:
         except Exception as error:
             raise self._explain(error) from error
         self._check(env)
-        env = preprocess(env, self.settings)
+        env = with_masks_in_info(preprocess(env, self.settings))
         return TimeLimit(env, self.settings.max_episode_steps) if self.settings.max_episode_steps else env
 
     def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -18,10 +18,14 @@ from tropism.envs.backends.process import ProcessBatch
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import workers_pay
 from tropism.envs.backends.vector import open_vector
-from tropism.envs.batch import Batch
+from tropism.envs.batch import Batch, unwatched
+from tropism.envs.masks import gives_masks, vector_method
+from tropism.envs.outside import kinds
 from tropism.envs.recipe import Factory, Recipe, look_up, portable, registrations, time_limit
+from tropism.envs.sharing import Sharing
+from tropism.envs.stale import StaleCopies
 from tropism.errors import UsageError, require
-from tropism.settings import Settings
+from tropism.settings import PixelSettings, Settings
 from tropism.spaces import Actions, Observations
 from tropism.threads import cores
 
@@ -34,23 +38,27 @@ class Task:
     """An id, a function that makes one environment or a ready vector environment, with the settings that shape it."""
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        # Only the common settings are kept: a learner's own class would bring PyTorch into every worker.
-        common = {name: value for name, value in settings if name in Settings.model_fields}
-        self.settings = Settings.model_construct(**common)
+        self.settings = _common(settings)
         self.env_id = source if isinstance(source, str) else None
         self.name = _name(source)
         self.num_envs: int | None = None  # set where a ready vector environment fixes it
         self.max_episode_steps: int | None = None
         self._vector = source if isinstance(source, VectorEnv) else None
         self.recipe = Recipe(self._resolve(source), self.settings, self.name)
+        self._sharing = Sharing(self.name)
         if self._vector is None:
             with closing(self.recipe()) as env:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps = time_limit(env)
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
+                self._kinds = kinds(env)
+                pools = self.recipe.source
+                # Whether episodes start with masks. Those that first come later are noticed in training.
+                self.masked: bool = pools.masked if isinstance(pools, Pools) else gives_masks(env)
         else:
             self.observation_space = self._vector.single_observation_space
             self.action_space, self.num_envs = self._vector.single_action_space, self._vector.num_envs
+            self.masked = not Actions(self.action_space).continuous and vector_method(self._vector) is not None
         Observations(self.observation_space), Actions(self.action_space)  # each refuses a space it cannot take
 
     def make(self, render_mode: str | None = None) -> gym.Env:
@@ -92,6 +100,7 @@ class Task:
         source: Any = self.recipe.source
         if self._vector is not None:
             return open_vector(self._vector, self.name)
+        watch = partial(self._sharing.watch, self.recipe) if size > 1 else unwatched
         match self.evaluation_backend if evaluation else self.backend:
             case "native":
                 assert self._native is not None
@@ -102,16 +111,33 @@ class Task:
                 size = min(size, EVALUATION_SLOTS) if evaluation else size
                 return PoolBatch(source, size, self.settings.workers or cores())
             case "process":
-                return ProcessBatch(self.recipe, size, self.observation_space, self.action_space)
+                return ProcessBatch(self.recipe, size, self.observation_space, self.action_space, watch)
             case "ray":
                 from tropism.envs.backends.ray import open_ray
 
-                return open_ray(self.recipe, size)
-        return SyncBatch(self.recipe, size, self.name)
+                return open_ray(self.recipe, size, watch)
+        return SyncBatch(self.recipe, size, self.name, watch=watch)
+
+    def stale_copies(self) -> StaleCopies | None:
+        """A watch on what the environment reads from the user's program, if training's copies cannot see that."""
+        if self.backend not in ("process", "ray"):
+            return None
+        source = self.recipe.source
+        maker = [source.entry_point, source.kwargs] if isinstance(source, EnvSpec) else source
+        roots = [*self._kinds, (self.name, maker), ("env_args", self.settings.env_args)]
+        return StaleCopies(self.name, self.backend, roots)
+
+    def with_settings(self, source: Source, settings: Settings) -> "Task":
+        """The task of the same source under other settings. No environment is built unless they would change it."""
+        shaping = ("env_args", "max_episode_steps", "backend", "image_layout", *PixelSettings.model_fields)
+        new, old = ([getattr(each, name) for name in shaping] for each in (settings, self.settings))
+        return self._under(_common(settings)) if new == old else Task(source, settings)
 
     def local(self) -> "Task":
         """The same task on the fastest backend that starts no workers, for use inside a worker."""
-        settings = self.settings.model_copy(update={"backend": "auto", "workers": 1})
+        return self._under(self.settings.model_copy(update={"backend": "auto", "workers": 1}))
+
+    def _under(self, settings: Settings) -> "Task":
         task = copy.copy(self)
         task.settings, task.recipe = settings, dataclasses.replace(self.recipe, settings=settings)
         vars(task).pop("backend", None)
@@ -162,6 +188,11 @@ class Task:
 
         task = None if self.settings.env_args else compiled_task(spec)
         return None if task is None else lambda size: NativeBatch(task, size, limit)
+
+
+def _common(settings: Settings) -> Settings:
+    """Only the common settings are kept: a learner's own class would bring PyTorch into every worker."""
+    return Settings.model_construct(**{name: value for name, value in settings if name in Settings.model_fields})
 
 
 def _no_single_environment(**_: Any) -> gym.Env:

@@ -12,6 +12,7 @@ from tropism.envs.journal import resumable
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.checks import Checker
+from tropism.experience.episodes import note_masks
 from tropism.experience.rollout import Episode, Rollout
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
@@ -37,6 +38,7 @@ class Collector:
         self.policy, self._fused = policy, fused
         self._check, self._rng = Checker(task.name, policy.observer), stream(seed, "actions")
         self.batch = resumable(task.open(num_envs))
+        self._stale = task.stale_copies()
         self.size = size = self.batch.size
         self._slots = np.arange(size)
         counts = np.zeros(size, np.int64)
@@ -61,6 +63,8 @@ class Collector:
         return self._collect(steps, None, uniform=True)
 
     def _collect(self, steps: int, choose: Choose | None, uniform: bool) -> Rollout:
+        if self._stale:
+            self._stale.look()
         rollout, actor = self._blank(steps), self._plain_actor if choose else self._actor
         noise = actor.noise(self._rng, steps, self.size)
 
@@ -80,6 +84,7 @@ class Collector:
                 self._fill(rollout, act)
             else:
                 rollout.episodes += [Episode(total, length, {}) for total, length in ended]
+        note_masks(self.policy, rollout.inputs.obs)
         self._next, self._state = rollout.inputs.select(-1), rollout.states[-1]
         return rollout
 
@@ -157,6 +162,7 @@ class Collector:
             "returns": self._ongoing.returns,
             "lengths": self._ongoing.lengths,
             "state": self._state,
+            "masked": bool(self.policy.notes.get("masked")),
             "next": None if self._next is None else tuple(self._next),
             "envs": None if self._next is None else self.batch.state(),
         }
@@ -164,6 +170,8 @@ class Collector:
     def restore(self, state: dict[str, Any]) -> bool:
         """Returns whether the episodes that were under way go on. If they cannot, fresh ones start."""
         self._rng.bit_generator.state = state["rng"]
+        if state.get("masked"):
+            self.policy.notes["masked"] = True
         _, begun, returns, lengths = self._ongoing
         begun[:], returns[:], lengths[:] = state["episodes"], state["returns"], state["lengths"]
         self._state, self._next = state["state"], None
@@ -180,4 +188,6 @@ class Collector:
         return False
 
     def close(self) -> None:
+        if self._stale:
+            self._stale.close()
         self.batch.close()

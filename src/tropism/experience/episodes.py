@@ -11,6 +11,7 @@ from tropism.experience.rollout import Episode
 from tropism.fused import GREEDY
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor
+from tropism.spaces import MASK, Obs
 
 STEP_LIMIT = 30_000
 """Where an episode is cut if its environment has no time limit. A whole Atari game fits."""
@@ -48,7 +49,15 @@ def acting_with(actor: Actor, rng: np.random.Generator | None) -> Act:
     return act
 
 
-def play(batch: Batch, name: str, policy: Policy, act: Act, seeds: np.ndarray, limit: int) -> Iterator[Move]:
+def note_masks(policy: Policy, obs: Obs) -> None:
+    """Have a policy in training remember that some action was ruled out for it."""
+    if MASK in obs and not policy.notes.get("masked") and not obs[MASK].all():
+        policy.notes["masked"] = True
+
+
+def play(
+    batch: Batch, name: str, policy: Policy, act: Act, seeds: np.ndarray, limit: int, *, training: bool = False
+) -> Iterator[Move]:
     """Play an episode from each seed, and yield after every step, before any reset.
 
     Slot s plays episodes s, s + size and so on, each to its end: taking the first to finish would favour short ones.
@@ -63,6 +72,8 @@ def play(batch: Batch, name: str, policy: Policy, act: Act, seeds: np.ndarray, l
     state = np.zeros((size, policy.memory.state_size), np.float32)
     while len(slots):
         turn = Turn(slots, lengths[slots], inputs, state)
+        if training:
+            note_masks(policy, inputs.obs)
         actions, state = act(turn)
         step = batch.step(policy.actions.decode(actions), slots if len(slots) < batch.size else None)
         returns[slots] += step.reward

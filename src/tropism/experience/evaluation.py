@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tropism.envs.backends.envpool import PoolBatch
+from tropism.envs.batch import SUCCESS_KEYS
+from tropism.envs.stale import own_changes
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.episodes import STEP_LIMIT, acting_with, play
@@ -30,27 +33,33 @@ class Evaluation:
 
 
 def mean_metrics(episodes: list[Episode]) -> dict[str, float]:
-    """Each metric's mean over the episodes that reported it."""
-    names = dict.fromkeys(name for episode in episodes for name in episode.metrics)
-    return {name: float(np.mean([e.metrics[name] for e in episodes if name in e.metrics])) for name in names}
+    """Each metric's mean over the episodes that reported it. One that left out a flag of success has failed."""
+    means = {}
+    for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
+        counted = [e.metrics.get(name, 0.0) for e in episodes if name in e.metrics or name in SUCCESS_KEYS]
+        means[name] = float(np.mean(counted))
+    return means
 
 
 class Evaluator:
-    """Keeps its environments open from one evaluation to the next."""
+    """Keeps its environments open from one evaluation to the next. The same seed gives the same episodes each time."""
 
     def __init__(self, task: Task, episodes: int, max_steps: int | None = None) -> None:
         if episodes < 1:
             raise UsageError(f"An evaluation needs at least one episode, not {episodes}.")
         self.task, self.episodes = task, episodes
         self.max_steps = max_steps or task.max_episode_steps or STEP_LIMIT
-        self.batch = task.open(min(episodes, 256 if task.evaluation_backend == "native" else 10), evaluation=True)
+        with own_changes():
+            self.batch = task.open(min(episodes, 256 if task.evaluation_backend == "native" else 10), evaluation=True)
 
     def __call__(self, policy: Policy, seed: int, greedy: bool = True, fused: bool = True) -> Evaluation:
         check_fit(policy, self.task)
         actor, seeds = Actor(policy, fused), episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0)
         act = acting_with(actor, None if greedy else stream(seed, "evaluation"))
         ended: dict[int, Episode] = {}
-        with actor.acting():
+        if isinstance(self.batch, PoolBatch):
+            self.batch.close()  # a pool takes seeds only when it is built, which its next reset then does
+        with own_changes(), actor.acting():
             for move in play(self.batch, self.task.name, policy, act, seeds, self.max_steps):
                 ended |= move.ended
                 if move.cut:
@@ -59,7 +68,8 @@ class Evaluator:
         return Evaluation([e.total_reward for e in played], [e.length for e in played], mean_metrics(played))
 
     def close(self) -> None:
-        self.batch.close()
+        with own_changes():
+            self.batch.close()
 
 
 def evaluate(

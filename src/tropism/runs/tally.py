@@ -1,17 +1,21 @@
 """A run's counters, and what follows from them: its recent returns, and when it evaluates."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from tropism.experience.evaluation import mean_metrics
+from tropism.envs.batch import SUCCESS_KEYS
+from tropism.experience.evaluation import Evaluation, mean_metrics
 from tropism.experience.rollout import Episode
 from tropism.learners.protocol import Iteration
 from tropism.settings import Settings
 
 WINDOW = 20
 """Reported returns are means over this many of the latest episodes, or over an iteration's if it ended more."""
+
+_RUNS_OWN = ("return", "length", "episodes", "steps", "train_seconds")
 
 
 @dataclass
@@ -23,6 +27,8 @@ class Tally:
     eval_return: float | None = None
     best_return: float | None = None
     recent: list[Episode] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # of success, that the task has ever reported
+    learners_own: list[str] = field(default_factory=list)  # the names of metrics that the learner has ever reported
 
     def add(self, iteration: Iteration, seconds: float) -> dict[str, float]:
         """Count an iteration, and give the metrics of the latest episodes: NaN until the first has ended."""
@@ -36,11 +42,21 @@ class Tally:
             "length": fmean([episode.length for episode in window] or [math.nan]),
             "episodes": self.episodes,
         }
-        return (
-            metrics
-            | {name: value for name, value in mean_metrics(window).items() if name not in metrics}
-            | iteration.metrics
-        )
+        self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
+        taken = {*_RUNS_OWN, *self.learners_own}
+        tasks = _renamed(self._with_flags(mean_metrics(window)), lambda name: name in taken or name.startswith("eval_"))
+        return metrics | tasks | iteration.metrics
+
+    def evaluation_metrics(self, result: Evaluation) -> dict[str, float]:
+        """An evaluation's return, length and task metrics, each under a name that starts with `eval_`."""
+        scores = {"return": result.mean_return, "length": fmean(result.lengths)}
+        tasks = _renamed(self._with_flags(result.metrics), lambda name: name in scores)
+        return {f"eval_{name}": float(value) for name, value in (tasks | scores).items()}
+
+    def _with_flags(self, means: dict[str, float]) -> dict[str, float]:
+        """A task that flags only its successes has a rate of 0 when it has had none of late."""
+        self.flags += [name for name in SUCCESS_KEYS if name in means and name not in self.flags]
+        return means | {name: 0.0 for name in self.flags if name not in means}
 
     def reached(self, mark: float | None) -> bool:
         return mark is not None and self.eval_return is not None and self.eval_return >= mark
@@ -61,3 +77,14 @@ class Tally:
     @classmethod
     def restored(cls, state: dict[str, Any]) -> "Tally":
         return replace(cls(**state), recent=[Episode(*episode) for episode in state["recent"]])
+
+
+def _renamed(metrics: dict[str, float], taken: Callable[[str], bool]) -> dict[str, float]:
+    """A task's metrics, with `task_` before each name that is taken."""
+    kept: dict[str, float] = {}
+    for name, value in metrics.items():
+        free = name
+        while taken(free) or free in kept or (free != name and free in metrics):
+            free = f"task_{free}"
+        kept[free] = value
+    return kept

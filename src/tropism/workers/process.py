@@ -31,6 +31,8 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_
 START_SECONDS = 120.0
 """The least time that a worker is given to import its modules and build its object."""
 _SPIN_SECONDS = 2e-3  # covers a small policy's turn or a batch's step: waking a sleeper costs as much as a MuJoCo step
+_LOST_SECONDS = 1e-3  # giving way for this long means that other work has taken the core
+_REST_SECONDS = 0.5  # without spinning, once that keeps happening
 _CLOSE_SECONDS = 3.0
 _HEADER = 8  # bytes that give a message's length
 _LAUNCH = "import sys; sys.path[:] = sys.argv[5:]; from tropism.workers.process import serve; serve(*sys.argv[1:5])"
@@ -53,17 +55,30 @@ class _Channel:
     def __init__(self, end: socket.socket) -> None:
         self.socket, self._poll = end, select.poll()
         self._poll.register(end, select.POLLIN)
+        self._losses, self._rest_until = 0.0, 0.0  # a fading count of the spins that lost the core
 
     def ready(self, seconds: float) -> bool:
         return bool(self._poll.poll(seconds * 1000))
 
     def spin(self) -> bool:
-        """Wait briefly for a message without sleeping, giving way to anything else that wants the core."""
-        until = time.perf_counter() + _SPIN_SECONDS
+        """Wait briefly for a message without sleeping, giving way to anything else that wants the core.
+
+        On a busy machine, giving way costs a whole time slice, whereas a sleeper is woken at once. So there it rests.
+        """
+        began = now = time.perf_counter()
+        if now < self._rest_until:
+            return False
+        self._losses *= 0.95
         while not self._poll.poll(0):
-            if time.perf_counter() > until:
+            if now > began + _SPIN_SECONDS:
                 return False
             os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _LOST_SECONDS:
+                self._losses += 1
+                if self._losses > 2:
+                    self._rest_until = now + _REST_SECONDS
+                return False
         return True
 
     def send(self, message: Any) -> None:
@@ -195,7 +210,8 @@ def serve(channel_fd: str, report_fd: str, parent: str, parent_on_main_thread: s
         report.truncate()
     faulthandler.enable(int(report_fd), all_threads=False)
     faulthandler.register(signal.SIGUSR1, int(report_fd), all_threads=False, chain=True)
-    for interrupt in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, and the run has yet to save
+    # A scheduler or a closing terminal signals every process, and the run has yet to save.
+    for interrupt in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(interrupt, lambda *_: None)
     _follow(int(parent), parent_on_main_thread == "1")
     warnings.filterwarnings("ignore", ".*Overriding environment")  # a recipe registers ids before their modules do

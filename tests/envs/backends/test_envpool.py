@@ -1,10 +1,14 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
+import tropism as tp
 from tests.envs.specimens import play
 from tropism.envs.task import Task
 from tropism.errors import UsageError
+from tropism.experience.evaluation import Evaluator
 from tropism.settings import Settings
 
 pytest.importorskip("envpool")
@@ -55,3 +59,31 @@ def test_a_myosuite_task_that_gymnasium_lacks_reports_whether_it_was_solved():
 def test_wrong_ids_and_arguments_are_refused(env_id, settings, words):
     with pytest.raises(UsageError, match=words):
         pooled(env_id, **settings)
+
+
+def test_a_reward_that_uses_the_step_limit_is_envpools_own():
+    batch = pooled("MiniGrid-Empty-5x5-v0").open(1)
+    batch.reset(np.array([0]), np.array([0]))
+    *_, last = (batch.step(np.array([action])) for action in (2, 2, 1, 2, 2))
+    assert last.terminated[0] and last.reward[0] == pytest.approx(1 - 0.9 * 5 / 100, abs=1e-6)
+
+
+@pytest.mark.parametrize("env_id", ["Play2048-v1", "TSP-v1"])
+def test_masks_are_applied(env_id):
+    task = pooled(env_id)
+    played = play(task.open(1), task.action_space, 30)[0]
+    assert any(not all(transition[0]["action_mask"]) for transition in played)
+    assert task.masked and len(task.make().reset(seed=0)[1]["action_mask"]) == task.action_space.n
+
+
+def test_a_task_for_two_players_is_refused():
+    with pytest.raises(UsageError, match="TicTacToe-v1 has 2 players"):
+        pooled("TicTacToe-v1")
+
+
+@pytest.mark.parametrize("backend", ["envpool", "sync", "native"])
+def test_an_evaluator_repeats_itself(backend):
+    policy = tp.Run("ppo", "CartPole-v1", fused=False).policy
+    with closing(Evaluator(Task("CartPole-v1", Settings(backend=backend)), 6)) as evaluator:
+        first, other, again = (evaluator(policy, seed, greedy=False, fused=False) for seed in (0, 1, 0))
+    assert first == again != other

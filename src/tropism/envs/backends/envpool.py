@@ -1,7 +1,7 @@
 """The `envpool` backend. EnvPool takes seeds only when a pool is built, so its episodes cannot be resumed."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,13 +12,16 @@ from gymnasium.wrappers import TimeLimit
 from tropism.envs.backends.vector import info_row
 from tropism.envs.batch import Step, episode_metrics
 from tropism.errors import UsageError, require, suggest
-from tropism.spaces import Obs, Observations
+from tropism.spaces import MASK, Obs, Observations
 
 EVALUATION_SLOTS = 4
 """Evaluation plays its episodes on this few environments, because building one can take as long as many episodes."""
 
 _OURS = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "max_episode_steps")
 _NO_LIMIT = 2**31 - 1
+_LEGAL = "legal_action_mask"  # in the `info` of PGX's games; Jumanji's have theirs in the observation
+_ONLY_STOPPED = ("envpool.atari", "envpool.box2d", "envpool.classic_control", "envpool.mujoco.gym", "envpool.toy_text")
+"""The families in which the step limit does nothing but stop an episode. In others, rewards may depend on it."""
 
 
 @contextmanager
@@ -45,16 +48,35 @@ class Pools:
             spec = envpool.make_spec(env_id, **env_args)
         except (TypeError, ValueError) as error:
             raise UsageError(f"EnvPool's {env_id} does not take env_args={env_args}: {error}") from error
+        if (players := spec.config.max_num_players) > 1:
+            raise UsageError(
+                f"EnvPool's {env_id} has {players} players, and Tropism trains one agent. Choose a task for one, "
+                "or write a Gymnasium environment in which the others' moves are part of each step."
+            )
         self.env_id, self.env_args, own = env_id, env_args, spec.config.max_episode_steps
         self.limit: int | None = limit or (own if own < _NO_LIMIT else None)
         with _quietly():
             self.observation_space, self.action_space = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        self._spare_steps = int(envpool.registration.registry.specs[env_id][0] in _ONLY_STOPPED)
+        has_masks = f"info:{_LEGAL}" in spec._state_keys or f"obs:{MASK}" in spec._state_keys
+        self.masked = has_masks and isinstance(self.action_space, gym.spaces.Discrete)
+        if has_masks and not self.masked:
+            warnings.warn(
+                f"The masks of EnvPool's {env_id} cannot be applied, because its actions are {self.action_space}. The "
+                "policy only observes them. To rule actions out, wrap the task to take Discrete actions.",
+                stacklevel=1,
+            )
+
+    def masks(self, obs: Any, info: Mapping[str, Any]) -> np.ndarray:
+        """Bool [N, actions], for a task that is `masked`. With no legal action left, the task decides what follows."""
+        legal = np.array(info[_LEGAL] if _LEGAL in info else obs[MASK], bool)
+        return legal | ~legal.any(axis=1, keepdims=True)
 
     def build(self, seeds: list[int], **options: Any) -> Any:
-        """EnvPool reports a true ending on its last allowed step as truncation, so it is allowed one step more."""
+        """EnvPool reports a true ending on its last allowed step as truncation, so it gets one more if it can."""
         options |= {"num_envs": len(seeds), "seed": [seed % 2**31 for seed in seeds]}
         if self.limit:
-            options["max_episode_steps"] = self.limit + 1
+            options["max_episode_steps"] = self.limit + self._spare_steps
         with _quietly():
             pool = require("envpool", "envpool").make(self.env_id, "gymnasium", **self.env_args, **options)
             assert pool.observation_space is not None  # it is built on first use, which would warn
@@ -78,18 +100,21 @@ class PoolBatch:
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         if self._pool is None:
             self._pool = self._pools.build(seeds.tolist(), num_threads=self._threads)
-        return self._observations.flatten(self._pool.reset(slots.astype(np.int32))[0], (len(slots),))
+        return self._read(*self._pool.reset(slots.astype(np.int32)))
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
         obs, reward, terminated, truncated, info = self._pool.step(actions, slots)
         truncated = (truncated | (info["elapsed_step"] >= (self._pools.limit or _NO_LIMIT))) & ~terminated
         ended = np.flatnonzero(terminated | truncated).tolist()
         metrics = {row: found for row in ended if (found := episode_metrics(info_row(info, row)))}
-        obs = self._observations.flatten(obs, (len(actions),))
-        return Step(obs, reward.astype(np.float64), terminated, truncated, metrics)
+        return Step(self._read(obs, info), reward.astype(np.float64), terminated, truncated, metrics)
 
     def close(self) -> None:
         self._pool = None  # its threads end with it
+
+    def _read(self, obs: Any, info: Mapping[str, Any]) -> Obs:
+        flat = self._observations.flatten(obs, (len(info["env_id"]),))
+        return flat | {MASK: self._pools.masks(obs, info)} if self._pools.masked else flat
 
 
 class _Single(gym.Env):
@@ -108,13 +133,13 @@ class _Single(gym.Env):
             seed = int(self.np_random.integers(2**31)) if seed is None else seed
             self._pool = self._pools.build([seed], render_mode=self.render_mode)
         obs, info = self._pool.reset()
-        return self._only(obs), info_row(info, 0, info)
+        return self._only(obs), self._info(obs, info)
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self._pool.step(np.asarray(action)[None])
         if self.render_mode == "human":
             self.render()
-        return self._only(obs), float(reward[0]), bool(terminated[0]), bool(truncated[0]), info_row(info, 0, info)
+        return self._only(obs), float(reward[0]), bool(terminated[0]), bool(truncated[0]), self._info(obs, info)
 
     def render(self) -> Any:
         frames = self._pool.render()
@@ -122,6 +147,9 @@ class _Single(gym.Env):
 
     def close(self) -> None:
         self._pool = None
+
+    def _info(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        return info_row(info, 0, info) | ({MASK: self._pools.masks(obs, info)[0]} if self._pools.masked else {})
 
     def _only(self, obs: Any) -> Any:
         return self._observations.nest({path: rows[0] for path, rows in self._observations.flatten(obs, (1,)).items()})

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 
 from tropism.envs.backends.sync import SyncBatch, blank_obs
-from tropism.envs.batch import Step
+from tropism.envs.batch import Step, Watch
 from tropism.envs.recipe import Recipe
 from tropism.spaces import Actions, Obs, Observations
 from tropism.threads import cores
@@ -79,6 +79,9 @@ class _Share:
         shared["reward"][rows], shared["terminated"][rows], shared["truncated"][rows] = step[1:4]
         return step.metrics
 
+    def outside_state(self) -> dict[str, str]:
+        return self._batch.outside_state()
+
     def close(self) -> None:
         self._batch.close()
 
@@ -88,7 +91,7 @@ class ProcessBatch:
 
     independent = True
 
-    def __init__(self, recipe: Recipe, size: int, observation_space: Space, action_space: Any) -> None:
+    def __init__(self, recipe: Recipe, size: int, observation_space: Space, action_space: Any, watch: Watch) -> None:
         self.size, self._runs = size, shares(size, recipe.settings.workers or cores())
         self._everyone = [(number, slice(run.start, run.stop)) for number, run in enumerate(self._runs)]
         obs = blank_obs(Observations(observation_space), Actions(action_space), size)
@@ -96,6 +99,7 @@ class ProcessBatch:
         actions, flags = np.empty((size, *action_space.shape), action_space.dtype), np.empty(size, bool)
         layout, length = _lay_out(obs | {"actions": actions} | dict(zip(_RESULTS, (np.empty(size), flags, flags))))
         self.workers: list[Worker] = []
+        self._before_step = watch(lambda: self._ask("outside_state", [(len(self._runs) - 1,)])[0])  # the largest share
         try:
             with _nameless_file() as file:
                 file.truncate(length)
@@ -116,6 +120,7 @@ class ProcessBatch:
         return {key: self._shared[key][slots] for key in self._keys}
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        self._before_step()
         shared = self._shared
         if slots is None:
             shared["actions"][:], parts = actions, self._everyone

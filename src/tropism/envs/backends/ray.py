@@ -8,7 +8,7 @@ import numpy as np
 
 from tropism.envs.backends.process import deal, describe_share, shares
 from tropism.envs.backends.sync import SyncBatch
-from tropism.envs.batch import Step
+from tropism.envs.batch import Step, Watch
 from tropism.envs.journal import Journal
 from tropism.envs.recipe import Recipe
 from tropism.errors import RunError
@@ -16,9 +16,9 @@ from tropism.spaces import Obs
 from tropism.workers.cluster import ATTEMPTS, RayWorker, WorkerLostError, cluster_cores
 
 
-def open_ray(recipe: Recipe, size: int) -> Journal:
+def open_ray(recipe: Recipe, size: int, watch: Watch) -> Journal:
     """The journal stays in this process, where it serves both for checkpoints and for lost actors."""
-    return _Shares(recipe, size).journal
+    return _Shares(recipe, size, watch).journal
 
 
 def _replay(batch: SyncBatch, record: dict[str, Any]) -> bool:
@@ -32,7 +32,7 @@ def _join(parts: list[Obs]) -> Obs:
 class _Shares:
     independent = True
 
-    def __init__(self, recipe: Recipe, size: int) -> None:
+    def __init__(self, recipe: Recipe, size: int, watch: Watch) -> None:
         settings = recipe.settings
         total, free = cluster_cores(settings.ray_address)
         self.size, self._runs = size, shares(size, settings.workers or total)
@@ -46,12 +46,14 @@ class _Shares:
             for number, run in enumerate(self._runs)
         ]
         self.journal = Journal(self)
+        self._before_step = watch(lambda: self._ask(SyncBatch.outside_state, {len(self._runs) - 1: ()})[0])
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         calls = {i: (slots[rows] - self._runs[i].start, seeds[rows]) for i, rows in deal(slots, self._runs)}
         return _join(self._ask(SyncBatch.reset, calls))
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        self._before_step()
         slots = np.arange(self.size) if slots is None else slots
         parts = list(deal(slots, self._runs))
         steps = self._ask(SyncBatch.step, {i: (actions[rows], slots[rows] - self._runs[i].start) for i, rows in parts})

@@ -8,10 +8,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from tropism.envs.batch import Step, episode_metrics
+from tropism.envs.batch import Step, Watch, episode_metrics, unwatched
+from tropism.envs.casting import flatten_exactly
+from tropism.envs.masks import with_masks_in_info
+from tropism.envs.outside import kinds, layers, snapshot
 from tropism.errors import TropismError, UsageError, in_slot
 from tropism.spaces import MASK, ROOT, Actions, Obs, Observations
 from tropism.workers.failures import OLD_API, blame
+
+_VALUES = (int, float, str, tuple, np.generic, type(None))  # two copies may hold the same one by chance
 
 
 def blank_obs(observations: Observations, actions: Actions, n: int) -> Obs:
@@ -25,7 +30,9 @@ def blank_obs(observations: Observations, actions: Actions, n: int) -> Obs:
 class SyncBatch:
     independent = True
 
-    def __init__(self, make: Callable[[], gym.Env], size: int, name: str, first: int = 0) -> None:
+    def __init__(
+        self, make: Callable[[], gym.Env], size: int, name: str, first: int = 0, watch: Watch = unwatched
+    ) -> None:
         """`first` is the number by which messages call slot 0, where this is one share of a larger batch."""
         self.size, self.name, self.first = size, name, first
         self.envs: list[gym.Env] = []
@@ -41,6 +48,17 @@ class SyncBatch:
         self._plain_shape = self._observations.space.shape if ROOT in self._observations.leaves else "nested"
         self._scalar_box = isinstance(self._actions.space, Box) and self._actions.space.shape == ()
         self._elapsed = [0] * size
+        dtype = self._observations.space.dtype
+        self._whole_dtype = None if dtype is None or dtype.kind == "f" else dtype  # values may not fit in it
+        self._before_step = watch(self.outside_state)
+
+    def outside_state(self) -> dict[str, str]:
+        """A snapshot of what the copies could share: what their code reaches, and objects that two of them hold."""
+        roots = kinds(self.envs[0])
+        for one, other in zip(layers(self.envs[0]), layers(self.envs[-1])) if self.size > 1 else ():
+            held = [(key, value) for key, value in vars(one).items() if value is vars(other).get(key)]
+            roots += [(f"self.{key}", value) for key, value in held if not isinstance(value, _VALUES)]
+        return snapshot(roots)
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         obs = blank_obs(self._observations, self._actions, len(slots))
@@ -57,18 +75,19 @@ class SyncBatch:
         return obs
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
+        self._before_step()
         n = len(actions)
         blank = blank_obs(self._observations, self._actions, n)
         step = Step(blank, np.empty(n), np.zeros(n, bool), np.zeros(n, bool), {})
         envs, elapsed, rewards = self.envs, self._elapsed, step.reward
-        plain, plain_shape = step.obs.get(ROOT, rewards), self._plain_shape
+        plain, plain_shape, whole = step.obs.get(ROOT, rewards), self._plain_shape, self._whole_dtype
         numbers: Iterable[int] = range(n) if slots is None else slots.tolist()
         for row, (slot, action) in enumerate(zip(numbers, self._members(actions))):
             elapsed[slot] += 1
             try:
                 obs, reward, terminated, truncated, info = envs[slot].step(action)
-                if getattr(obs, "shape", None) == plain_shape:  # the usual case, kept free of calls
-                    plain[row] = obs
+                if getattr(obs, "shape", None) == plain_shape and (whole is None or obs.dtype == whole):
+                    plain[row] = obs  # the usual case, kept free of calls
                 else:
                     self._write(step.obs, row, obs)
                 rewards[row] = reward if isinstance(reward, float) else _number(reward)
@@ -92,7 +111,7 @@ class SyncBatch:
         return map(np.asarray, actions) if self._scalar_box else actions
 
     def _write(self, out: Obs, row: int, obs: Any) -> None:
-        for path, value in self._observations.flatten(obs).items():
+        for path, value in flatten_exactly(self._observations, obs).items():
             out[path][row] = value
 
     def _write_mask(self, out: Obs, row: int, info: Mapping[str, Any]) -> None:
@@ -107,8 +126,8 @@ class SyncBatch:
 class BorrowedBatch(SyncBatch):
     """Environments that are already made, and that their owner will close."""
 
-    def __init__(self, envs: Sequence[gym.Env], name: str) -> None:
-        super().__init__(iter(envs).__next__, len(envs), name)
+    def __init__(self, envs: Sequence[gym.Env], name: str, watch: Watch = unwatched) -> None:
+        super().__init__(map(with_masks_in_info, envs).__next__, len(envs), name, watch=watch)
 
     def close(self) -> None:
         """They are not ours."""

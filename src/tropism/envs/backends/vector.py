@@ -1,6 +1,7 @@
 """A user's ready vector environment, in any of Gymnasium's three autoreset modes, as a batch. It is left open."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics
+from tropism.envs.casting import flatten_exactly
+from tropism.envs.masks import vector_method, with_masks_in_info
+from tropism.envs.sharing import Sharing
 from tropism.errors import UsageError
 from tropism.spaces import MASK, Actions, Obs, Observations
 from tropism.workers.failures import blame
@@ -15,7 +19,10 @@ from tropism.workers.failures import blame
 
 def open_vector(env: VectorEnv, name: str) -> Batch:
     """A bare SyncVectorEnv is only a list of environments, and stepping them directly makes them resume exactly."""
-    return BorrowedBatch(env.envs, name) if type(env) is SyncVectorEnv else VectorBatch(env, name)
+    if type(env) is not SyncVectorEnv:
+        return VectorBatch(env, name)
+    next_copy = partial(next, map(with_masks_in_info, env.envs[:2]))  # pickled together, they share what they did
+    return BorrowedBatch(env.envs, name, partial(Sharing(name).watch, next_copy))
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -49,6 +56,7 @@ class VectorBatch:
         self._ended = np.zeros(self.size, bool)  # by the last step
         self._restarting = np.zeros(self.size, bool)  # the slots that will spend the next step on resetting
         self._steps = 0
+        self._ask_for_masks = None if self._actions.continuous else vector_method(env)
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         chosen = np.isin(np.arange(self.size), slots)
@@ -107,8 +115,10 @@ class VectorBatch:
 
     def _read(self, obs: Any, info: Mapping[str, Any], acting: np.ndarray) -> Obs:
         """Observations, with the masks of the rows that will be acted on."""
-        flat = self._observations.flatten(obs, (self.size,))
+        flat = flatten_exactly(self._observations, obs, (self.size,))
         if not self._actions.continuous:
+            if self._ask_for_masks and MASK not in info:
+                info = {MASK: self._ask_for_masks()}
             flat[MASK] = np.ones((self.size, self._actions.width), bool)
             for row in np.flatnonzero(acting).tolist() if MASK in info else ():
                 try:
@@ -125,10 +135,10 @@ class VectorBatch:
         final = info["final_obs"]
         if getattr(final, "dtype", None) == np.dtype(object):
             for row in np.flatnonzero(over):
-                for path, value in self._observations.flatten(final[row]).items():
+                for path, value in flatten_exactly(self._observations, final[row]).items():
                     out[path][row] = value
         else:
-            for path, value in self._observations.flatten(final, (self.size,)).items():
+            for path, value in flatten_exactly(self._observations, final, (self.size,)).items():
                 out[path][over] = value[over]
         if MASK in out:
             out[MASK][over] = True

@@ -1,0 +1,106 @@
+"""Notices copies of an environment that disturb one another, through state that they share.
+
+Training only looks at that state, so a sound environment is never built or stepped for this. If the state moves, it may
+be no more than a counter or a cache. So an experiment decides, in a process of its own, where it can spoil nothing.
+"""
+
+import random
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.backends.trial import random_actions
+from tropism.envs.outside import first_change
+from tropism.errors import TropismError
+from tropism.spaces import Actions
+from tropism.workers.process import Worker
+
+_STEPS, _SECONDS = 200, 0.5  # the most that each of the experiment's four plays takes
+_PATIENCE = 30.0  # seconds for the whole experiment
+
+
+def complaint(name: str, suspect: str | None = None) -> str:
+    return (
+        f"Copies of {name} share state: one gave different results when another was stepped beside it, so training "
+        f"and evaluation are wrong. {f'Start by looking at `{suspect}`. ' if suspect else ''}The usual causes are a "
+        "mutable default argument, a class attribute and a module's variable. Make that state anew in __init__."
+    )
+
+
+class Experiment:
+    """Plays one copy alone, and again with a second stepped in between."""
+
+    def __init__(self, make: Callable[[], gym.Env], name: str) -> None:
+        self._make, self._name, self._steps = make, name, _STEPS
+
+    def copies_interfere(self) -> bool:
+        """Only what repeats is evidence: observations, rewards and endings are judged apart, as one may be noisy."""
+        generators = random.getstate(), np.random.get_state()  # noqa: NPY002
+        try:
+            with closing(SyncBatch(self._make, 2, self._name)) as batch:
+                alone = self._play(batch, copies=1, seconds=_SECONDS)
+                self._steps = len(alone[0])
+                beside, alone_again, beside_again = (self._play(batch, copies) for copies in (2, 1, 2))
+        finally:
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])  # noqa: NPY002
+        return any(a == a2 and b == b2 and a != b for a, a2, b, b2 in zip(alone, alone_again, beside, beside_again))
+
+    def _play(self, batch: SyncBatch, copies: int, seconds: float = np.inf) -> list[tuple]:
+        """The first copy's observations, rewards and endings."""
+        actions, deadline, seen = Actions(batch.envs[0].action_space), time.monotonic() + seconds, []
+        rngs, latest = [np.random.default_rng(copy) for copy in range(copies)], {}
+        for number in range(self._steps):
+            for copy in range(copies):
+                slot, seed = np.array([copy]), 2 * number + copy
+                random.seed(seed)  # sharing the global generators does no harm, and must not hide what does
+                np.random.seed(seed)  # noqa: NPY002
+                if copy not in latest:
+                    latest[copy] = batch.reset(slot, np.array([seed]))
+                step = batch.step(random_actions(actions, latest.pop(copy), rngs[copy]), slot)
+                if not (ended := bool(step.terminated[0] or step.truncated[0])):
+                    latest[copy] = step.obs
+                if copy == 0:
+                    obs = hash(b"".join(leaf.tobytes() for leaf in step.obs.values()))
+                    seen.append((obs, step.reward.tobytes(), ended))
+            if time.monotonic() > deadline:
+                break
+        return list(zip(*seen))
+
+
+class Sharing:
+    """Watches all the batches of one task, so that the experiment is made once."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._settled = name, False
+
+    def watch(self, make: Callable[[], gym.Env], look: Callable[[], dict[str, str]]) -> Callable[[], None]:
+        """What a batch calls before each step. `look` gives a snapshot of the state that its copies could share."""
+        steps, due, before = 0, 0, None
+
+        def before_step() -> None:
+            nonlocal steps, due, before
+            steps += 1
+            if steps < due or self._settled:
+                return
+            due, now = steps + steps // 4 + 1, look()  # ever more rarely: 60 looks in a million steps
+            if before is not None and (suspect := first_change(before, now)):
+                self._settle(make, suspect)
+            before = now
+
+        return before_step
+
+    def _settle(self, make: Callable[[], gym.Env], suspect: str) -> None:
+        self._settled, build = True, partial(Experiment, make, self._name)
+        # An environment that cannot be sent to a worker, or opened again, is left to `tropism check`.
+        with suppress(TropismError), closing(Worker(build, "The experiment's worker", _PATIENCE)) as worker:
+            worker.started()
+            worker.send("copies_interfere")
+            if worker.receive():
+                warnings.warn(complaint(self._name, suspect), stacklevel=1)
