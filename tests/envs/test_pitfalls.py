@@ -43,7 +43,11 @@ def warnings_of(call):
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [(LateFraction, {}), (partial(LateFraction, nested=True), WORKERS), (partial(LateFraction, shape=(36, 36, 3)), {"action_repeat": 2})],
+    [
+        (LateFraction, {}),
+        (partial(LateFraction, nested=True), WORKERS),
+        (partial(LateFraction, shape=(36, 36, 3)), {"action_repeat": 2}),
+    ],
 )
 def test_training_refuses_a_value_that_the_dtype_cannot_hold(env, settings):
     with pytest.raises(UsageError, match=r"0\.5, which its space's dtype, uint8, cannot hold"):

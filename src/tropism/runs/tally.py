@@ -16,6 +16,8 @@ WINDOW = 20
 """Reported returns are means over this many of the latest episodes, or over an iteration's if it ended more."""
 
 _RUNS_OWN = ("return", "length", "episodes", "steps", "train_seconds")
+_AFTER_WARM_UP = ("value", "entropy", "critic_loss", "actor_loss", "temperature", "lr")
+"""SAC reports these only once it updates, and a task's metric must keep one name from the start."""
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Tally:
             "episodes": self.episodes,
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
-        taken = {*_RUNS_OWN, *self.learners_own}
+        taken = {*_RUNS_OWN, *_AFTER_WARM_UP, *self.learners_own}
         tasks = _renamed(self._with_flags(mean_metrics(window)), lambda name: name in taken or name.startswith("eval_"))
         return metrics | tasks | iteration.metrics
 
