@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint oldest bench clean
 
 demo: .venv/core.stamp
 	$(BIN)/tropism train ppo CartPole-v1
@@ -18,6 +18,10 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The core tests at the oldest versions that pyproject.toml allows, in .venv-oldest.
+oldest: | $(BIN)/python
+	$(BIN)/python .ci/oldest.py
+
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
 
@@ -26,7 +30,9 @@ clean:
 	find src -name '*.nb[ci]' -delete
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "Tropism needs Python 3.11 or later, which $(PYTHON) is not. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/core.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e .

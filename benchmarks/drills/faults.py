@@ -1,12 +1,17 @@
-"""Faults that strike a run which has a checkpoint. Each drill takes its folder, and gives the failed command."""
+"""Faults that strike a run which has a checkpoint. Each drill takes its folder, and gives the ended command."""
 
+import os
 import signal
 from functools import partial
 from pathlib import Path
 
+import psutil
+
+import tropism as tp
 from benchmarks.drills import tasks
 from benchmarks.drills.kills import LEARNERS
 from benchmarks.drills.processes import Command, leftovers
+from tropism.runs.logs import read_metrics
 
 TIMEOUT = 2
 """The `worker_timeout` of the drill in which a worker hangs."""
@@ -71,7 +76,27 @@ def damaged_file(name: str, cut: bool, command: str, folder: Path) -> Command:
     return failed
 
 
-DRILLS = {
+def hang_up(folder: Path) -> Command:
+    """As when a terminal is closed, or a scheduler ends a job: every process gets the signal."""
+    logged = (metrics := folder / "metrics.jsonl").stat().st_size
+    command = Command("resume", folder, *_LATER).until(lambda: metrics.stat().st_size > logged)
+    for worker in psutil.Process(command.pid).children():
+        worker.send_signal(signal.SIGHUP)
+    return command.send(signal.SIGHUP).expect(130, "Stopped at")
+
+
+def closed_pipe(folder: Path) -> Command:
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = Command("resume", folder, "--steps", 400, stdout=writing)
+    os.close(writing)
+    return command.expect(0)
+
+
+ENDINGS = {"hang-up": hang_up, "hang-up with workers": hang_up, "closed pipe": closed_pipe}
+"""The drills after which all the work is saved. After the others, the checkpoint is as it was."""
+
+DRILLS = ENDINGS | {
     "full disk at a checkpoint": full_disk_at_a_checkpoint,
     "full disk at the logs": full_disk_at_the_logs,
     "environment raises": partial(environment_fault, "raise", ("a mistake in the environment", "tasks.py")),
@@ -95,7 +120,11 @@ def run(name: str, algo: str, folder: Path) -> float:
     """Carry out one drill, and give the seconds from the command's start to its end."""
     prepare(folder, algo, workers="worker" in name)
     kept = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
-    failed = DRILLS[name](folder)
+    steps = tp.load(folder).notes["steps"]
+    ended = DRILLS[name](folder)
     assert not leftovers(), "a process was left behind"
-    assert kept == {path: path.read_bytes() for path in kept}, "the checkpoint or the policy was changed"
-    return failed.seconds
+    if name in ENDINGS:
+        assert steps < tp.load(folder).notes["steps"] == read_metrics(folder)[-1]["steps"], "work was lost"
+    else:
+        assert kept == {path: path.read_bytes() for path in kept}, "the checkpoint or the policy was changed"
+    return ended.seconds

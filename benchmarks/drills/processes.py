@@ -35,7 +35,8 @@ def leftovers() -> list[psutil.Process]:
 
 
 class Command:
-    def __init__(self, *words: object, fault: str = "", largest_file: int | None = None) -> None:
+    def __init__(self, *words: object, fault: str = "", largest_file: int | None = None, stdout: int = 0) -> None:
+        """`stdout` is a descriptor to print to, in place of the log."""
         self.status: int | None = None
         self._log = TemporaryFile()  # noqa: SIM115 (lives as long as the command)
         sys.stdout.flush()
@@ -46,6 +47,8 @@ class Command:
             try:
                 for stream in (1, 2):
                     os.dup2(self._log.fileno(), stream)
+                if stdout:
+                    os.dup2(stdout, 1)
                 os.environ[FAULT] = fault
                 if largest_file:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))

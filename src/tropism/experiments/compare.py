@@ -15,7 +15,7 @@ from tropism.experiments.workers import Placement, Workers
 from tropism.learners.registry import LEARNERS, find_learner, name_of
 from tropism.runs.agent import Objects
 from tropism.runs.config import Config, ConfigFile
-from tropism.runs.folder import Folder
+from tropism.runs.folder import Claim, Folder
 from tropism.runs.layout import CONFIG, METRICS
 from tropism.runs.plan import plan_new
 from tropism.runs.run import Run
@@ -60,11 +60,12 @@ def compare(
     contenders = _contenders(env, entries, given, config)
     for contender in contenders.values():
         try_out(contender, placement)
-    jobs = plan_jobs(contenders, out, seeds, episodes)
-    with holding(out):
+    with holding(out) as claim:
+        jobs = plan_jobs(contenders, claim.path, seeds, episodes, claim)
         with placement.open(len(jobs)) as workers:
             comparison = complete(jobs, workers, say)
-        comparison.write(out, clips)
+        claim.check()
+        comparison.write(claim.path, clips)
     return comparison
 
 
@@ -83,14 +84,14 @@ def try_out(config: Config, placement: Placement) -> None:
         Run(config.algo, config.env, **dict(config.settings.model_copy(update={"snapshots": False}))).close()
 
 
-def plan_jobs(contenders: Mapping[str, Config], out: Path, seeds: int, episodes: int) -> list[Job]:
+def plan_jobs(contenders: Mapping[str, Config], out: Path, seeds: int, episodes: int, claim: Claim) -> list[Job]:
     """Seed by seed, so that a comparison that is cut short is still a fair one."""
     jobs = []
     for offset in range(seeds):
         for name, config in contenders.items():
             seed = config.settings.seed + offset
             seeded = replace(config, settings=config.settings.model_copy(update={"seed": seed}))
-            jobs.append(Job(name, seeded, out / name / f"seed-{seed}", episodes))
+            jobs.append(Job(name, seeded, out / name / f"seed-{seed}", episodes, claim=claim))
     return jobs
 
 
@@ -100,6 +101,7 @@ def complete(jobs: Sequence[Job], workers: Workers, say: Say) -> Contest:
     done = len(jobs) - len(left)
     say(f"{len(jobs)} runs" + (f", of which {done} are done already." if done else "."))
     for number, (job, result) in enumerate(do(left, workers) if left else (), done + 1):
+        job.check_claim()
         if isinstance(result, TropismError):
             failures[job.name, job.seed] = outcome = str(result)
         else:
@@ -114,14 +116,15 @@ def complete(jobs: Sequence[Job], workers: Workers, say: Say) -> Contest:
 
 
 @contextmanager
-def holding(out: Path) -> Iterator[None]:
-    """Make an experiment's folder, and keep other processes out of it."""
+def holding(out: Path) -> Iterator[Claim]:
+    """Make an experiment's folder, and keep other processes out of it. Check the claim before writing there."""
     folder = Folder(out)
     if (folder.path / CONFIG).exists():
         raise UsageError(f"{out} holds a single run. Choose another --out.")
-    folder.lock()
+    folder.make()
+    claim = folder.lock()
     try:
-        yield
+        yield claim
     finally:
         folder.release()
 

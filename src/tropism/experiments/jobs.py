@@ -11,6 +11,7 @@ from tropism.experiments.results import Score, differences, recipe
 from tropism.experiments.workers import Workers
 from tropism.runs import api
 from tropism.runs.config import Config
+from tropism.runs.folder import Claim
 from tropism.runs.layout import CONFIG, LOCK
 from tropism.runs.plan import MOVABLE
 
@@ -24,6 +25,11 @@ class Job:
     folder: Path
     episodes: int
     files: Files = field(default_factory=dict)  # what the folder holds so far, for a worker that cannot see it
+    claim: Claim | None = None  # on the experiment's folder, which holds this run's
+
+    def check_claim(self) -> None:
+        if self.claim:
+            self.claim.check()
 
     @property
     def seed(self) -> int:
@@ -48,16 +54,22 @@ def do(jobs: Iterable[Job], workers: Workers) -> Iterator[tuple[Job, Score | Tro
         yield from workers.results(_train, jobs)
         return
     for job, result in workers.results(_train_elsewhere, (replace(job, files=_read(job.folder)) for job in jobs)):
+        job.check_claim()
         yield job, result if isinstance(result, TropismError) else _bring_home(job.folder, *result)
 
 
 def _train(job: Job) -> Score:
     settings = dict(job.config.settings)
+    job.check_claim()
     if (job.folder / CONFIG).is_file():
         run = api.resume(job.folder, algo=job.config.algo, **{name: settings[name] for name in MOVABLE})
     else:
         run = api.train(job.config.algo, job.config.env, out=job.folder, **settings)
+    job.check_claim()
+    if run.out != job.folder:
+        raise RunError(f"{job.folder} was moved to {run.out} while in use. Move it back to have it scored.")
     score = Score(api.evaluate(run.policy, job.folder, job.episodes, job.seed).mean_return, job.episodes, run.steps)
+    job.check_claim()
     score.write(job.folder)
     return score
 
@@ -65,7 +77,7 @@ def _train(job: Job) -> Score:
 def _train_elsewhere(job: Job) -> tuple[Score, Files]:
     with tempfile.TemporaryDirectory(prefix="tropism-") as name:
         _write(Path(name), job.files)
-        return _train(replace(job, folder=Path(name))), _read(Path(name))
+        return _train(replace(job, folder=Path(name), claim=None)), _read(Path(name))
 
 
 def _bring_home(folder: Path, score: Score, files: Files) -> Score | TropismError:

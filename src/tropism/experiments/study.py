@@ -1,14 +1,15 @@
 """An Optuna study on SQLite. Only this process opens it: a trial takes along what it needs to prune itself."""
 
 import json
+import sqlite3
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from tropism import storage
 from tropism.errors import FormatError, TropismError, UsageError, require
@@ -133,7 +134,9 @@ def open_study(path: Path, base: Config, space: Mapping[str, Any]) -> Iterator[S
     """Start a study, or go on with the one in `path`, provided that it is a search for the same thing."""
     with _quietly():
         try:
-            database = optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}")
+            # The path stays out of the URL, since SQLAlchemy's releases differ in how they unquote one.
+            connect = partial(sqlite3.connect, path, check_same_thread=False)
+            database = optuna.storages.RDBStorage(f"sqlite:///{path.name}", engine_kwargs={"creator": connect})
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise FormatError(f"{path} cannot be opened as an Optuna study: {cause}") from None

@@ -15,6 +15,7 @@ from tropism.experiments.tables import Table
 from tropism.experiments.workers import Placement, Workers
 from tropism.runs import yaml_file
 from tropism.runs.config import Config
+from tropism.runs.folder import Claim
 from tropism.runs.validation import validate
 
 STUDY = "study.db"
@@ -51,16 +52,17 @@ def tune(
     base = _on_one_schedule(settle(algo, env, inner, config))
     distributions = read_space(base, space, given.keys())
     try_out(base, placement)
-    with holding(out), open_study(out / STUDY, base, distributions) as study:
+    with holding(out) as claim, open_study(claim.path / STUDY, base, distributions) as study:
         with placement.open(max(trials, 2 * seeds)) as workers:
-            _search(study, trials, workers, say)
+            _search(study, trials, workers, claim, say)
             best = _winner(study, out)
             name, tuned = f"trial-{best.number}", _changed(base, best.params)
-            _write_winner(out / WINNER, tuned, best)
+            _write_winner(claim.path / WINNER, tuned, best)
             say(f"Trial {best.number} won. Training it on fresh seeds, beside the untuned settings.")
-            jobs = plan_jobs({name: tuned, UNTUNED: base}, out / "recheck", seeds, episodes)
+            jobs = plan_jobs({name: tuned, UNTUNED: base}, claim.path / "recheck", seeds, episodes, claim)
             recheck = complete(jobs, workers, say)
-        recheck.write(out, clips, [("The search", _leaders(study))])
+        claim.check()
+        recheck.write(claim.path, clips, [("The search", _leaders(study))])
     return Tuning(name, best.params, recheck)
 
 
@@ -86,12 +88,14 @@ def _on_one_schedule(config: Config) -> Config:
     return _changed(config, {"eval_every": settings.eval_every or max(settings.steps // _EVALUATIONS, 1)})
 
 
-def _search(study: Study, trials: int, workers: Workers, say: Say) -> None:
+def _search(study: Study, trials: int, workers: Workers, claim: Claim, say: Say) -> None:
     done = len(study.ended())
     say(f"{trials} trials" + (f", and the study has {done} already." if done else "."))
     for count, (trial, outcome) in enumerate(workers.results(Trial.train, study.ask(trials)), done + 1):
+        claim.check()
         study.tell(trial, outcome)
         say(f"[{count}/{max(count, trials)}] trial {trial.number} ({describe(trial.params)}): {_verdict(outcome)}")
+        claim.check()
 
 
 def _verdict(outcome: Outcome | TropismError) -> str:

@@ -1,14 +1,18 @@
-"""Where an experiment's runs happen: in processes that each import PyTorch once and do many, or on Ray."""
+"""Where an experiment's runs happen: in processes that each import PyTorch once and do many, or on Ray.
+
+On Windows, which has no such processes, they happen one at a time in this one.
+"""
 
 import operator
 import select
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -65,6 +69,7 @@ class _Processes:
 
     def __init__(self, size: int, interrupts: Interrupts) -> None:
         self._size, self._interrupts, self._numbers = size, interrupts, count()
+        self._warned = False
         self._idle: list[Worker] = []
         self._busy: dict[Worker, Any] = {}  # each with its item
         self._starting: set[Worker] = set()  # those of the busy that have yet to be sent theirs
@@ -74,7 +79,10 @@ class _Processes:
         waiting = iter(items)
         while not self._interrupts.pending:
             if len(self._busy) < self._size and (item := next(waiting, None)) is not None:
-                self._assign(function, item)
+                try:
+                    self._assign(function, item)
+                except UsageError:  # this system has no worker processes
+                    yield from self._do_here(function, chain([item], waiting))
             elif self._busy:
                 yield from self._collect(function)
             else:
@@ -87,6 +95,25 @@ class _Processes:
                 worker.process.terminate()
             yield from (pair for pair in self._collect(function) if not isinstance(pair[1], TropismError))
         raise KeyboardInterrupt
+
+    def _do_here(self, function: Callable[[Item], Any], items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+        if self._size > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The runs go one at a time, since worker processes need Linux or macOS. For several at once, use WSL "
+                "or --backend ray. --workers 1 silences this.",
+                stacklevel=1,
+            )
+        for item in items:
+            try:
+                result = function(item)
+            except TropismError as error:
+                result = error
+            except Exception as error:  # as in a worker, it costs only its own run
+                result = RunError(f"{type(error).__name__}: {error}")
+            yield item, result
+            if self._interrupts.pending:
+                return
 
     def _assign(self, function: Callable[[Item], Any], item: Item) -> None:
         while self._idle:

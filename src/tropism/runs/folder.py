@@ -94,10 +94,15 @@ class Folder:
                     f"Choose another folder, or go on with `tropism resume {self.path}`."
                 )
 
-    def create(self, config: str) -> None:
+    def make(self) -> list[Path]:
+        """Make the directory if need be, and give those that were missing."""
         with self._refusing():
             missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
+        return missing
+
+    def create(self, config: str) -> None:
+        missing = self.make()
         self.lock()
         self.refuse_if_used()  # again, now that nobody else can be starting one
         self._made = missing
@@ -116,7 +121,7 @@ class Folder:
                 for folder in self._made:
                     folder.rmdir()
 
-    def lock(self) -> None:
+    def lock(self) -> Claim:
         """Take the folder. The system lets go of it when this process ends, however that happens."""
         with self._refusing():
             self._lock = self._lock or FileLock(self.path / LOCK, timeout=0, thread_local=False)
@@ -125,6 +130,7 @@ class Folder:
             except Timeout:
                 raise UsageError(f"Another run is using {self.path}. Wait for it to end, or stop it.") from None
             self.claim = Claim(self._path, (self._path / LOCK).stat())
+        return self.claim
 
     def release(self) -> None:
         if self._logs:
