@@ -1,3 +1,7 @@
+import os
+import time
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -46,3 +50,34 @@ def test_a_failed_write_leaves_the_last_file_and_nothing_else(tmp_path):
         partial.write_text("ne")
         raise OSError(28, "No space left on device")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(("refusals", "kept"), [(3, "new"), (1000, "old")])
+def test_a_file_that_a_reader_holds_open_is_tried_again(refusals, kept, tmp_path, monkeypatch):
+    storage.write_text(tmp_path / "f", "old")
+    replace, pauses = os.replace, []
+
+    def as_on_windows(source, target):
+        if len(pauses) < refusals:
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with nullcontext() if kept == "new" else pytest.raises(RunError, match=r"Access is denied.*intact"):
+        storage.write_text(tmp_path / "f", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [kept]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8, np.int32, np.int64, np.float16, np.float64])
+def test_a_deferred_array_is_checked_and_then_read_in_pieces(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_PIECE", 16)
+    path, array = tmp_path / "f", (np.arange(42) % 5).reshape(7, 6).astype(dtype)
+    storage.save(path, "test", {"big": {"x": array, "empty": array[:, :0]}})
+    found, target = storage.load(path, "test", deferred="big/")["big"], np.zeros_like(array)
+    storage.fill(target, found["x"])
+    np.testing.assert_array_equal(target, array)
+    assert found["empty"].shape == (7, 0)
+    path.write_bytes(path.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(FormatError, match="checksum"):
+        storage.load(path, "test", deferred="big/")

@@ -5,10 +5,13 @@ safetensors file, and its skeleton into that file's header as JSON.
 """
 
 import json
+import math
 import os
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,44 @@ from tropism.errors import FormatError, RunError, UsageError
 FORMAT = 2
 """The newest version of the stored formats that this release reads, and the one it writes."""
 
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0, 1.0, 2.0, 5.0)  # seconds between tries at replacing a file
+_PIECE = 1 << 24  # bytes read at once
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """An array that `load` has checked and left in its file, because there may be no room for a second copy."""
+
+    path: Path
+    start: int  # in bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """Its entries in order, as flat arrays."""
+        size, step = math.prod(self.shape), _PIECE // self.dtype.itemsize
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, size, step):
+                yield np.fromfile(file, self.dtype, min(step, size - done))
+
+
+def fill(target: np.ndarray, source: np.ndarray | Deferred) -> None:
+    """Copy an array, in memory or deferred, into a contiguous one of the same shape."""
+    if target.shape != source.shape:
+        raise ValueError(f"an array of shape {source.shape} was saved where one of {target.shape} belongs")
+    flat, done = target.reshape(-1), 0
+    for piece in _pieces(source):
+        flat[done : done + len(piece)] = piece
+        done += len(piece)
+
+
+def _pieces(array: np.ndarray | Deferred) -> Iterable[np.ndarray]:
+    return array.pieces() if isinstance(array, Deferred) else [array.reshape(-1)]
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -30,12 +71,22 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Could not write {path}: {error}. Any earlier version of it is intact.") from error
     finally:
         with suppress(OSError):
             partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses for as long as anything has either file open: a reader, a virus scanner, a backup."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(pause)
+    partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -56,15 +107,20 @@ def save(path: Path, kind: str, tree: Any) -> None:
         partial.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
-def load(path: Path, kind: str) -> Any:
-    """Read a tree written by `save`, or say what is wrong with the file."""
+def load(path: Path, kind: str, deferred: str | None = None) -> Any:
+    """Read a tree written by `save`, or say what is wrong with the file.
+
+    NumPy arrays in the branch `deferred`, such as "agent/replay/", come as `Deferred`. The file must then stay as it is
+    until they have been read.
+    """
     if not path.is_file():
         raise UsageError(f"There is no {kind} file at {path}.")
     try:
         with safe_open(str(path), framework="numpy") as file:
             header = json.loads((file.metadata() or {}).get("tropism", "null"))
             _check_header(path, kind, header)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            arrays: dict[str, Any] = _locate(path, deferred) if deferred else {}
+            arrays |= {name: file.get_tensor(name) for name in file.keys() if name not in arrays}  # noqa: SIM118
         if _checksum(header["tree"], arrays) != header["checksum"]:
             raise FormatError(f"{path} was altered or damaged after it was written: its checksum does not match.")
         return _unpack(header["tree"], arrays)
@@ -72,6 +128,19 @@ def load(path: Path, kind: str) -> Any:
         raise
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise FormatError(f"{path} is cut short, damaged or not a Tropism {kind} file ({error}).") from error
+
+
+def _locate(path: Path, branch: str) -> dict[str, Deferred]:
+    """Where a branch's arrays lie. safetensors would read them through a map, which costs as many addresses again."""
+    with path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, found = file.tell(), {}
+    for name, entry in entries.items():
+        if name.startswith(branch):
+            code = entry["dtype"]  # such as F32 or U8
+            dtype = np.dtype(bool if code == "BOOL" else f"<{code[0].lower()}{int(code[1:]) // 8}")
+            found[name] = Deferred(path, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+    return found
 
 
 def check_format(path: Path, version: Any) -> None:
@@ -90,11 +159,12 @@ def _check_header(path: Path, kind: str, header: Any) -> None:
         raise FormatError(f"{path} holds a {header['kind']}, not a {kind}.")
 
 
-def _checksum(skeleton: Any, arrays: dict[str, np.ndarray]) -> int:
+def _checksum(skeleton: Any, arrays: Mapping[str, np.ndarray | Deferred]) -> int:
     total = zlib.crc32(json.dumps(skeleton).encode())
     for name, array in sorted(arrays.items()):
         total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
-        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+        for piece in _pieces(array):
+            total = zlib.crc32(piece.view(np.uint8).data, total)
     return total
 
 
@@ -124,7 +194,7 @@ def _pack(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     return [tag, name]
 
 
-def _unpack(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _unpack(node: Any, arrays: dict[str, Any]) -> Any:
     if not isinstance(node, list):
         return node
     tag, content = node
@@ -137,5 +207,5 @@ def _unpack(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         return arrays[content]
     import torch
 
-    tensor = torch.tensor(arrays[content])  # a copy, aligned as PyTorch aligns: BLAS rounds by alignment
+    tensor = torch.tensor(arrays.pop(content))  # a copy, aligned as PyTorch aligns: BLAS rounds by alignment
     return tensor.bfloat16() if tag == "bfloat16" else tensor

@@ -135,7 +135,7 @@ def test_misfits_are_refused_with_the_reason():
         tp.train("sac", partial(Probe, action_space=Box(-np.inf, np.inf, (1,))))
     with pytest.raises(tp.UsageError, match=r"needs 2,07\d\.\d GB"):
         huge = partial(Noise, action_space=MUSCLES, observation_space=Box(0, 255, (3, 960, 720), np.uint8))
-        tp.train("sac", huge, replay_size=1_000_000, cnn="small")
+        tp.train("sac", huge, steps=1_000_000, replay_size=1_000_000, cnn="small")
 
 
 def test_it_learns_pendulum():

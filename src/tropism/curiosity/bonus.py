@@ -130,6 +130,7 @@ class Curiosity:
     def restore(self, state: dict[str, Any]) -> None:
         self._modules.load_state_dict(state["modules"])
         self._optimizer.load_state_dict(state["optimizer"])
+        self._optimizer.param_groups[0]["lr"] = self.settings.curiosity_lr  # it may have been edited since
         self._rng.bit_generator.state = state["rng"]
         self._spread.load_state_dict(state["spread"])
         self._sums, self._memory = state["sums"], state["memory"]

@@ -1,14 +1,12 @@
 """One replay for every off-policy need. It holds sequences, and a single transition is a sequence of length 1."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
-from tropism.errors import UsageError
+from tropism import headroom, storage
+from tropism.errors import RunError, UsageError
 from tropism.experience.bonus import Transitions
 from tropism.experience.rollout import Rollout
 from tropism.policy import Inputs, Policy
@@ -32,14 +30,22 @@ class Windows(NamedTuple):
         return Transitions(before.obs, after.last_action, after.obs, before.starts, self.valid)
 
 
+def least_rows(capacity: int, columns: int, horizon: int) -> int:
+    """The rows that `horizon` steps are sure to fill in a replay of `capacity` steps."""
+    return -(-min(capacity, horizon) // columns) + 2
+
+
 class Replay:
     """A ring of rows for each environment. A row is one input to the policy, so each observation is stored once.
 
-    An episode of n steps takes n + 1 rows: the last holds its true final observation.
+    An episode of n steps takes n + 1 rows: the last holds its true final observation. Only the rows that the run
+    can reach are allocated. The others would hold zeros, so how many there are changes no result.
     """
 
-    def __init__(self, policy: Policy, capacity: int, columns: int) -> None:
-        self.rows, self.columns = math.ceil(capacity / columns) + 2, columns
+    def __init__(self, policy: Policy, capacity: int, columns: int, horizon: int) -> None:
+        """`horizon` is the most steps that are expected."""
+        capacity = min(capacity, 2**62)  # rows are counted in int64
+        self.rows, self.columns = least_rows(capacity, columns, capacity), columns
         leaves = policy.observer.observations.leaves
         self._paths = list(leaves)
         fields = {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()} | {
@@ -49,16 +55,35 @@ class Replay:
             "age": ((), np.int32),
             "next": ((), np.int8),
         }
-        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
-        if (needed := self.rows * columns * row_bytes) > (free := _free_memory()):
-            raise UsageError(
-                f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB ({row_bytes:,} bytes a step), but "
-                f"{free / 1e9:,.1f} GB of memory is free. Set replay_size below {free // row_bytes:,}, or shrink the "
-                "observations."
-            )
-        self._data = {name: np.zeros((self.rows, columns, *shape), dtype) for name, (shape, dtype) in fields.items()}
+        step = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
+        self._row_bytes = columns * step
+        self._data = {name: np.zeros((0, columns, *shape), dtype) for name, (shape, dtype) in fields.items()}
         self._cursor = np.zeros(columns, np.int64)  # each column's newest row, counted without wrapping
         self._steps, self._episodes, self._longest = 0, 0, 0  # ever added
+        self._reserve(least_rows(capacity, columns, horizon))
+
+    @property
+    def _allocated(self) -> int:
+        return len(self._data["next"])
+
+    def _reserve(self, newest: int) -> None:
+        """Make room up to the row `newest`, and for one after it, which stays blank and stands for all the rest."""
+        needed = min(int(newest) + 2, self.rows)
+        if needed <= self._allocated:
+            return
+        # Episodes of one step take twice the rows. Those never written take only addresses, but growing takes a copy.
+        room = headroom.available() // self._row_bytes
+        rows = min(self.rows, needed + min(needed, max(room - needed, 0) // 2))
+        for name, old in self._data.items():
+            try:
+                self._data[name] = np.zeros((rows, *old.shape[1:]), old.dtype)
+            except MemoryError as error:
+                raise RunError(
+                    f"There is no memory for a replay of {rows * self._row_bytes / 1e9:,.1f} GB. Any checkpoint is "
+                    "intact: free some memory and resume, or start again with a lower replay_size."
+                ) from error
+            written = old[: self._cursor.max() + 1]
+            self._data[name][: len(written)] = written
 
     @property
     def empty(self) -> bool:
@@ -73,6 +98,7 @@ class Replay:
         live, ended, inputs = rollout.live, rollout.ended, rollout.inputs
         steps = np.arange(len(inputs.starts))[:, None]
         at = self._cursor + np.cumsum(np.pad(live * (1 + ended), ((1, 0), (0, 0))), 0)
+        self._reserve(at.max())
         column = np.broadcast_to(np.arange(self.columns), at.shape)
         waiting_age = self._data["age"][self._cursor % self.rows, column[0]]
         ages = steps - np.maximum.accumulate(np.where(inputs.starts, steps, -waiting_age), 0)
@@ -97,6 +123,7 @@ class Replay:
 
     def abandon_episodes(self) -> None:
         """End the episodes under way as a time limit would, because their environments were lost."""
+        self._reserve(self._cursor.max() + 1)
         self._cursor = self._cursor + 1
         self._data["next"][self._cursor % self.rows, np.arange(self.columns)] = _UNKNOWN
 
@@ -112,11 +139,12 @@ class Replay:
         A window that opens in mid-episode has a stale state, so `burn_in` untrained steps come first.
         """
         drawn, column = self._draw(rng, count)
+        burn_in = min(burn_in, self._longest)
         earliest = np.maximum(drawn - self._data["age"][drawn % self.rows, column], self._oldest()[column])
         if length is None:
             first, length = earliest, self._longest
         else:
-            first = np.maximum(drawn - rng.integers(length, size=count) - burn_in, earliest)
+            first = np.maximum(drawn - rng.integers(min(length, 2**62), size=count) - burn_in, earliest)
         windows = self._windows(first, column, burn_in + length)
         warm_up = np.where(windows.inputs.starts[0], 0, np.minimum(burn_in, drawn - first))
         windows.trained[np.arange(len(windows.trained))[:, None] < warm_up] = False
@@ -138,9 +166,10 @@ class Replay:
     def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:
         def gather(name: str, index: np.ndarray) -> np.ndarray:
             array = self._data[name]
-            return array.reshape(self.rows * self.columns, *array.shape[2:]).take(index, 0)
+            return array.reshape(len(array) * self.columns, *array.shape[2:]).take(index, 0)
 
-        index = (first + np.arange(steps + 1)[:, None]) % self.rows * self.columns + column
+        rows = first + np.arange(min(steps, self._longest) + 1)[:, None]  # no window outlasts its episode
+        index = np.minimum(rows % self.rows, self._allocated - 1) * self.columns + column
         follows = gather("next", index)
         valid = np.logical_and.accumulate(follows[:-1] == _STEP, 0)
         steps = int(np.count_nonzero(valid.any(1)))
@@ -159,15 +188,10 @@ class Replay:
     def restore(self, state: dict[str, Any]) -> None:
         if (state["rows"], len(state["cursor"])) != (self.rows, self.columns):
             raise UsageError("replay_size and num_envs cannot change when a run is resumed.")
+        if min(state["cursor"].max() + 2, self.rows) > self._allocated:  # let go first, or both would be held
+            self._data = {name: array[:0].copy() for name, array in self._data.items()}
+            self._reserve(state["cursor"].max())
         for name, saved in state["data"].items():
-            self._data[name][: len(saved)] = saved
+            storage.fill(self._data[name][: len(saved)], saved)
         self._cursor = state["cursor"].copy()
         self._steps, self._episodes, self._longest = state["counts"]
-
-
-def _free_memory() -> int:
-    """Bytes available, which inside a container may be far fewer than the machine has."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free

@@ -167,7 +167,8 @@ class SAC:
             optimizer.restore(state[name])
         self.critics.load_state_dict(state["critics"])
         self.targets.load_state_dict(state["targets"])
-        self.log_temperature.detach().fill_(state["log_temperature"])
+        if self.settings.learn_temperature:  # a fixed one is the setting's, which may have been edited
+            self.log_temperature.detach().fill_(state["log_temperature"])
 
     def close(self) -> None:
         self._both.close()

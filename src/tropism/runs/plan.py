@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tropism import storage
 from tropism.envs.task import Task
-from tropism.errors import FormatError, UsageError, suggest
+from tropism.errors import UsageError, suggest
 from tropism.experience.evaluation import check_fit
+from tropism.learners.off_policy.loop import OffPolicySettings
 from tropism.learners.protocol import Learner
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.policy import Policy, load_policy
 from tropism.runs import saved
 from tropism.runs.agent import Objects
 from tropism.runs.config import Config, resolve
+from tropism.runs.edits import MOVABLE, check_edits
 from tropism.runs.folder import Folder
-from tropism.runs.layout import CONFIG
+from tropism.runs.footprint import check_memory
+from tropism.runs.layout import CHECKPOINT, CONFIG
 from tropism.runs.tally import Tally
 from tropism.settings import Settings
 from tropism.settings.policy import PolicySettings
-
-MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
-"""The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
-_EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         check_fit(start, task)
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
+    check_memory(settings, task, objects)
     needed = (() if task.env_id else ("env",)) + objects.given()
     return Plan(Config(name_of(algo), task.env_id, settings, needed), find_learner(algo), task, objects, start)
 
@@ -82,13 +83,14 @@ def plan_resume(
     learner = _same_learner(before.algo, algo, folder.path)
     config = Config.read(path, learner, **changes, **({} if steps is None else {"steps": steps}))
     _check_objects(config, env, objects)
-    checkpoint = folder.load_checkpoint()
+    checkpoint = _checkpoint(folder, config.settings)
     if checkpoint:
-        _check_edits(config, checkpoint["config"], path)
+        check_edits(config, checkpoint["config"], path)
     if steps is not None:
         config = _extend(config, before.settings.steps, Tally.restored(checkpoint["tally"]) if checkpoint else Tally())
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
+    check_memory(config.settings, task, objects, resumed=True)
     return Plan(config, learner, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
 
 
@@ -122,15 +124,12 @@ def _check_objects(config: Config, env: Any, objects: Objects) -> None:
         raise UsageError(f"This run was started without {', '.join(extra)}, so it cannot go on with it.")
 
 
-def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
-    """Rates and weights may be edited in `config.yaml`, say after a divergence. What shapes the state may not."""
-    now = {"algo": config.algo, **dict(config.settings)}
-    for name, value in written.items():
-        free = name in _EDITABLE or (isinstance(value, float) and isinstance(now.get(name), float))
-        if not free and now.get(name, value) != value:
-            raise FormatError(
-                f"{path} has {name}: {now[name]}, but the checkpoint was trained with {value}. Restore it."
-            )
+def _checkpoint(folder: Folder, settings: Settings) -> dict[str, Any] | None:
+    """A replay stays in the file until it has a place to be read into, so that it is never held twice."""
+    path = folder.path / CHECKPOINT
+    if isinstance(settings, OffPolicySettings) and path.exists():
+        return storage.load(path, "checkpoint", deferred="agent/learner/replay/data/")
+    return folder.load_checkpoint()
 
 
 def _extend(config: Config, horizon: int, tally: Tally) -> Config:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tropism.search.population import Noise, Population
-from tropism.search.protocol import as_fitness, as_start, count_elites, positive, whole
+from tropism.search.protocol import as_fitness, as_population, as_start, count_elites, positive, whole
 from tropism.search.shaping import elite_weights
 from tropism.seeding import derive
 
@@ -29,7 +29,7 @@ class CEM:
         seed: int = 0,
     ) -> None:
         self.mean = as_start(x0)
-        self.population = whole("population", population, 2)
+        self.population = as_population(population, 2)
         self.generation = 0
         self.std = np.full_like(self.mean, positive("sigma", sigma))
         self._elites = count_elites(elite_fraction, self.population, "members")

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tropism import headroom
 from tropism.errors import require
-from tropism.search.protocol import as_fitness, as_start, positive, whole
+from tropism.search.protocol import as_fitness, as_population, as_start, positive, whole
 from tropism.seeding import stream
 
 
@@ -19,7 +20,9 @@ class CMA:
     def __init__(self, x0: ArrayLike, *, population: int | None = None, sigma: float = 1.0, seed: int = 0) -> None:
         self.mean = as_start(x0)
         default = 4 + int(3 * math.log(len(self.mean)))
-        self.population = whole("population", default if population is None else population, 3)
+        size = len(self.mean)
+        headroom.ensure(2 * size**2 * 8, f"With {size:,} numbers in x0, CMA's covariance", "Use es, ars or cem.")
+        self.population = as_population(default if population is None else population, 3, numbers=2 * size)
         self.generation = 0
         random = stream(whole("seed", seed, 0), "noise")
         options = {

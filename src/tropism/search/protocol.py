@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tropism import headroom
 from tropism.errors import RunError, UsageError
 from tropism.search.population import Noise, Population
 
@@ -75,8 +76,15 @@ def positive(name: str, value: Any, or_zero: bool = False) -> float:
     return float(value)
 
 
+def as_population(population: Any, least: int, numbers: int = 0) -> int:
+    """A size whose fitness can be ranked in the memory that there is. A searcher keeps `numbers` more for a member."""
+    size = whole("population", population, least)
+    headroom.ensure(size * (3 + numbers) * 8, f"With population={size:,}, the search", "Lower population.")
+    return size
+
+
 def paired(population: Any) -> int:
-    size = whole("population", population, 2)
+    size = as_population(population, 2)
     if size % 2:
         raise UsageError(f"population should be even, because members come in mirrored pairs: try {size + 1}.")
     return size

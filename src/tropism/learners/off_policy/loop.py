@@ -84,7 +84,9 @@ class OffPolicyLoop:
             raise UsageError(
                 f"{name} cannot use hide_death: it needs a separate value for the bonus, as ppo and a2c have."
             )
-        self.replay = Replay(policy, settings.replay_size, task.num_envs or settings.num_envs)
+        columns = task.num_envs or settings.num_envs
+        horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
+        self.replay = Replay(policy, settings.replay_size, columns, horizon)
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
         self.reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.rng = stream(settings.seed, "minibatches")
