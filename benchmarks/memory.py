@@ -7,6 +7,7 @@ It needs Linux, and twice the replay's size on disk.
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -70,15 +71,18 @@ def start(arguments, options):
 
 def refused(case, folder, options):
     name = case.split()[-2].removeprefix("--").replace("-", "_")
+    spent = os.times().children_user + os.times().children_system
     began, process = time.monotonic(), start(["train", *case.split(), "--out", str(folder)], options)
     try:
-        message = " ".join(process.communicate(timeout=SECONDS)[1].split())
+        message = " ".join(process.communicate(timeout=6 * SECONDS)[1].split())
     except subprocess.TimeoutExpired:
         process.kill()
         message = "no answer"
     good = process.wait() == 2 and f"{name}=" in message and " GB" in message
-    print(f"{'ok  ' if good else 'FAIL'} {time.monotonic() - began:4.1f} s  {case}: {message[-250:]}", flush=True)
-    return good
+    wall, cpu = time.monotonic() - began, os.times().children_user + os.times().children_system - spent
+    verdict = "FAIL" if not good else "ok  " if wall < SECONDS else "SLOW"
+    print(f"{verdict} {wall:4.1f} s ({cpu:.1f} s of CPU)  {case}: {message[-250:]}", flush=True)
+    return good and wall < SECONDS
 
 
 def survives(folder, options):

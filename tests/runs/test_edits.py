@@ -24,6 +24,7 @@ RUNS = {
     "cem": CURIOUS | {"elite_fraction": 0.7},
 }
 REFUSED = {"ppo": (), "a2c": (), "sac": ("temperature",), "es": (), "ars": (), "cem": ("sigma",)}
+FACTORS = {"extrinsic_weight": 0.001, "intrinsic_weight": 1000}  # enough to change who the elites are
 # One acts only on a hung worker, and the other needs a file of rates. No checkpoint holds either.
 UNSEEN = {"worker_timeout", "fit_penalty"}
 
@@ -55,7 +56,7 @@ def test_every_edited_number_is_applied_or_refused_by_name(algo, tmp_path):
     numbers = {name: value for name, value in run.settings if isinstance(value, float) and name not in UNSEEN}
     ignored = []
     for name, value in numbers.items():
-        edits = {name: value * (0.001 if name.endswith("sic_weight") else 0.5)}
+        edits = {name: value * FACTORS.get(name, 0.5)}
         if name in ("initial_std", *REFUSED[algo]):
             with pytest.raises(FormatError, match=f"has {name}: .*starting value"):
                 resumed(run.out, tmp_path / name, edits)
