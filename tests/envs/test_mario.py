@@ -3,10 +3,12 @@
 import sys
 from importlib.util import find_spec
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import tropism as tp
+from tropism.envs import mario
 from tropism.envs.batch import EPISODE_METRICS
 from tropism.envs.task import Task
 from tropism.errors import MissingExtraError, UsageError
@@ -22,6 +24,17 @@ def test_an_older_python_is_named_as_the_cause(monkeypatch):
     monkeypatch.setattr(sys, "version_info", (3, 11, 7))
     with pytest.raises(MissingExtraError, match=r"needs Python 3\.13, and this is Python 3\.11"):
         Task(LEVEL, Settings())
+
+
+@pytest.mark.parametrize(
+    ("env_id", "limited"),
+    [("SuperMarioBros2USA-v0", True), ("SuperMarioBros2USA-1-1-v0", True), ("SuperMarioBros3-v0", True), (LEVEL, False)],
+)
+def test_a_game_with_no_clock_has_a_step_limit(monkeypatch, env_id, limited):
+    monkeypatch.setattr(sys, "version_info", (3, 13, 0))
+    monkeypatch.setattr(mario, "require", lambda *_: None)
+    monkeypatch.setitem(gym.registry, env_id, gym.envs.registration.EnvSpec(env_id, "game:Game"))
+    assert (mario.spec(env_id).max_episode_steps is not None) == limited
 
 
 @real

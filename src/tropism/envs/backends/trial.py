@@ -1,11 +1,13 @@
 """A few random steps on an environment of its own, to find out whether worker processes would pay."""
 
+import os
 import time
 import zlib
 from contextlib import closing
 from functools import partial
 
 import numpy as np
+import psutil
 
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.recipe import Recipe
@@ -18,6 +20,7 @@ _TRIAL_STEPS = 16
 _SHORT_RUN = 5_000  # steps; a run this short is not worth a trial
 _ROUND_TRIP = 200e-6  # seconds that workers add to each step of the batch, with a margin
 _WORTH_STARTING = 5.0  # seconds that workers must save over the run
+_TIME_SLICE = 4e-3  # seconds that a worker may wait for a core that other work holds
 
 
 def random_actions(actions: Actions, obs: Obs, rng: np.random.Generator) -> np.ndarray:
@@ -47,6 +50,13 @@ class _Trial:
         return float(np.median(seconds)), checksum
 
 
+def idle_cores() -> float:
+    """How many of the cores that this process may use are free, over a tenth of a second."""
+    used = psutil.cpu_percent(0.1, percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(used))
+    return sum(1 - percent / 100 for core, percent in enumerate(used) if core in ours)
+
+
 def workers_pay(recipe: Recipe) -> bool:
     """Whether `process` would be faster than `sync` over the whole run, and give the same results.
 
@@ -61,6 +71,8 @@ def workers_pay(recipe: Recipe) -> bool:
         seconds, checksum = _Trial(recipe).run()
         saved_each_step = seconds * (1 - 1 / workers) - _ROUND_TRIP / settings.num_envs
         if saved_each_step * settings.steps < _WORTH_STARTING:
+            return False
+        if seconds * settings.num_envs < _TIME_SLICE and idle_cores() < workers - 0.5:
             return False
         with closing(Worker(partial(_Trial, recipe), "The trial worker", settings.worker_timeout)) as worker:
             worker.started()
