@@ -28,7 +28,12 @@ def test_an_older_python_is_named_as_the_cause(monkeypatch):
 
 @pytest.mark.parametrize(
     ("env_id", "limited"),
-    [("SuperMarioBros2USA-v0", True), ("SuperMarioBros2USA-1-1-v0", True), ("SuperMarioBros3-v0", True), (LEVEL, False)],
+    [
+        ("SuperMarioBros2USA-v0", True),
+        ("SuperMarioBros2USA-1-1-v0", True),
+        ("SuperMarioBros3-v0", True),
+        (LEVEL, False),
+    ],
 )
 def test_a_game_with_no_clock_has_a_step_limit(monkeypatch, env_id, limited):
     monkeypatch.setattr(sys, "version_info", (3, 13, 0))

@@ -6,7 +6,9 @@ from tropism.envs.task import Task
 from tropism.settings import Settings
 
 
-@pytest.mark.parametrize(("seconds", "idle", "backend"), [(2e-4, 2, "process"), (2e-4, 0, "sync"), (2e-3, 0, "process")])
+@pytest.mark.parametrize(
+    ("seconds", "idle", "backend"), [(2e-4, 2, "process"), (2e-4, 0, "sync"), (2e-3, 0, "process")]
+)
 def test_on_a_busy_machine_only_slow_steps_go_to_workers(monkeypatch, seconds, idle, backend):
     run = trial._Trial.run
     monkeypatch.setattr(trial._Trial, "run", lambda self: (seconds, run(self)[1]))
