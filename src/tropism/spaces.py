@@ -52,6 +52,11 @@ class Observations:
         if not found or len(self.leaves) < len(found):
             raise UsageError(f"The observation space must hold something, under distinct keys, but is {space}.")
 
+    def by_name(self) -> dict[str, Any]:
+        """The leaves in an order that does not depend on the order of any Dict's keys."""
+        paths = sorted(self.leaves, key=lambda path: [(type(key).__name__, key) for key in self.routes[path]])
+        return {path: self.leaves[path] for path in paths}
+
     def flatten(self, obs: Any, batch: tuple[int, ...] = ()) -> Obs:
         """Copy a nested observation, or a batch of them with the leading shape `batch`, into leaves."""
         flat = {}
@@ -147,6 +152,15 @@ def _ravel(nested: Any) -> np.ndarray:
     if isinstance(nested, list | tuple) and nested and not np.isscalar(nested[0]):
         return np.concatenate([_ravel(part) for part in nested])
     return np.ravel(nested)
+
+
+def ordered_like(space: Space, model: Space | None) -> Space:
+    """The same space, with the keys of each Dict in the order that `model` has them in."""
+    if isinstance(space, Dict) and isinstance(model, Dict) and set(space.keys()) == set(model.keys()):
+        return Dict([(key, ordered_like(space[key], part)) for key, part in model.items()])
+    if isinstance(space, Tuple) and isinstance(model, Tuple) and len(space) == len(model):
+        return Tuple([ordered_like(*parts) for parts in zip(space, model)])
+    return space
 
 
 def describe(space: Space) -> dict[str, Any]:

@@ -1,10 +1,14 @@
-"""Thread counts that suit the network and never leak into the user's process."""
+"""Thread counts that suit the network and the machine, and never leak into the user's process."""
 
+import ctypes
+import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -17,11 +21,31 @@ B = TypeVar("B")
 
 _LARGE = 200_000  # parameters; below this a second PyTorch thread costs more than it gives
 _WORTH_A_THREAD = 4_000_000  # rows times parameters; below this, waking a thread takes longer than it saves
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """The cores that this process may use."""
+    """The cores that this process may use: no more than a container's quota pays for."""
+    return max(1, math.floor(min(_visible_cores(), _quota()) + 0.5))
+
+
+def _visible_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _quota() -> float:
+    """The tightest CPU quota, in cores, of this process's control group and those around it."""
+    own, least = [Path()], math.inf
+    with suppress(OSError):
+        own += [Path(line.split(":", 2)[2].lstrip("/")) for line in _OWN_CGROUPS.read_text().splitlines()]
+    for group in {outer for path in own for outer in (path, *path.parents)}:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            folder = _CGROUPS / group if len(files) == 1 else _CGROUPS / "cpu" / group
+            with suppress(OSError, ValueError):  # no such group, or no limit
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                least = min(least, quota / period) if quota > 0 else least
+    return least
 
 
 def choose_threads(policy: "nn.Module") -> int:
@@ -36,28 +60,80 @@ def worth_a_thread(threads: int | None, rows: int, network: "nn.Module") -> bool
 
 
 @cache
-def _blas_libraries() -> list[Any]:
-    return ThreadpoolController().select(internal_api="openblas").lib_controllers
+def _libraries(**kind: str) -> list[Any]:
+    return ThreadpoolController().select(**kind).lib_controllers
+
+
+class _OneBlasThread:
+    """NumPy's BLAS has one count for the whole process. The first run to enter sets it, and the last puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._before = threading.Lock(), 0, list[int]()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._inside == 1:
+                self._before = [library.get_num_threads() for library in _libraries(internal_api="openblas")]
+                self._set([1] * len(self._before))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._inside == 0:
+                self._set(self._before)
+
+    def _set(self, counts: list[int]) -> None:
+        for library, count in zip(_libraries(internal_api="openblas"), counts):
+            library.set_num_threads(count)
+
+
+_one_blas_thread = _OneBlasThread()
 
 
 @contextmanager
 def limited(threads: int) -> Iterator[None]:
-    """Give PyTorch `threads` threads, and NumPy's BLAS one, so that its idle threads do not spin beside ours."""
+    """Give PyTorch `threads` threads here, and NumPy's BLAS one, so that its idle threads do not spin beside ours."""
     import torch  # not above, because environment workers use this module and never load PyTorch
 
-    libraries = _blas_libraries()
-    before, blas_before = torch.get_num_threads(), [library.get_num_threads() for library in libraries]
+    before = torch.get_num_threads()
     if before != threads:
         torch.set_num_threads(threads)
-    for library in libraries:
-        library.set_num_threads(1)
     try:
-        yield
+        with _one_blas_thread, _waiting_asleep(threads):
+            yield
     finally:
         if before != threads:
             torch.set_num_threads(before)
-        for library, count in zip(libraries, blas_before):
-            library.set_num_threads(count)
+
+
+@contextmanager
+def _waiting_asleep(threads: int) -> Iterator[None]:
+    """Have PyTorch's threads sleep while they wait for one another, and not spin.
+
+    Beside other work, a spinning thread burns the very time slice that its partner needs, and training is ten times
+    slower. GNU OpenMP reads its wait policy only as it loads, but it stops spinning whenever it has more threads than
+    there are cores. So an idle team of that many is kept for as long as this block lasts.
+    """
+    runtimes = _gnu_openmp() if threads > 1 else []
+    if not runtimes:
+        yield
+        return
+    nothing = ctypes.cast(runtimes[0].omp_get_thread_num, ctypes.c_void_p)
+    with ThreadPoolExecutor(1, "tropism") as leader:  # a team lasts as long as the thread that leads it
+        for runtime in runtimes:
+            leader.submit(runtime.GOMP_parallel, nothing, None, _visible_cores() + 1, 0).result()
+        yield
+
+
+@cache
+def _gnu_openmp() -> list[ctypes.CDLL]:
+    """Also ends a thread's team before it forks, since the child would wait for ever on threads that it lacks."""
+    runtimes = [ctypes.CDLL(library.filepath) for library in _libraries(prefix="libgomp")]
+    for runtime in runtimes:
+        if hasattr(runtime, "omp_pause_resource_all"):
+            os.register_at_fork(before=lambda runtime=runtime: runtime.omp_pause_resource_all(1))  # type: ignore[misc]
+    return runtimes
 
 
 class Pair:

@@ -98,6 +98,22 @@ def test_a_time_limit_is_valued_with_the_state_from_before_the_reset(fused):
     assert abs(cut[2] - after_reset[3]) > 1e-3
 
 
+def test_an_objective_with_no_twin_is_followed_by_autograd():
+    class Reversed(ClippedSurrogate):
+        has_twin = False
+
+        def __call__(self, log_ratio, advantages):
+            return -super().__call__(log_ratio, advantages)
+
+    parts = build("ppo", "CartPole-v1").parts
+    rollout = parts.collect()
+    targets, found = parts.estimate(rollout, parts.rewards(rollout)), []
+    for objective in (ClippedSurrogate(0.2), Reversed(0.2)):
+        parts.gradient(targets, parts.units(rollout), objective)
+        found.append(take_gradients(parts.policy))
+    assert_same_gradients([-gradient for gradient in found[0]], found[1])
+
+
 def test_the_kl_stop_ends_an_update_and_leaves_no_gradient_behind():
     stopped, free = (build("ppo", "CartPole-v1", lr=0.01, target_kl=kl) for kl in (1e-4, None))
     stopped.step(1.0), free.step(1.0)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Discrete
+from pydantic import create_model
 from torch import nn
 
 import tropism as tp
@@ -45,6 +46,7 @@ class Climber:
     def step(self, remaining):
         rollout = self.collector.collect(4)
         self.count += 1
+        assert self.policy.features(rollout.inputs).shape == (5, 2, 4)
         with torch.no_grad():
             self.policy.mlp[-1].bias[0] += (
                 self.count * self.context.rng.normal() * torch.rand(()) + rollout.actions.mean()
@@ -145,6 +147,17 @@ def broken(**methods):
         (broken(step=lambda *_: Iteration(1, [], {"loss": np.zeros(2)})), {}, "'loss' must be one number"),
         (broken(step=lambda self, _: self.collector.collect(1, choose=lambda q: [2, 0])), {}, "legal actions"),
         (broken(step=lambda self, _: self.collector.collect(1, choose=lambda q: q)), {}, r"shape \(2, 1\)"),
+        (broken(step=lambda *_: Iteration(1, [], {"return": 1})), {}, "a name that the run reports itself"),
+        (broken(step=lambda *_: Iteration(1, [1.0], {})), {}, r"\(return, length\) pairs"),
+        (
+            broken(step=lambda self, _: setattr(self, "policy", None) or Iteration(1, [], {})),
+            {},
+            "replaced self.policy",
+        ),
+        (broken(step=lambda self, _: self.context.make_collector(self.policy)), {}, "in the learner's __init__"),
+        (broken(state=lambda _: {"seen": [set()]}), {}, r"state\(\)\['seen'\]\[0\] is a set"),
+        (broken(Settings=create_model("Own", __base__=Settings, optimizer=(str, "adam"))), {}, "a keyword of train"),
+        (Climber, {"num_envs": 0}, "num_envs cannot be 0"),
         (Climber, {"curiosity": "rnd"}, "no use for curiosity="),
         (Climber, {"critic": nn.Linear(4, 1)}, "no use for critic="),
     ],

@@ -27,7 +27,7 @@ GROUPS = {
     "Curiosity": CuriositySettings,
 }
 PARTLY_PUBLIC = {  # users never construct these, and their other members are the library's own
-    Policy: ["act", "outputs", "update_statistics"],
+    Policy: ["act", "features", "outputs", "update_statistics"],
     Context: ["action_space", "make_collector", "make_policy", "observation_space", "rng"],
     Settings: ["model_fields"],
     Collector: ["collect"],
@@ -44,7 +44,7 @@ PARTLY_PUBLIC = {  # users never construct these, and their other members are th
         "states",
         "steps",
     ],
-    Inputs: ["select"],
+    Inputs: ["obs", "select"],
 }
 INTRODUCTION = """# Settings
 

@@ -15,8 +15,9 @@ from tropism.analysis.recording import Recording
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.errors import UsageError
 from tropism.experience.episodes import Turn, play
-from tropism.nets.encoder import evaluating
-from tropism.policy import Policy
+from tropism.nets.encoder import eval_mode
+from tropism.policy import Policy, check_fit
+from tropism.recordings.conditions import choose_conditions, find_condition
 from tropism.seeding import derive, episode_seeds
 from tropism.spaces import ROOT
 
@@ -64,13 +65,11 @@ def record(
     `env` is one environment, as from `tropism.make_env`. An episode is cut at `max_steps`.
     """
     _check(policy, env)
-    if (episodes is not None and episodes < 1) or max_steps < 1 or (conditions is not None and not len(conditions)):
+    if (episodes is not None and episodes < 1) or max_steps < 1 or (conditions is not None and not np.size(conditions)):
         raise UsageError("`episodes`, `max_steps` and the number of `conditions` must each be at least 1.")
     known = [str(name) for name in task_attribute(env, "conditions", ())]
-    wanted = known if conditions is None else [conditions] if isinstance(conditions, str) else map(str, conditions)
+    wanted = known if conditions is None else choose_conditions(conditions, known, "conditions")
     names = [name for name in wanted for _ in range(episodes or 1)]
-    if unknown := [name for name in names if name not in known]:
-        raise UsageError(f"The task has no condition {unknown[0]!r}. It has {', '.join(known) or 'none'}.")
     names = names or [str(k) for k in range(episodes or _EPISODES_WITHOUT_CONDITIONS)]
     seeds = episode_seeds(derive(seed, "recording"), np.arange(len(names)), 0)
     return _session(policy, env, names, seeds, greedy, max_steps, ())
@@ -102,8 +101,7 @@ def _check(policy: Policy, env: gym.Env) -> None:
         raise UsageError(f"This takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")
     if not isinstance(env, gym.Env):
         raise UsageError(f"This takes one environment, from tropism.make_env(run) or gymnasium.make(id), not {env!r}.")
-    if env.action_space.shape != policy.action_space.shape:
-        raise UsageError(f"The policy acts in {policy.action_space}, but the environment takes {env.action_space}.")
+    check_fit(policy, env)
 
 
 def _session(
@@ -117,7 +115,7 @@ def _session(
 ) -> Recording:
     channels, has_conditions = task_attribute(env, "channels", {}), bool(task_attribute(env, "conditions", ()))
     played = []
-    with evaluating(policy):
+    with eval_mode(policy):
         for name, seed in zip(names, seeds.tolist()):
             trial = _Trial(env, name if has_conditions else None)
             generator = None if greedy else torch.Generator().manual_seed(seed)
@@ -128,6 +126,7 @@ def _session(
         group: {key.removeprefix(f"{group}."): array for key, array in arrays.items() if key.startswith(f"{group}.")}
         for group in (ROOT, "info")
     }
+    held_out = [find_condition(label, list(dict.fromkeys(names))) for label in task_attribute(env, "held_out", ())]
     dt = task_attribute(env, "dt", None)
     repeat = policy.notes.get("task", {}).get("action_repeat") or 1
     return Recording(
@@ -140,7 +139,7 @@ def _session(
         rewards=arrays["rewards"],
         info=groups["info"],
         dt=float(dt) * repeat if isinstance(dt, int | float) else None,
-        held_out=tuple(name for name in map(str, task_attribute(env, "held_out", ())) if name in names),
+        held_out=tuple(name for name in held_out if name),
         greedy=greedy,
         max_steps=max_steps,
     )
@@ -172,6 +171,7 @@ def _episode(
         steps[_FIELDS[site]].append(activity[0].cpu().numpy().copy())
         return activity
 
+    @torch.no_grad()
     def act(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
         given = turn.inputs.obs
         sensed = editor.sense({path: given[path][0, ...] for path in policy.observer.observations.leaves})

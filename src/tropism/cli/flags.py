@@ -175,16 +175,22 @@ def env_arg(text: str) -> tuple[str, Any]:
 
 def settings_help(algo: str) -> str:
     from tropism.runs.validation import describe
+    from tropism.settings import CuriositySettings, Settings
 
     model, lines = find_learner(algo).Settings, [f"settings of {algo}, with their defaults before presets:"]
     width = max(shutil.get_terminal_size().columns - 2, 40)
-    for name, field in reversed(model.model_fields.items()):
+    fields = model.model_fields
+    curious = "curiosity" in getattr(find_learner(algo), "uses", ())
+    for name in sorted(fields, key=lambda name: name in Settings.model_fields):  # the learner's own come first
+        if name in CuriositySettings.model_fields and not curious:
+            continue
+        field = fields[name]
         default = "VALUE" if field.is_required() else shown(field.get_default(call_default_factory=True))
         flag = "env-arg KEY=VALUE" if name == "env_args" else f"{name.replace('_', '-')} {default}"
         words = choices(field.annotation)
         text = describe(model, name) + (f" One of {', '.join(words)}." if words else "")
-        lines[1:1] = [f"  --{flag}", textwrap.fill(text, width, initial_indent=" " * 8, subsequent_indent=" " * 8)]
-    return "\n".join(lines).replace("%", "%%")
+        lines += [f"  --{flag}", textwrap.fill(text, width, initial_indent=" " * 8, subsequent_indent=" " * 8)]
+    return "\n".join(lines)
 
 
 def shown(value: Any) -> str:

@@ -16,14 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from tropism.experience.evaluation import check_fit
+    from tropism.policy import check_fit
     from tropism.runs import api, saved, watch
-    from tropism.runs.isolation import Sandbox
-    from tropism.seeding import derive
+    from tropism.threads import limited
 
     policy, task = api.load(args.path, best=args.best), saved.open_task(args.path)
     check_fit(policy, task)
-    with Sandbox(derive(args.seed, "watch"), policy.device).entered(threads=1):  # so that sampling repeats
+    with limited(1):
         if args.video:
             count = watch.record(policy, task, args.video, args.episodes, args.seed, greedy=args.greedy)
             print(f"Wrote {count} frames to {args.video}.")

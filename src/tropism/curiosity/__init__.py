@@ -1,6 +1,5 @@
 """Intrinsic rewards. A method is one module with a `loss` and a `novelty`; `Curiosity` does all the rest."""
 
-import torch
 from gymnasium import Space
 
 from tropism.curiosity.bonus import Curiosity
@@ -9,6 +8,7 @@ from tropism.curiosity.embedding import Whitener
 from tropism.curiosity.icm import ICM
 from tropism.curiosity.rnd import RND
 from tropism.experience.bonus import Bonus
+from tropism.randomness import Draws
 from tropism.seeding import derive
 from tropism.settings import Settings
 from tropism.spaces import Actions
@@ -20,8 +20,7 @@ def make_bonus(settings: Settings, observation_space: Space, action_space: Space
     """The bonus that the settings ask for, if any. It leaves PyTorch's generator as it found it."""
     if settings.curiosity is None:
         return None
-    whitener = Whitener(observation_space, settings.image_layout)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive(settings.seed, "curiosity", "weights"))
+    whitener = Whitener(observation_space, settings)
+    with Draws(derive(settings.seed, "curiosity", "weights")):
         method = METHODS[settings.curiosity](whitener.shapes, Actions(action_space), settings)
     return Curiosity(method, whitener, settings)

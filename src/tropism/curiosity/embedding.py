@@ -15,6 +15,8 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from tropism.nets.images import ImageEncoder, image_layout
+from tropism.nets.normalizer import steadied
+from tropism.nets.observer import ordered_leaves
 from tropism.settings import Settings
 from tropism.spaces import Obs, Observations
 
@@ -56,10 +58,10 @@ class Whitener(nn.Module):
     the scene (Burda et al. 2018).
     """
 
-    def __init__(self, space: Space, layout: str) -> None:
+    def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__()
-        self._leaves = Observations(space).leaves
-        self._layouts = {path: image_layout(leaf, layout) for path, leaf in self._leaves.items()}
+        self._leaves, self._version = ordered_leaves(Observations(space), settings), settings.observer_version
+        self._layouts = {path: image_layout(leaf, settings.image_layout) for path, leaf in self._leaves.items()}
         blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}
         self.shapes: Shapes = [tuple(self._floats(path, blank[path], "cpu").shape[1:]) for path in self._leaves]
         self.moments: Any = nn.ModuleList(RunningMoments(shape) for shape in self.shapes)
@@ -85,7 +87,8 @@ class Whitener(nn.Module):
         for path, moments in zip(self._leaves, self.moments):
             variance = moments.variance.mean() if self._layouts[path] else moments.variance
             x = self._floats(path, obs[path], moments.mean.device)
-            whitened.append(x.sub_(moments.mean).mul_((variance + 1e-8).rsqrt()).clamp_(-_CLIP, _CLIP))
+            variance = steadied(moments.mean, variance, self._version, rounding=1e-5, tiny=1e-36)  # in float32
+            whitened.append(x.sub_(moments.mean).mul_(variance.rsqrt()).clamp_(-_CLIP, _CLIP))
         return whitened
 
 

@@ -17,6 +17,7 @@ from tropism.experience.rollout import Episode, Rollout
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor, Choice
+from tropism.randomness import callers_own
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import MASK, Obs
 
@@ -37,7 +38,8 @@ class Collector:
     def __init__(self, task: Task, policy: Policy, num_envs: int, seed: int, fused: bool) -> None:
         self.policy, self._fused = policy, fused
         self._check, self._rng = Checker(task.name, policy.observer), stream(seed, "actions")
-        self.batch = resumable(task.open(num_envs))
+        with callers_own():
+            self.batch = resumable(task.open(num_envs))
         self._stale = task.stale_copies()
         self.size = size = self.batch.size
         self._slots = np.arange(size)
@@ -123,7 +125,8 @@ class Collector:
         _, _, returns, lengths = self._ongoing
         for t in range(len(rollout.live)):
             choice = act(t)
-            step = self.batch.step(self.policy.actions.decode(choice.actions))
+            with callers_own():
+                step = self.batch.step(self.policy.actions.decode(choice.actions))
             if step.idle is not None:
                 rollout.live[t] = ~step.idle
             returns += step.reward
@@ -149,7 +152,8 @@ class Collector:
 
     def _reset(self, slots: np.ndarray) -> Obs:
         key, begun, returns, lengths = self._ongoing
-        obs = self.batch.reset(slots, episode_seeds(key, slots, begun[slots]))
+        with callers_own():
+            obs = self.batch.reset(slots, episode_seeds(key, slots, begun[slots]))
         begun[slots] += 1
         returns[slots], lengths[slots] = 0.0, 0
         self._check(obs, None, slots, lengths)
@@ -162,7 +166,6 @@ class Collector:
             "returns": self._ongoing.returns,
             "lengths": self._ongoing.lengths,
             "state": self._state,
-            "masked": bool(self.policy.notes.get("masked")),
             "next": None if self._next is None else tuple(self._next),
             "envs": None if self._next is None else self.batch.state(),
         }
@@ -170,14 +173,14 @@ class Collector:
     def restore(self, state: dict[str, Any]) -> bool:
         """Returns whether the episodes that were under way go on. If they cannot, fresh ones start."""
         self._rng.bit_generator.state = state["rng"]
-        if state.get("masked"):
-            self.policy.notes["masked"] = True
         _, begun, returns, lengths = self._ongoing
         begun[:], returns[:], lengths[:] = state["episodes"], state["returns"], state["lengths"]
         self._state, self._next = state["state"], None
         if state["next"] is None:
             return True
-        if self.batch.restore(state["envs"]):
+        with callers_own():
+            restored = self.batch.restore(state["envs"])
+        if restored:
             self._next = Inputs(*state["next"])
             return True
         warnings.warn(

@@ -11,6 +11,7 @@ from tropism.experience.rollout import Episode
 from tropism.fused import GREEDY
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor
+from tropism.randomness import callers_own
 from tropism.spaces import MASK, Obs
 
 STEP_LIMIT = 30_000
@@ -66,7 +67,8 @@ def play(
     size, check = min(batch.size, len(seeds)), Checker(name, policy.observer)
     slots, numbers = np.arange(size), np.arange(size)  # each slot's present episode
     returns, lengths = np.zeros(size), np.zeros(size, np.int64)
-    obs = batch.reset(slots, seeds[:size])
+    with callers_own():
+        obs = batch.reset(slots, seeds[:size])
     check(obs, None, slots, lengths)
     inputs = Inputs(obs, np.ones(size, bool), np.zeros((size, policy.actions.size), np.float32), np.zeros(size))
     state = np.zeros((size, policy.memory.state_size), np.float32)
@@ -75,7 +77,8 @@ def play(
         if training:
             note_masks(policy, inputs.obs)
         actions, state = act(turn)
-        step = batch.step(policy.actions.decode(actions), slots if len(slots) < batch.size else None)
+        with callers_own():
+            step = batch.step(policy.actions.decode(actions), slots if len(slots) < batch.size else None)
         returns[slots] += step.reward
         lengths[slots] = turn.ages + 1
         check(step.obs, step.reward, slots, lengths)
@@ -93,7 +96,8 @@ def play(
         slots, inputs, state = slots[going], inputs.select(going), state[going]
         if len(fresh := slots[inputs.starts]):
             returns[fresh], lengths[fresh] = 0.0, 0
-            obs = batch.reset(fresh, seeds[numbers[fresh]])
+            with callers_own():
+                obs = batch.reset(fresh, seeds[numbers[fresh]])
             check(obs, None, fresh, lengths)
             for path, leaf in obs.items():
                 inputs.obs[path][inputs.starts] = leaf

@@ -13,10 +13,9 @@ from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.episodes import STEP_LIMIT, acting_with, play
 from tropism.experience.rollout import Episode
-from tropism.policy import Policy
+from tropism.policy import Policy, check_fit
 from tropism.policy.actors import Actor
 from tropism.seeding import derive, episode_seeds, stream
-from tropism.spaces import Actions, Observations
 
 
 @dataclass(frozen=True)
@@ -77,16 +76,3 @@ def evaluate(
 ) -> Evaluation:
     with closing(Evaluator(task, episodes, max_steps)) as evaluator:
         return evaluator(policy, seed, greedy)
-
-
-def check_fit(policy: Policy, task: Task) -> None:
-    """Refuse an environment whose observations or actions are shaped differently from the policy's."""
-    mine, theirs = policy.observer.observations.leaves, Observations(task.observation_space).leaves
-    if {path: leaf.shape for path, leaf in mine.items()} != {path: leaf.shape for path, leaf in theirs.items()}:
-        raise UsageError(
-            f"The policy observes {policy.observation_space}, but {task.name} gives {task.observation_space}."
-        )
-    actions = Actions(task.action_space)
-    alike = (actions.groups, actions.size) == (policy.actions.groups, policy.actions.size)
-    if not (alike and np.allclose(actions.offset, policy.actions.offset)):
-        raise UsageError(f"The policy acts in {policy.action_space}, but {task.name} takes {task.action_space}.")

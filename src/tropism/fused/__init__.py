@@ -7,6 +7,7 @@ from tropism.fused.actor_critic import ActorCriticTwin
 from tropism.fused.adam import FlatAdam
 from tropism.fused.choice import GREEDY, Chooser
 from tropism.fused.decision import applies
+from tropism.fused.flat import views_like
 from tropism.fused.members import Packed
 from tropism.fused.policy import FusedPolicy
 from tropism.fused.soft_actor_critic import SoftActorCriticTwin
@@ -24,4 +25,5 @@ __all__ = [
     "WholeEpisodes",
     "applies",
     "fill_rollout",
+    "views_like",
 ]

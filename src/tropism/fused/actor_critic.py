@@ -43,8 +43,9 @@ class _Sequences(NamedTuple):
 
 class ActorCriticTwin:
     def __init__(
-        self, policy: "Policy", critic: "Critic", optimizer: FlatAdam, settings: "OnPolicySettings", both: Pair
+        self, policy: "Policy", critic: "Critic", optimizer: object, settings: "OnPolicySettings", both: Pair
     ) -> None:
+        assert isinstance(optimizer, FlatAdam)
         shared = optimizer.memory
         self.recurrent, self.settings, self._both = policy.recurrent, settings, both
         self.actor = FusedPolicy(policy, shared)

@@ -37,5 +37,5 @@ class FlatAdam:
 
     def restore(self, state: dict[str, Any]) -> None:
         if "moments" not in state:
-            raise UsageError("This run was trained with your own optimizer=, or on another device. Supply the same.")
+            raise UsageError("This run was trained with your own optimizer=. Supply the same.")
         self.moments[:], self.steps = state["moments"], state["steps"]

@@ -1,8 +1,11 @@
 """The one decision of whether kernels may stand in for autograd."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
+from tropism.fused.adam import FlatAdam
 from tropism.fused.layers import kind_of
 from tropism.nets.cores import Core
 from tropism.nets.encoder import Encoder
@@ -12,15 +15,16 @@ from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 
 
-def applies(*networks: nn.Module, wanted: bool = True) -> bool:
+def applies(*networks: nn.Module, wanted: bool = True, optimizers: Iterable[object] = ()) -> bool:
     """Whether a policy, and any critics given with it, are made wholly of parts that have twins.
 
     Anything else sends the run to autograd: a user's module, an image, a layer with no operation, a hook that a twin
-    would not call, or weights that are not float32 on the CPU.
+    would not call, weights that are not float32 on the CPU, or an optimiser that does not keep them in one vector.
     """
     modules = [module for network in networks for module in network.modules()]
     return (
         wanted
+        and all(isinstance(optimizer, FlatAdam) for optimizer in optimizers)
         and all(_has_twin(part) for network in networks for part in network.children())
         and not any(module._forward_hooks or module._forward_pre_hooks for module in modules)
         and all(p.dtype == torch.float32 and p.is_cpu for network in networks for p in network.parameters())

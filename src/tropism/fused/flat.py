@@ -15,6 +15,16 @@ from torch import Tensor, nn
 from tropism.fused.scratch import aligned
 
 
+def views_like(parameters: Sequence[Tensor], vector: np.ndarray) -> Sequence[Tensor]:
+    """Consecutive views of a vector, with the parameters' shapes and memory formats (channels-last, say)."""
+    views, start = [], 0
+    for parameter in parameters:
+        own = torch.from_numpy(vector[start : start + parameter.numel()])  # a storage each, as parameters usually have
+        views.append(own.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride()))
+        start += parameter.numel()
+    return views
+
+
 class Store:
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self.parameters = list(parameters)
@@ -34,19 +44,13 @@ class Store:
         assert all(later == earlier + 1 for earlier, later in pairwise(numbers))
         return slice(self.edges[numbers[0]], self.edges[numbers[-1] + 1]) if numbers else slice(0)
 
-    def _views(self, vector: np.ndarray) -> Sequence[Tensor]:
-        """Tensors with the parameters' shapes and memory formats (channels-last, say)."""
-        parts = [torch.from_numpy(vector[start:stop]) for start, stop in pairwise(self.edges)]
-        strides = [torch.empty_like(parameter, device="meta").stride() for parameter in self.parameters]
-        return [part.as_strided(p.shape, stride) for part, p, stride in zip(parts, self.parameters, strides)]
-
 
 class Snapshot(Store):
     """A copy of the weights, which leaves the module alone."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__(parameters)
-        self._copies = self._views(self.weights)
+        self._copies = views_like(self.parameters, self.weights)
         self.refresh()
 
     def refresh(self) -> None:
@@ -74,11 +78,11 @@ class Shared(Store):
         return None
 
     def _adopt(self) -> None:
-        first, self._gradients = not self._gradients, self._views(self.gradient)
-        for parameter, weights, gradient in zip(self.parameters, self._views(self.weights), self._gradients):
-            found = parameter.detach().cpu()
-            if first or not torch.equal(weights.to(found.dtype), found):  # a mere conversion must not round them
-                weights.copy_(found)
+        self._gradients = views_like(self.parameters, self.gradient)
+        for parameter, weights, gradient in zip(
+            self.parameters, views_like(self.parameters, self.weights), self._gradients
+        ):
+            weights.copy_(parameter.detach())
             parameter.grad = None
             parameter.data = weights
             if parameter.requires_grad:

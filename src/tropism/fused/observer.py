@@ -3,7 +3,7 @@
 import numpy as np
 
 from tropism.kernels.acting import Statistics, normalize
-from tropism.nets.normalizer import CLIP, EPSILON
+from tropism.nets.normalizer import CLIP, steadied
 from tropism.nets.observer import Observer
 from tropism.spaces import Obs
 
@@ -16,8 +16,10 @@ class FusedObserver:
     def statistics(self) -> Statistics:
         """A copy of the normaliser's, as they are now."""
         normalizer = self._normalizer
-        limits = (EPSILON, CLIP) if normalizer.enabled else (0.0, np.inf)
-        return Statistics(normalizer.mean.numpy().copy(), normalizer.var.numpy().copy(), *limits)
+        mean, var = normalizer.mean.numpy().copy(), normalizer.var.numpy()
+        if not normalizer.enabled:
+            return Statistics(mean, np.ones(len(mean)), np.inf)
+        return Statistics(mean, steadied(mean, var, normalizer.version), CLIP)
 
     def vector(self, obs: Obs, rows: int) -> np.ndarray:
         """What `Observer.vector` gives, for leaves whose leading dimensions hold `rows` observations."""

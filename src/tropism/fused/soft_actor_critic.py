@@ -31,10 +31,11 @@ class SoftActorCriticTwin:
         policy: "Policy",
         critics: "Critics",
         targets: "Critics",
-        actor_optimizer: FlatAdam,
-        critic_optimizer: FlatAdam,
+        actor_optimizer: object,
+        critic_optimizer: object,
         both: Pair,
     ) -> None:
+        assert isinstance(actor_optimizer, FlatAdam) and isinstance(critic_optimizer, FlatAdam)
         self._leading, self._trailing, self.both = critic_optimizer.memory, Shared(targets.parameters()), both
         self._actor = FusedPolicy(policy, actor_optimizer.memory)
         self._memory, self._twins = FusedMemory(critics.memory, self._leading), _twins(critics, self._leading)

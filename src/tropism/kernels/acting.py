@@ -11,11 +11,10 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Statistics(NamedTuple):
-    """A normaliser's. A disabled one has mean 0, variance 1, no epsilon and an infinite clip."""
+    """A normaliser's. A disabled one has mean 0, variance 1 and an infinite clip."""
 
     mean: np.ndarray
-    var: np.ndarray
-    epsilon: float
+    var: np.ndarray  # never 0
     clip: float
 
 
@@ -30,7 +29,7 @@ class Head(NamedTuple):
 def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
     """Standardise raw [N, D] into the first D columns of `out`."""
     for j in range(raw.shape[1]):
-        mean, scale = statistics.mean[j], 1 / math.sqrt(statistics.var[j] + statistics.epsilon)
+        mean, scale = statistics.mean[j], 1 / math.sqrt(statistics.var[j])
         for i in range(len(raw)):
             out[i, j] = min(max((raw[i, j] - mean) * scale, -statistics.clip), statistics.clip)
 

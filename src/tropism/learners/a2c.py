@@ -4,7 +4,7 @@ That is PPO's loss before the policy has moved, when every ratio is 1 and there 
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -25,6 +25,7 @@ class PolicyGradient:
     """A2C's policy loss for each step, -r A. At r = 1 its gradient is that of -A log p(a)."""
 
     clip = math.inf
+    has_twin: ClassVar[bool] = True  # if you change the formula, set this to False: kernels would not follow
 
     def __call__(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
         return -log_ratio.exp() * advantages

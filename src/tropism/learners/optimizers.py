@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from tropism.errors import DivergenceError, UsageError
-from tropism.fused import FlatAdam
+from tropism.fused import FlatAdam, views_like
 from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.protocol import OptimizerFactory
 from tropism.nets.cores import Core
@@ -17,7 +18,7 @@ from tropism.nets.encoder import set_training
 
 
 class TorchOptimizer:
-    """A user's optimiser, or PyTorch's Adam off the CPU. Schedules scale the rates that it was made with."""
+    """A user's optimiser. Schedules scale the rates that it was made with."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
         self.optimizer, self.max_norm = optimizer, max_norm
@@ -44,8 +45,39 @@ class TorchOptimizer:
 
     def restore(self, state: dict[str, Any]) -> None:
         if "torch" not in state:
-            raise UsageError("This run was trained with the built-in optimiser on the CPU, and must go on with it.")
+            raise UsageError("This run was trained with the built-in optimiser, and must go on with it.")
         self.optimizer.load_state_dict(state["torch"])
+
+
+class DeviceAdam(TorchOptimizer):
+    """PyTorch's Adam, for weights that kernels cannot reach. Its state is `FlatAdam`'s, so a run can change device."""
+
+    def __init__(self, rates: dict[nn.Parameter, float], max_norm: float, epsilon: float) -> None:
+        groups = [{"params": [p for p in rates if rates[p] == lr], "lr": lr} for lr in dict.fromkeys(rates.values())]
+        super().__init__(torch.optim.Adam(groups, eps=epsilon), max_norm)
+        self._order = list(rates)
+
+    def state(self) -> dict[str, Any]:
+        moments, steps = np.zeros((2, sum(p.numel() for p in self._order)), np.float32), 0
+        for parameter, first, second in zip(self._order, *(views_like(self._order, row) for row in moments)):
+            if own := self.optimizer.state.get(parameter):
+                first.copy_(own["exp_avg"])
+                second.copy_(own["exp_avg_sq"])
+                steps = max(steps, int(own["step"]))
+        return {"moments": moments, "steps": steps}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "torch" in state:  # as format 1 has it
+            return super().restore(state)
+        moments = state["moments"].copy()
+        for parameter, first, second in zip(self._order, *(views_like(self._order, row) for row in moments)):
+            step = torch.tensor(float(state["steps"]))
+            self.optimizer.state[parameter] = {
+                "step": step,
+                "exp_avg": first.to(parameter),
+                "exp_avg_sq": second.to(parameter),
+            }
+        return None
 
 
 def make_optimizer(
@@ -69,10 +101,13 @@ def make_optimizer(
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("optimizer= cannot be LBFGS, which needs to evaluate the loss again within a step.")
         return TorchOptimizer(optimizer, max_norm)
-    if all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in rates):
+    if all(map(_kernels_reach, rates)):
         return FlatAdam(rates, lr, max_norm, epsilon)
-    groups = [{"params": [p for p in rates if rates[p] == rate], "lr": rate} for rate in dict.fromkeys(rates.values())]
-    return TorchOptimizer(torch.optim.Adam(groups, eps=epsilon), max_norm)
+    return DeviceAdam(rates, max_norm, epsilon)
+
+
+def _kernels_reach(parameter: nn.Parameter) -> bool:
+    return parameter.is_cpu and parameter.dtype == torch.float32
 
 
 @contextmanager

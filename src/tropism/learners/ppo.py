@@ -4,8 +4,9 @@ This file has the objective and the loop. `on_policy/actor_critic.py` has the st
 `maths/returns.py` the advantages.
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -35,13 +36,15 @@ class PPOSettings(OnPolicySettings):
     """Estimate the advantages again before each epoch (Andrychowicz et al. 2021)."""
 
 
-class ClippedSurrogate(NamedTuple):
+@dataclass(frozen=True)
+class ClippedSurrogate:
     """PPO's policy loss for each step, -min(r A, clip(r, 1 - c, 1 + c) A) (equation 7).
 
     r is the probability of the action now, over its probability when it was taken.
     """
 
     clip: float
+    has_twin: ClassVar[bool] = True  # if you change the formula, set this to False: kernels would not follow
 
     def __call__(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
         ratio = log_ratio.exp()

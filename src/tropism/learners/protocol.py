@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tropism.envs.task import Task
+from tropism.errors import UsageError
 from tropism.experience.bonus import Bonus
 from tropism.experience.collector import Collector
 from tropism.experience.extra_loss import ExtraLoss
@@ -25,7 +26,7 @@ class Iteration(NamedTuple):
     """What one call of a learner's `step` did."""
 
     steps: int  # agent steps taken
-    episodes: list[Episode]  # those that ended
+    episodes: list[Episode]  # those that ended; a (return, length) pair will do for each
     metrics: dict[str, float]
 
 
@@ -70,6 +71,7 @@ class Context:
         self._supplies = supplies or Supplies()
         self._rng = stream(settings.seed, "learner")
         self._collectors: list[Collector] = []
+        self._sealed = False
 
     @property
     def observation_space(self) -> Space:
@@ -90,6 +92,8 @@ class Context:
 
     def make_collector(self, policy: Policy) -> Collector:
         """`num_envs` environments, for a policy to take steps in. The run saves, restores and closes them."""
+        if self._sealed:
+            raise UsageError("Make every collector in the learner's __init__, so that a resumed run has it too.")
         settings, number = self._settings, len(self._collectors)
         seed = derive(settings.seed, "collector", number) if number else settings.seed
         self._collectors.append(Collector(self._task, policy, settings.num_envs, seed, settings.fused))
@@ -99,6 +103,10 @@ class Context:
 def task_and_supplies(context: Context) -> tuple[Task, Supplies]:
     """What the built-in learners see beyond the public interface."""
     return context._task, context._supplies
+
+
+def seal_context(context: Context) -> None:
+    context._sealed = True
 
 
 def context_state(context: Context) -> dict[str, Any]:

@@ -18,6 +18,9 @@ LEARNERS = {
     "cem": "tropism.learners.cem:CEM",
 }
 
+KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
+"""What `train` takes that is no setting."""
+
 Algo = str | type
 """A built-in learner's name, `module:Class`, or a class."""
 
@@ -48,6 +51,8 @@ def find_learner(algo: Algo) -> "type[Learner]":
         )
     if missing := [method for method in ("step", "state", "restore") if not callable(getattr(learner, method, None))]:
         raise UsageError(f"{name} is not a learner: it has no method {' or '.join(missing)}.")
+    if taken := [field for field in KEYWORDS if field in settings.model_fields]:
+        raise UsageError(f"{name} cannot have a setting called {taken[0]!r}, which is a keyword of train. Rename it.")
     return learner
 
 
@@ -58,7 +63,7 @@ def _imported(name: str) -> Any:
     except (ImportError, TypeError, ValueError) as error:
         raise UsageError(
             f"Could not import {module!r} for the learner {name!r}: {error}. "
-            "Install it, or put its folder on PYTHONPATH."
+            + ("Leave out the .py." if module.endswith(".py") else "Install it, or put its folder on PYTHONPATH.")
         ) from error
     except Exception as error:
         raise RunError(f"Importing {module!r} for the learner {name!r} raised {error!r}.") from error

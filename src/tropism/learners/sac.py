@@ -23,6 +23,7 @@ from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.distributions import squashed_gaussian
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
+from tropism.nets.weights import load_weights, weights_of
 from tropism.settings.fields import Positive, Real
 from tropism.settings.penalties import PenaltySettings
 from tropism.threads import Pair, worth_a_thread
@@ -73,10 +74,9 @@ class SAC:
 
         self.twin: fused.SoftActorCriticTwin | None = None
         self._both = Pair(parallel=False)
-        flat = isinstance(actor, fused.FlatAdam) and isinstance(critic, fused.FlatAdam)
-        if flat and fused.applies(policy, critics, wanted=settings.fused):
+        if fused.applies(policy, critics, wanted=settings.fused, optimizers=[actor, critic]):
             self._both = Pair(worth_a_thread(settings.threads, settings.minibatch_size, critics))
-            self.twin = fused.SoftActorCriticTwin(policy, critics, self.targets, actor, critic, self._both)  # type: ignore[arg-type]
+            self.twin = fused.SoftActorCriticTwin(policy, critics, self.targets, actor, critic, self._both)
         self.fused = self.twin is not None
         self.loop = OffPolicyLoop("sac", settings, context, policy)
 
@@ -156,8 +156,8 @@ class SAC:
         return {
             **self.loop.state(),
             **{name: optimizer.state() for name, optimizer in self._optimizers().items()},
-            "critics": dict(self.critics.state_dict()),
-            "targets": dict(self.targets.state_dict()),
+            "critics": weights_of(self.critics),
+            "targets": weights_of(self.targets),
             "log_temperature": self.log_temperature.item(),
         }
 
@@ -165,8 +165,8 @@ class SAC:
         self.loop.restore(state)
         for name, optimizer in self._optimizers().items():
             optimizer.restore(state[name])
-        self.critics.load_state_dict(state["critics"])
-        self.targets.load_state_dict(state["targets"])
+        load_weights(self.critics, state["critics"])
+        load_weights(self.targets, state["targets"])
         if self.settings.learn_temperature:  # a fixed one is the setting's, which may have been edited
             self.log_temperature.detach().fill_(state["log_temperature"])
 

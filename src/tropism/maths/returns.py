@@ -27,7 +27,10 @@ def advantages(
 def standardize(x: np.ndarray, live: np.ndarray) -> np.ndarray:
     """Shift and scale `x` so that its live entries have mean 0 and variance 1. A lone entry is left alone."""
     sample = x[live]
-    return (x - sample.mean()) / (sample.std() + 1e-8) if sample.size > 1 else x
+    if sample.size < 2:
+        return x
+    mean = sample.mean()
+    return (x - mean) / (sample.std() + 1e-8 * abs(mean) or 1.0)  # what is below that is rounding, in any unit
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:

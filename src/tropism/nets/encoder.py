@@ -51,17 +51,23 @@ def _channels_first(images: Tensor, layout: str) -> Tensor:
 
 
 @contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """No gradients, no dropout and frozen batch statistics, and afterwards every part back in the mode it was in."""
+def eval_mode(module: nn.Module) -> Iterator[None]:
+    """No dropout and frozen batch statistics, and afterwards every part back in the mode that it was in."""
     training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         for part in training:
             part.training = True
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """The same, with no gradients."""
+    with eval_mode(module), torch.no_grad():
+        yield
 
 
 def frozen(module: nn.Module) -> bool:
@@ -79,13 +85,14 @@ def set_training(*modules: nn.Module) -> None:
 
 
 def output_size(module: Any, keyword: str, *example: Any) -> int:
-    """Try a user's module on a batch of two, and return how many numbers it gives for each."""
+    """Try a user's module on a batch of two, wherever it lives, and return how many numbers it gives for each."""
     if not isinstance(module, nn.Module):
         hint = " Call it first." if isinstance(module, Callable) else ""  # type: ignore[arg-type]
         raise UsageError(f"{keyword}= takes an instance of torch.nn.Module, not {module!r}.{hint}")
+    place = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
     try:
         with evaluating(module):
-            output = module(*example)
+            output = module(*_blank_on(place, example))
     except Exception as error:
         given = ", ".join(str(list(x.shape)) if isinstance(x, Tensor) else type(x).__name__ for x in example)
         raise UsageError(
@@ -94,3 +101,12 @@ def output_size(module: Any, keyword: str, *example: Any) -> int:
     if not isinstance(output, Tensor) or output.shape[:1] != (2,):
         raise UsageError(f"The module given as {keyword}= must return one tensor with a row for each input.")
     return output[0].numel()
+
+
+def _blank_on(device: torch.device, example: Any) -> Any:
+    """Nested tensors, moved to a device. One on `meta` has no values to move, so it becomes zeros."""
+    if isinstance(example, Tensor):
+        return torch.zeros_like(example, device=device) if example.is_meta else example.to(device)
+    if isinstance(example, dict):
+        return {key: _blank_on(device, part) for key, part in example.items()}
+    return tuple(_blank_on(device, part) for part in example)

@@ -52,7 +52,7 @@ class Memory(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         if self.core is None:
             return features, state
-        x = self.drive(features, inputs)
+        x, state = self.drive(features, inputs), state.to(features.dtype)
         if probe is None:
             h, state = self.core(x, inputs.starts, state)
         else:
@@ -68,9 +68,9 @@ class Memory(nn.Module):
         """The input layer's output, [T, B, I], which drives the core."""
         parts, ongoing = [features], ~inputs.starts[..., None]
         if self.settings.action_input:
-            parts.append(self._embed(inputs.last_action) * ongoing)
+            parts.append(self._embed(inputs.last_action).to(features.dtype) * ongoing)
         if self.settings.reward_input:  # on a logarithmic scale, since rewards come in any size
-            reward = inputs.last_reward[..., None].float()
+            reward = inputs.last_reward[..., None].to(features.dtype)
             parts.append(reward.sign() * reward.abs().log1p() * ongoing)
         return self.input_layer(torch.cat(parts, -1))
 

@@ -1,12 +1,21 @@
 """Running standardisation of observations."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
 from tropism.maths.moments import Moments
 
 CLIP = 10.0
-EPSILON = 1e-8
+_ROUNDING = 1e-12  # a spread below this share of the mean is float64's own noise on a constant
+_TINY = 1e-300
+
+
+def steadied(mean: Any, var: Any, version: int, rounding: float = _ROUNDING, tiny: Any = _TINY) -> Any:
+    """The variance to divide by, for arrays or tensors. It is never 0, and yet no unit is too small for it."""
+    return var + 1e-8 if version == 1 else var + (rounding * mean) ** 2 + tiny
 
 
 class Normalizer(nn.Module):
@@ -18,18 +27,22 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     var: Tensor
+    tiny: Tensor
 
-    def __init__(self, size: int, enabled: bool) -> None:
+    def __init__(self, size: int, enabled: bool, version: int) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.version = enabled, version
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+        # A buffer, because an exported graph would round a literal to float32, and so to 0.
+        self.register_buffer("tiny", torch.tensor([_TINY], dtype=torch.float64), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
-            return x.float()
-        return ((x.double() - self.mean) / (self.var + EPSILON).sqrt()).clamp(-CLIP, CLIP).float()
+            return x
+        deviation = steadied(self.mean, self.var, self.version, tiny=self.tiny).sqrt()
+        return ((x.double() - self.mean) / deviation).clamp(-CLIP, CLIP)
 
     def update(self, fresh: Moments) -> None:
         """Add a sample's moments."""
@@ -38,3 +51,12 @@ class Normalizer(nn.Module):
             self.count.fill_(merged.n)
             self.mean.copy_(torch.from_numpy(merged.mean))
             self.var.copy_(torch.from_numpy(merged.var))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The statistics follow the policy to a device, but stay float64 whatever it is converted to."""
+
+        def moved(buffer: Tensor) -> Tensor:
+            result = fn(buffer)
+            return result if result.dtype == buffer.dtype else buffer.to(result.device)
+
+        return super()._apply(moved, recurse)

@@ -20,6 +20,8 @@ from tropism.spaces import Obs, Observations
 class Observer(nn.Module):
     """Sorts a space's leaves into numbers (normalised), bits, categories (one-hot) and images (scaled to [0, 1])."""
 
+    like: Tensor
+
     def __init__(self, space: Space, settings: PolicySettings) -> None:
         super().__init__()
         self.observations = Observations(space)
@@ -27,7 +29,7 @@ class Observer(nn.Module):
         self.bits: dict[str, int] = {}  # path: size
         self.categories: dict[str, list[tuple[int, int]]] = {}  # path: (start, n) of each entry
         self.images: dict[str, str] = {}  # path: layout
-        for path, leaf in self.observations.leaves.items():
+        for path, leaf in ordered_leaves(self.observations, settings).items():
             if isinstance(leaf, MultiBinary):
                 self.bits[path] = math.prod(leaf.shape)
             elif not isinstance(leaf, Box):
@@ -37,30 +39,33 @@ class Observer(nn.Module):
                 self.images[path] = layout
             else:
                 self.numbers[path] = math.prod(leaf.shape)
-        self._ranges = {path: _intensity_range(self.observations.leaves[path]) for path in self.images}
-        self.normalizer = Normalizer(sum(self.numbers.values()), settings.normalize_obs)
+        self._ranges = {path: intensity_range(self.observations.leaves[path]) for path in self.images}
+        self.normalizer = Normalizer(sum(self.numbers.values()), settings.normalize_obs, settings.observer_version)
+        self.register_buffer("like", torch.zeros(0), persistent=False)  # it has the dtype that networks are given
         one_hot = sum(n for entries in self.categories.values() for _, n in entries)
         self.vector_size = sum(self.numbers.values()) + sum(self.bits.values()) + one_hot
 
     def vector(self, obs: Mapping[str, Tensor]) -> Tensor:
         """Every leaf but the images, as float32 [N, vector_size]: numbers, then bits, then categories."""
         parts = [self._normalized(obs)] if self.numbers else []
-        parts += [obs[path].reshape(-1, size).float() for path, size in self.bits.items()]
+        parts += [obs[path].reshape(-1, size).to(self.like.dtype) for path, size in self.bits.items()]
         for path, entries in self.categories.items():
             for column, (start, n) in zip(obs[path].reshape(-1, len(entries)).long().unbind(1), entries):
-                parts.append((column[:, None] == torch.arange(start, start + n, device=column.device)).float())
+                parts.append(
+                    (column[:, None] == torch.arange(start, start + n, device=column.device)).to(self.like.dtype)
+                )
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def image(self, obs: Mapping[str, Tensor], path: str) -> Tensor:
         """One image leaf as float32 in [0, 1], in its own layout."""
         low, high = self._ranges[path]
-        image = obs[path].float()
+        image = obs[path].to(self.like.dtype)
         return (image - low if low else image) * (1 / (high - low))
 
     def nested(self, obs: Mapping[str, Tensor]) -> Any:
         """What a user's module gets: the space's own structure and shapes, [N, *shape], with categories as int64."""
         leaves = {path: self.image(obs, path) for path in self.images}
-        leaves |= {path: obs[path].float() for path in self.bits}
+        leaves |= {path: obs[path].to(self.like.dtype) for path in self.bits}
         leaves |= {path: obs[path].long() for path in self.categories}
         if self.numbers:
             numbers = self._normalized(obs)
@@ -88,9 +93,16 @@ class Observer(nn.Module):
 
     def _normalized(self, obs: Mapping[str, Tensor]) -> Tensor:
         parts = [obs[path].reshape(-1, size) for path, size in self.numbers.items()]
-        return self.normalizer(torch.cat([part.double() for part in parts], 1) if len(parts) > 1 else parts[0])
+        raw = torch.cat([part.double() for part in parts], 1) if len(parts) > 1 else parts[0]
+        return self.normalizer(raw).to(self.like.dtype)
 
 
-def _intensity_range(space: Box) -> tuple[float, float]:
+def ordered_leaves(observations: Observations, settings: PolicySettings) -> dict[str, Any]:
+    """The leaves in the order in which networks read them."""
+    return observations.leaves if settings.observer_version == 1 else observations.by_name()
+
+
+def intensity_range(space: Box) -> tuple[float, float]:
+    """The values of an image that count as black and as white."""
     low, high = float(space.low.min()), float(space.high.max())
     return (low, high) if 0 < high - low < 1e9 else (0.0, 1.0)

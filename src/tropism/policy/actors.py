@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tropism.fused import Chooser, FusedPolicy, applies
-from tropism.nets.encoder import evaluating
+from tropism.nets.encoder import eval_mode
 from tropism.nets.memory import Inputs
 from tropism.policy.policy import Policy
 
@@ -35,7 +35,7 @@ class Actor:
             self.fused.refresh()
             yield
         else:
-            with evaluating(self.policy):
+            with eval_mode(self.policy):
                 yield
 
     def __call__(self, inputs: Inputs, state: np.ndarray, noise: np.ndarray) -> Choice:
@@ -43,8 +43,9 @@ class Actor:
         outputs, state = self.fused.forward(inputs, state) if self.fused else self.parameters(inputs, state)
         return Choice(*self._choose(outputs, inputs.obs, noise), state)
 
+    @torch.no_grad()
     def parameters(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The action distribution's parameters [B, P] and the next state, from the policy itself."""
         device = self.policy.device
         params, _, hidden = self.policy(inputs.tensors(device), torch.as_tensor(state, device=device))
-        return np.ascontiguousarray(params[0].cpu().numpy(), np.float32), hidden.cpu().numpy()
+        return np.ascontiguousarray(params[0].float().cpu().numpy()), hidden.float().cpu().numpy()

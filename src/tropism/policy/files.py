@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 from torch import nn
 
 from tropism import spaces, storage
 from tropism.errors import FormatError, UsageError
+from tropism.nets.weights import load_weights, weights_of
 from tropism.policy.policy import Policy
-from tropism.settings.policy import PolicySettings
+from tropism.randomness import Draws
+from tropism.settings.policy import FORMAT_1_MEANT, PolicySettings
 
 
 def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
@@ -22,7 +23,7 @@ def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
         "squash": policy.squash,
         "user_modules": policy.user_modules,
         "notes": policy.notes | notes,
-        "weights": dict(policy.state_dict()),
+        "weights": weights_of(policy),
     }
     storage.save(Path(path), "policy", tree)
 
@@ -39,10 +40,10 @@ def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module
         if name not in tree["user_modules"] and module is not None:
             raise UsageError(f"{path} was trained without {name}=, so it has no weights for the module you passed.")
     try:
-        settings = PolicySettings(**tree["settings"])
+        settings = PolicySettings(**FORMAT_1_MEANT | tree["settings"])
     except ValidationError as error:
         raise FormatError(f"{path} has settings that this release does not know. Upgrade Tropism. {error}") from error
-    with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
+    with Draws(0):  # initial weights must not use up the caller's random numbers
         policy = Policy(
             spaces.rebuild(tree["observation_space"]),
             spaces.rebuild(tree["action_space"]),
@@ -52,8 +53,8 @@ def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module
             network=network,
         )
     try:
-        policy.load_state_dict(tree["weights"])
+        load_weights(policy, tree["weights"])
     except RuntimeError as error:
         raise UsageError(f"The weights in {path} do not fit the modules given. {error}") from error
     policy.notes = tree["notes"]
-    return policy.eval()
+    return policy.cpu().eval()

@@ -1,5 +1,8 @@
 """The policy: observer, encoder, memory, MLP, head."""
 
+import copy
+import warnings
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from tropism.nets.heads import CategoricalHead, GaussianHead
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
+from tropism.nets.weights import load_weights, weights_of
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import MASK, Actions
 
@@ -58,6 +62,7 @@ class Policy(nn.Module):
         self.squash = squash and self.actions.continuous
         self.user_modules = [name for name, given in (("encoder", encoder), ("network", network)) if given is not None]
         self.notes: dict[str, Any] = {}  # saved with the policy, such as the preprocessing that it expects
+        self._warned_of_masks = False
 
         self.observer = Observer(observation_space, settings)
         self.encoder: Encoder | UserEncoder
@@ -88,6 +93,10 @@ class Policy(nn.Module):
         return self.observer.normalizer.mean.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.observer.like.dtype
+
+    @property
     def recurrent(self) -> bool:
         return self.memory.core is not None
 
@@ -111,6 +120,11 @@ class Policy(nn.Module):
         state = self.initial_state(sequences.starts.shape[1]) if state is None else torch.as_tensor(state)
         params = self(sequences, state.to(self.device)).params
         return params if inputs.starts.ndim == 2 else params[0]
+
+    def features(self, inputs: Inputs) -> Tensor:
+        """For a learner's critic: the encoder's features, [T, B, F] or [N, F], on a rollout's inputs or some."""
+        sequences = (inputs if inputs.starts.ndim == 2 else inputs.select(None)).tensors(self.device)
+        return self.encode(sequences).reshape(*inputs.starts.shape, self.encoder.features)
 
     def update_statistics(self, rollout: "Rollout") -> None:
         """For a learner: move the observations' running statistics by those that a rollout acted on."""
@@ -144,6 +158,13 @@ class Policy(nn.Module):
                 raise UsageError(f"The observation is {leaf} at {path}, which is outside its space, {space}.")
         if mask is not None:
             leaves[MASK] = self.actions.mask(mask)
+        elif self.notes.get("masked") and not self._warned_of_masks:
+            self._warned_of_masks = True
+            warnings.warn(
+                "This policy was trained with action masks, and without one it may choose actions that it has never "
+                'tried. Pass mask=info["action_mask"], or mask=env.action_masks(), on every call.',
+                stacklevel=2,
+            )
         start = state is None
         hidden, last_action = (self.initial_state(1), torch.zeros(1, 1, self.actions.size)) if start else state
         leaves = {path: leaf[None, None] for path, leaf in leaves.items()}
@@ -151,7 +172,7 @@ class Policy(nn.Module):
         with evaluating(self):
             params, _, hidden = self(inputs, hidden)
             raw = self.head.mode(params) if greedy else self.head.sample(params)
-        action = self.actions.decode(raw[0].cpu().numpy())
+        action = self.actions.decode(raw[0].double().cpu().numpy())
         return action[0, ...] if self.actions.continuous else action[0], _ActingState(hidden, raw)
 
     def adopt(self, other: "Policy") -> None:
@@ -159,11 +180,11 @@ class Policy(nn.Module):
 
         Between SAC's head and the others' the means carry over, and the standard deviations stay as they are.
         """
-        for name in ("hidden", "activation", "layer_norm", "core", "normalize_obs"):
+        for name in ("hidden", "activation", "layer_norm", "core", "normalize_obs", "observer_version"):
             mine, theirs = getattr(self.settings, name), getattr(other.settings, name)
             if mine != theirs and not (name == "hidden" and "network" in self.user_modules):
                 raise UsageError(f"The saved policy has {name}={theirs!r}, and cannot start one with {name}={mine!r}.")
-        weights, saved = self.state_dict(), other.state_dict()
+        weights, saved = weights_of(self), weights_of(other)
         if self.squash != other.squash and self.actions.size == other.actions.size and isinstance(self.mlp, MLP):
             for name in (f"mlp.{len(self.mlp) - 1}.weight", f"mlp.{len(self.mlp) - 1}.bias"):
                 if name in saved and saved[name].shape[1:] == weights[name].shape[1:]:
@@ -172,6 +193,15 @@ class Policy(nn.Module):
             saved.pop("head.log_std", None)
             saved |= {name: value for name, value in weights.items() if name == "head.log_std"}
         try:
-            self.load_state_dict(saved)
+            load_weights(self, saved)
         except RuntimeError as error:
             raise UsageError(f"The saved policy does not fit this task or these settings. {error}") from error
+
+
+def _sent_to_another_process(policy: Policy) -> Any:
+    """PyTorch moves a tensor that it sends into shared memory, from a thread of its own. So it is given a copy."""
+    is_shared = all(parameter.is_shared() for parameter in policy.parameters())
+    return (policy if is_shared else copy.deepcopy(policy)).__reduce_ex__(2)
+
+
+ForkingPickler.register(Policy, _sent_to_another_process)

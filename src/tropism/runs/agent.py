@@ -1,29 +1,31 @@
 """A learner with what the run keeps on its behalf: the curiosity bonus, the thread count and PyTorch's generator."""
 
 import math
-import time
 from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Integral, Real
 from typing import Any
 
-import torch
-from numba.core import event
+from gymnasium import Space
 from torch import nn
 
 from tropism.envs.task import Task
 from tropism.errors import RunError, UsageError
 from tropism.experience.bonus import Bonus
 from tropism.learners import protocol
+from tropism.learners.contract import Contract
 from tropism.learners.protocol import Context, Iteration, Learner, OptimizerFactory, Supplies
+from tropism.learners.registry import LEARNERS
+from tropism.nets.weights import load_weights, weights_of
 from tropism.penalties import make_penalties
 from tropism.policy import Policy
+from tropism.policy.meaning import warn_of_misuse
+from tropism.runs.compiling import working_time
 from tropism.runs.config import Config
+from tropism.runs.guard import Guard
 from tropism.runs.isolation import Sandbox, find_device
 from tropism.seeding import derive
+from tropism.spaces import describe, ordered_like
 from tropism.threads import choose_threads
-
-_MOST_IDLE_ITERATIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,27 @@ class Objects:
 
 class Agent:
     def __init__(
-        self, learner: type[Learner], config: Config, task: Task, objects: Objects, start: Policy | None
+        self,
+        learner: type[Learner],
+        config: Config,
+        task: Task,
+        objects: Objects,
+        start: Policy | None,
+        observation_space: Space | None = None,
     ) -> None:
-        """`start` is the policy that `init_from` names."""
+        """`start` is the policy that `init_from` names, and `observation_space` is that of a run being resumed.
+
+        Either fixes the order in which a Dict's parts are read, whatever order the task has them in.
+        """
         settings = config.settings
-        self._name, self._idle_iterations = config.algo, 0
+        self._start = start
         _refuse_unused(learner, config, objects)
         self.device = find_device(settings.device)
         self._sandbox = Sandbox(derive(settings.seed, "torch"), self.device)
+        earlier = start.observation_space if start else observation_space
+        spaces = ordered_like(task.observation_space, earlier), task.action_space
 
         def make_policy(**options: Any) -> Policy:
-            spaces = task.observation_space, task.action_space
             policy = Policy(*spaces, settings, encoder=objects.encoder, network=objects.network, **options)
             if start is not None:
                 policy.adopt(start)
@@ -73,80 +85,70 @@ class Agent:
             if settings.curiosity:
                 from tropism.curiosity import make_bonus
 
-                self._bonus = make_bonus(settings, task.observation_space, task.action_space)
+                self._bonus = make_bonus(settings, *spaces)
             supplies = Supplies(self._bonus, objects.critic, objects.optimizer, partial(make_penalties, settings, task))
             self._context = Context(settings, task, make_policy, supplies)
             try:
                 self.learner = learner(settings, self._context)
-                if not isinstance(getattr(self.learner, "policy", None), Policy):
-                    raise UsageError(f"{config.algo} must set self.policy, from context.make_policy().")
+                self._contract = Contract(config.algo, self.learner)
+                protocol.seal_context(self._context)
             except BaseException:
                 protocol.close_context(self._context)
                 raise
         self.policy = self.learner.policy
         self.threads = settings.threads or choose_threads(self.policy)
-        self._weights = dict(self.policy.named_parameters())
+        self._guard = Guard(self.policy, getattr(self.learner, "fused", False))
+        modules = [module for module in (objects.encoder, objects.network, objects.critic) if module is not None]
+        users_code = modules or objects.optimizer or config.algo not in LEARNERS
+        if task.masked:
+            self.policy.notes["masked"] = True
+        self._sandbox.expect(bool(users_code or getattr(self.learner, "extra_losses", None)), modules)
 
     def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
         """One iteration, and the seconds it took, less any spent on compiling kernels or loading them from disk."""
-        compiling = event.TimingListener()
-        with self._sandbox.entered(self.threads), event.install_listener("numba:compiler_lock", compiling):
-            began = time.perf_counter()
-            iteration = self._checked(self.learner.step(1 - steps / horizon))
-            seconds = time.perf_counter() - began - (compiling.duration if compiling.done else 0.0)
-            values = iteration.metrics | {name: _total(weights) for name, weights in self._weights.items()}
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise RunError(
-                    f"Training diverged after {steps:,} steps: {name} became {value}. Any earlier checkpoint is "
-                    "intact. Try a lower lr, or rewards and observations on a smaller scale."
-                )
+        self._guard.before_iteration()
+        if steps == 0 and self.policy.user_modules:
+            with Sandbox(0, self.device).entered(threads=1):
+                warn_of_misuse(self.policy, pretrained_is_expected=self._start is not None)
+        with self._sandbox.entered(self.threads):
+            began = working_time()
+            iteration = self._contract.step(1 - steps / horizon)
+            seconds = working_time() - began
+        bad_metrics = ((name, value) for name, value in iteration.metrics.items() if not math.isfinite(value))
+        if bad := next(bad_metrics, None) or self._guard.first_bad_weight():
+            raise RunError(
+                f"Training diverged after {steps:,} steps: {bad[0]} became {bad[1]}. Any earlier checkpoint is "
+                "intact. Try a lower lr, or rewards and observations on a smaller scale."
+            )
         return iteration, seconds
-
-    def _checked(self, iteration: Any) -> Iteration:
-        if not (isinstance(iteration, Iteration) and isinstance(iteration.steps, Integral) and iteration.steps >= 0):
-            raise UsageError(f"{self._name}.step must return Iteration(steps, episodes, metrics), not {iteration!r}.")
-        self._idle_iterations = 0 if iteration.steps else self._idle_iterations + 1
-        if self._idle_iterations > _MOST_IDLE_ITERATIONS:
-            raise UsageError(f"{self._name}.step keeps reporting 0 steps, so the run would never end.")
-        metrics = {}
-        for name, value in iteration.metrics.items():
-            number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
-            if not isinstance(number, Real):
-                raise UsageError(f"{self._name}'s metric {name!r} must be one number, not {value!r}.")
-            metrics[name] = float(number)
-        return iteration._replace(metrics=metrics)
 
     def state(self) -> dict[str, Any]:
         return {
-            "policy": dict(self.policy.state_dict()),
+            "policy": weights_of(self.policy),
             "learner": self.learner.state(),
             "context": protocol.context_state(self._context),
             "bonus": self._bonus and self._bonus.state(),
-            "generators": self._sandbox.states,
+            "generators": self._sandbox.draws.state(),
+            "spaces": [describe(self.policy.observation_space), describe(self.policy.action_space)],
+            "masked": self.policy.notes.get("masked", False),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         with self._sandbox.entered(self.threads):
-            self.policy.load_state_dict(state["policy"])
+            load_weights(self.policy, state["policy"])
             self.learner.restore(state["learner"])
             if "context" in state:
                 protocol.restore_context(self._context, state["context"])
             if self._bonus:
                 self._bonus.restore(state["bonus"])
-        self._sandbox.states |= state["generators"]
+        self._sandbox.draws.restore(state["generators"], self.device)
+        if state.get("masked"):
+            self.policy.notes["masked"] = True
 
     def close(self) -> None:
         protocol.close_context(self._context)
         if hasattr(self.learner, "close"):
             self.learner.close()
-
-
-def _total(weights: nn.Parameter) -> float:
-    """NumPy sums a small array in a third of PyTorch's time."""
-    return float(
-        weights.detach().numpy().sum() if weights.is_cpu and weights.dtype == torch.float32 else weights.detach().sum()
-    )
 
 
 def _refuse_unused(learner: type[Learner], config: Config, objects: Objects) -> None:

@@ -82,7 +82,7 @@ def evaluate(
     seed = validate_common({"seed": seed}).seed
     given = {"env_args": env_args, "max_episode_steps": max_episode_steps}
     task = _task_for(policy, env, {name: value for name, value in given.items() if value is not None})
-    with Sandbox(derive(seed, "evaluation"), policy.device).entered(choose_threads(policy)):
+    with Sandbox.to_play(policy, derive(seed, "evaluation")).entered(choose_threads(policy)):
         return evaluation.evaluate(policy, task, int(episodes), seed, greedy)
 
 

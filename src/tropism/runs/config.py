@@ -14,6 +14,7 @@ from tropism.runs import paths, presets, yaml_file
 from tropism.runs.paths import RelativePaths
 from tropism.runs.validation import validate, validate_stored
 from tropism.settings import Settings
+from tropism.settings.policy import FORMAT_1_MEANT
 from tropism.spaces import Actions, Observations
 
 _HEADER = ("format", "algo", "env", "objects", paths.KEY)
@@ -92,6 +93,8 @@ class ConfigFile:
             (file.header if name in _HEADER else file.values)[name] = value
             file.origins[name] = origin
         storage.check_format(path, file.header.get("format", storage.FORMAT))
+        if file.header.get("format") == 1:
+            file.values = FORMAT_1_MEANT | file.values
         file.relative_paths = RelativePaths.read(file.header.get(paths.KEY), path)
         if file.relative_paths:
             found = file.relative_paths.find(file.values, path.parent)
@@ -122,7 +125,7 @@ def resolve(
     if task.num_envs is not None and "num_envs" not in given:  # a vector environment has its own size
         settings = validate(algo, dict(settings) | {"num_envs": task.num_envs})
     if settings != draft:
-        task = Task(env, settings)
+        task = task.with_settings(env, settings)
     return settings.model_copy(update={"backend": task.backend}), task
 
 

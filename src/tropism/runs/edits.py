@@ -14,7 +14,7 @@ _EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snaps
 
 def check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
     """Rates and weights may be edited, say after a divergence. What shapes the state, or is part of it, may not."""
-    now = {"algo": config.algo, **dict(config.settings)}
+    now = {"algo": config.algo, **config.stored()}
     for name, value in written.items():
         if name in _EDITABLE or now.get(name, value) == value:
             continue

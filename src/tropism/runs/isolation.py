@@ -1,43 +1,51 @@
-"""Keeping a run and the program around it from affecting one another: random state and threads."""
+"""Keeping a run and the program around it from affecting one another: random numbers, gradient mode and threads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from tropism.errors import UsageError
+from tropism.policy import Policy
+from tropism.randomness import Draws, hides_draws, learning_thread
 from tropism.threads import limited
 
 
 def find_device(name: str) -> torch.device:
     try:
-        return torch.empty(1, device=name).device
+        device = torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UsageError(f"device={name!r} is not available here: {str(error).splitlines()[0]}") from error
+    if device.type == "mps":
+        raise UsageError("device='mps' has no float64, which observation statistics are kept in. Use device='cpu'.")
+    return device
 
 
 class Sandbox:
-    """A private copy of PyTorch's global generators, which initialisation and dropout draw from."""
+    """A generator of its own for initialisation and dropout. Nothing that other threads can see is changed."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._device = device
-        kinds = dict.fromkeys(["cpu", device.type])
-        self.states = {kind: torch.Generator(kind).manual_seed(seed).get_state() for kind in kinds}
+        self.draws, self._device = Draws(seed), device
+        self._may_draw, self._scripted = True, False
+
+    @classmethod
+    def to_play(cls, policy: Policy, seed: int) -> "Sandbox":
+        """For acting with a policy, whose own modules may draw random numbers even in eval mode."""
+        sandbox = cls(seed, policy.device)
+        sandbox.expect(bool(policy.user_modules), [policy])
+        return sandbox
+
+    def expect(self, may_draw: bool, modules: list[nn.Module]) -> None:
+        """Say what will run inside. Watching for draws slows each PyTorch call, and cannot see into TorchScript."""
+        self._may_draw, self._scripted = may_draw, hides_draws(*modules)
 
     @contextmanager
     def entered(self, threads: int) -> Iterator[None]:
-        outside = self._swap(self.states)
-        try:
-            with limited(threads), torch.inference_mode(False), torch.enable_grad():
-                yield
-        finally:
-            self.states = self._swap(outside)
-
-    def _swap(self, states: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        before = {"cpu": torch.get_rng_state()}
-        torch.set_rng_state(states["cpu"])
-        if (kind := self._device.type) != "cpu":
-            module = torch.get_device_module(self._device)
-            before[kind] = module.get_rng_state(self._device)
-            module.set_rng_state(states[kind], self._device)
-        return before
+        with limited(threads):
+            if self._scripted:
+                with self.draws.lent(self._device), learning_thread(None):
+                    yield
+            else:
+                with learning_thread(self.draws if self._may_draw else None):
+                    yield

@@ -2,28 +2,32 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
+
 from tropism import storage
 from tropism.envs.task import Task
-from tropism.errors import UsageError, suggest
-from tropism.experience.evaluation import check_fit
+from tropism.errors import FormatError, UsageError, suggest
 from tropism.learners.off_policy.loop import OffPolicySettings
 from tropism.learners.protocol import Learner
 from tropism.learners.registry import Algo, find_learner, name_of
-from tropism.policy import Policy, load_policy
+from tropism.policy import Policy, check_fit, load_policy
+from tropism.policy.fit import Spaces, check_spaces
 from tropism.runs import saved
 from tropism.runs.agent import Objects
 from tropism.runs.config import Config, resolve
 from tropism.runs.edits import MOVABLE, check_edits
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
-from tropism.runs.layout import CHECKPOINT, CONFIG
+from tropism.runs.layout import CHECKPOINT, CONFIG, POLICY
 from tropism.runs.tally import Tally
 from tropism.settings import Settings
 from tropism.settings.policy import PolicySettings
+from tropism.spaces import rebuild
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Plan:
     objects: Objects
     start: Policy | None = None  # the policy that `init_from` names
     checkpoint: dict[str, Any] | None = None
+    observation_space: Space | None = None  # that the checkpoint was trained on
 
     def evaluation_task(self) -> Task | None:
         """None where there is nothing to evaluate on: a ready vector environment cannot be made again."""
@@ -91,7 +96,21 @@ def plan_resume(
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
     check_memory(config.settings, task, objects, resumed=True)
-    return Plan(config, learner, task, objects, None if checkpoint else _start(config.settings, objects), checkpoint)
+    if not checkpoint:
+        return Plan(config, learner, task, objects, _start(config.settings, objects))
+    trained = _trained_spaces(checkpoint, folder.path) or Spaces(task.observation_space, task.action_space)
+    check_spaces(trained, task, config.settings.image_layout)
+    return Plan(config, learner, task, objects, None, checkpoint, trained.observation_space)
+
+
+def _trained_spaces(checkpoint: dict[str, Any], folder: Path) -> Spaces | None:
+    """A checkpoint of format 1 does not hold them, but the policy beside it does."""
+    described = checkpoint["agent"].get("spaces")
+    if described is None and (folder / POLICY).is_file():
+        with suppress(FormatError):  # resuming writes a damaged policy again
+            policy = storage.load(folder / POLICY, "policy")
+            described = policy["observation_space"], policy["action_space"]
+    return Spaces(*map(rebuild, described)) if described else None
 
 
 def _same_learner(name: str, given: Algo | None, folder: Path) -> type[Learner]:

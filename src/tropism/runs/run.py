@@ -12,10 +12,10 @@ from torch import nn
 
 from tropism import storage
 from tropism.errors import FormatError, TropismError, UsageError
-from tropism.experience.evaluation import Evaluator, check_fit
+from tropism.experience.evaluation import Evaluator
 from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
-from tropism.policy import Policy, save_policy
+from tropism.policy import Policy, check_fit, save_policy
 from tropism.runs import saved, watch
 from tropism.runs.agent import Agent, Objects
 from tropism.runs.folder import Folder
@@ -141,7 +141,7 @@ class Run:
             if self._eval_task is None or self.settings.eval_every == 0:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
-        self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start)
+        self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start, plan.observation_space)
         self._evaluator: Evaluator | None = None
         self._evaluation_envs, opened = ExitStack(), ExitStack()
         opened.callback(self._agent.close)
@@ -150,7 +150,7 @@ class Run:
         self._tally, self._interrupts = Tally(), Interrupts()
         self._progress: Progress | None = None
         self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
-        self.policy.notes = saved.notes(plan.config)
+        self.policy.notes |= saved.notes(plan.config)
         if self._eval_task:
             with self._closing_on_failure():
                 check_fit(self.policy, self._eval_task)
@@ -207,7 +207,8 @@ class Run:
 
     def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
-        return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend"
+        masks = ", with action masks" if self.policy.notes.get("masked") else ""
+        return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend{masks}"
 
     def __repr__(self) -> str:
         return f"<Run: {self}, {self.steps:,} steps>"
@@ -278,15 +279,10 @@ class Run:
         assert self._eval_task
         tally, seed = self._tally, derive(self.settings.seed, "evaluation")
         if self._evaluator is None:
-            # Apart from the episodes, so that what a constructor draws does not set the first evaluation apart.
-            with Sandbox(seed, self._agent.device).entered(self._agent.threads):
-                evaluator = Evaluator(self._eval_task, self.settings.eval_episodes)
+            evaluator = Evaluator(self._eval_task, self.settings.eval_episodes)
             self._evaluator = self._evaluation_envs.enter_context(closing(evaluator))
-        with Sandbox(seed, self._agent.device).entered(self._agent.threads):
+        with Sandbox.to_play(self.policy, seed).entered(self._agent.threads):
             result = self._evaluator(self.policy, seed, fused=self.settings.fused)
-            if not self._evaluator.batch.independent:  # it takes seeds only when it is built
-                self._evaluation_envs.close()
-                self._evaluator = None
             if self._display:
                 watch.show(self.policy, self._eval_task, seed=seed, stop=lambda: self._interrupts.pending)
         tally.evaluated_at, tally.eval_return = self.steps, float(result.mean_return)
@@ -294,8 +290,7 @@ class Run:
             tally.best_return = tally.eval_return
             if self._folder:
                 self._save_policy(self._folder.path / BEST)
-        scores = {**result.metrics, "return": tally.eval_return, "length": sum(result.lengths) / len(result.lengths)}
-        return {f"eval_{name}": float(value) for name, value in scores.items()}
+        return tally.evaluation_metrics(result)
 
     def _checkpoint_is_due(self) -> bool:
         every = self.settings.checkpoint_every

@@ -9,10 +9,9 @@ import numpy as np
 from pydantic import ConfigDict, ValidationError
 
 from tropism.errors import UsageError, suggest
-from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
+from tropism.learners.registry import KEYWORDS, LEARNERS, Algo, find_learner, name_of
 from tropism.settings import Settings
 
-_KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
 _ELSEWHERE = {  # other libraries' names, where the nearest spelling would mislead
     "learning_rate": "lr",
     "total_timesteps": "steps",
@@ -29,7 +28,10 @@ _ELSEWHERE = {  # other libraries' names, where the nearest spelling would misle
 
 def validate(algo: Algo, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Settings:
     """The learner's settings, or a `UsageError` that lists every wrong one. `origins` says where each was written."""
-    return _build(find_learner(algo).Settings, name_of(algo), values, origins or {})
+    settings = _build(find_learner(algo).Settings, name_of(algo), values, origins or {})
+    if name_of(algo) not in LEARNERS:  # giving a common setting a new default drops its bounds
+        _build(Settings, "", {name: getattr(settings, name) for name in Settings.model_fields}, origins or {})
+    return settings
 
 
 def validate_common(values: Mapping[str, Any]) -> Settings:
@@ -78,6 +80,8 @@ def _explain(model: type[Settings], algo: str, problem: Any, origins: Mapping[st
     where = f"{origins[name]}: " if name in origins else ""
     if problem["type"] == "extra_forbidden":
         return where + _unknown(model, algo, name)
+    if problem["type"] == "missing":
+        return f"{name} has no default, so it must be given."
     choices = get_args(model.model_fields[name].annotation)
     words = [word for choice in choices for word in (choice, *get_args(choice)) if isinstance(word, str)]
     hint = suggest(given.lower(), words) if isinstance(given, str) else ""
@@ -85,11 +89,11 @@ def _explain(model: type[Settings], algo: str, problem: Any, origins: Mapping[st
 
 
 def _unknown(model: type[Settings], algo: str, name: str) -> str:
-    if name in _KEYWORDS:
+    if name in KEYWORDS:
         return f"{name!r} is not a setting. Pass it to the call or the command itself."
     if owners := [other for other in LEARNERS if name in find_learner(other).Settings.model_fields]:
         return f"{name!r} is a setting of {', '.join(owners)}, not of {algo}."
-    known = [*model.model_fields, *_KEYWORDS]
+    known = [*model.model_fields, *KEYWORDS]
     hint = suggest(_ELSEWHERE[name] if _ELSEWHERE.get(name) in known else name.lower(), known)
     hint = hint or f" `tropism train {algo or 'ALGO'} --help` lists them, and the environment's own go in env_args."
     return f"There is no setting called {name!r}.{hint}"

@@ -1,10 +1,13 @@
 """Settings of the policy's architecture. They are saved with its weights."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from tropism.settings.fields import Count, Group, Positive, Sizes
+
+FORMAT_1_MEANT = {"observer_version": 1}
+"""What a stored run or policy means where it lacks a setting, because it is older."""
 
 
 class PolicySettings(Group):
@@ -28,6 +31,8 @@ class PolicySettings(Group):
     """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
     normalize_obs: bool = True
     """Standardise vector observations by running statistics."""
+    observer_version: Annotated[Count, Field(le=2)] = 2
+    """1 reads observations as runs of format 1 do: a Dict's parts in its own order, and 1e-8 added to each variance."""
     cnn: Literal["nature", "small"] = "nature"
     """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
     image_layout: Literal["auto", "chw", "hwc", "flat"] = "auto"

@@ -26,6 +26,7 @@ from tropism.learners.evolution.together import Together
 from tropism.maths.moments import Moments
 from tropism.nets.observer import Observer
 from tropism.policy import Policy
+from tropism.randomness import callers_own
 from tropism.search.population import Population
 from tropism.seeding import episode_seeds
 from tropism.spaces import Obs
@@ -64,7 +65,8 @@ class Arena(Protocol):
 
 def open_arena(policy: Policy, task: Task, settings: EvolutionSettings, novelty: Novelty | None = None) -> Arena:
     largest = max(4 * Genome(policy).size, Trail.size(policy, task) if novelty else 0)
-    batch = task.open(max(1, min(settings.num_envs, settings.population, _CHUNK_BYTES // largest)))
+    with callers_own():
+        batch = task.open(max(1, min(settings.num_envs, settings.population, _CHUNK_BYTES // largest)))
     limit, networks = task.max_episode_steps or STEP_LIMIT, make_networks(policy, settings.fused)
     if not novelty and (kernel := fused.WholeEpisodes.of(networks, batch, limit, settings.greedy)):
         return Threaded(kernel, settings)
@@ -130,7 +132,7 @@ class Lockstep:
         seen = _Seen(self.policy.observer)
         for column, its_seeds in enumerate(seeds.T):  # one episode for each member
             trail, act = Trail(len(seeds)), partial(self._act, its_seeds)
-            for move in play(self.batch, self.name, self.policy, act, its_seeds.copy(), self.limit):
+            for move in play(self.batch, self.name, self.policy, act, its_seeds.copy(), self.limit, training=True):
                 seen.add(move.turn.inputs.obs)
                 if self.novelty:
                     trail.add(move.turn.slots, move.turn.inputs.obs, move.actions, move.step.obs)

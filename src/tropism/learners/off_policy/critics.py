@@ -114,7 +114,8 @@ def _together(layer: Any, other: Any, x: Tensor) -> Tensor:
 
 
 def _takes_one_argument(module: nn.Module) -> bool:
-    parameters = list(inspect.signature(module.forward).parameters.values())
+    """`torch.compile` wraps a module in one that takes anything, so the question is put to the module inside."""
+    parameters = list(inspect.signature(getattr(module, "_orig_mod", module).forward).parameters.values())
     return len(parameters) == 1 and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL
 
 

@@ -1,7 +1,7 @@
 """The steps that PPO and A2C are made of: collect a rollout, estimate its advantages, and take a loss's gradient."""
 
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,11 +18,15 @@ from tropism.learners.optimizers import learning, make_optimizer
 from tropism.learners.protocol import Context, task_and_supplies
 from tropism.maths.losses import approximate_kl, value_loss
 from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
+from tropism.nets.weights import load_weights, weights_of
 from tropism.threads import Pair, worth_a_thread
 
 
 class Objective(Protocol):
-    """A policy's loss for each step. The fused twin knows only the clipped surrogate, and reads `clip`."""
+    """A policy's loss for each step."""
+
+    has_twin: ClassVar[bool]
+    """Whether it is the surrogate clipped at `clip`, which is the one objective that kernels compute."""
 
     @property
     def clip(self) -> float: ...
@@ -59,7 +63,7 @@ class ActorCritic:
         self._both = Pair(worth_a_thread(settings.threads, minibatch_size, critic))
         self._halves = Halves(policy, critic, self._both)
         self.twin: fused.ActorCriticTwin | None = None
-        if isinstance(self.optimizer, fused.FlatAdam) and fused.applies(policy, critic, wanted=settings.fused):
+        if fused.applies(policy, critic, wanted=settings.fused, optimizers=[self.optimizer]):
             self.twin = fused.ActorCriticTwin(policy, critic, self.optimizer, settings, self._both)
         self.fused = self.twin is not None
         self._valuer = Valuer(policy, critic, self.twin)
@@ -115,7 +119,7 @@ class ActorCritic:
 
     def gradient(self, targets: Targets, rows: np.ndarray, objective: Objective) -> Losses:
         """Add the gradient of the actor's and the critic's losses on some of the `units`."""
-        if self.twin:
+        if self.twin and objective.has_twin:
             return Losses(*self.twin.gradient(targets, rows, objective.clip))
         steps = targets.steps(rows, self.policy)
         actor, critic = self._halves.backward(
@@ -157,7 +161,7 @@ class ActorCritic:
 
     def state(self) -> dict[str, Any]:
         return {
-            "critic": dict(self.critic.state_dict()),
+            "critic": weights_of(self.critic),
             "critic_state": self._critic_state,
             "optimizer": self.optimizer.state(),
             "collector": self.collector.state(),
@@ -165,7 +169,7 @@ class ActorCritic:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.critic.load_state_dict(state["critic"])
+        load_weights(self.critic, state["critic"])
         self._critic_state = state["critic_state"]
         self.optimizer.restore(state["optimizer"])
         self.collector.restore(state["collector"])

@@ -28,6 +28,7 @@ action_input: true
 reward_input: false
 initial_std: 1.0
 normalize_obs: true
+observer_version: 2
 cnn: small
 image_layout: auto
 bfloat16: false

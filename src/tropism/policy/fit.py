@@ -1,0 +1,68 @@
+"""The one comparison of a policy's spaces with an environment's."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from tropism.envs.pixels import image_layout
+from tropism.errors import UsageError
+from tropism.nets.observer import intensity_range
+from tropism.policy.policy import Policy
+from tropism.spaces import Actions, Observations
+
+
+class Spaces(NamedTuple):
+    observation_space: Space
+    action_space: Space
+
+
+def check_fit(policy: Policy, env: Any) -> None:
+    """Refuse an environment or a task whose observations or actions would mean something else to the policy."""
+    check_spaces(Spaces(policy.observation_space, policy.action_space), env, policy.settings.image_layout)
+
+
+def check_spaces(trained: Spaces, env: Any, layout: str) -> None:
+    """The parts of an observation are matched by name. `layout` is the policy's `image_layout`."""
+    name = getattr(env, "name", "the environment")
+    mine, theirs = Observations(trained.observation_space).leaves, Observations(env.observation_space).leaves
+    differing = [path for path in mine | theirs if not _same_input(mine.get(path), theirs.get(path), layout)]
+    if differing:
+        raise UsageError(
+            f"The policy observes {trained.observation_space}, but {name} gives {env.observation_space}."
+            + (f" They differ at {', '.join(differing)}." if len(mine | theirs) > 1 else "")
+        )
+    if not _same_actions(trained.action_space, env.action_space):
+        raise UsageError(f"The policy acts in {trained.action_space}, but {name} takes {env.action_space}.")
+
+
+def _same_input(mine: Any, theirs: Any, layout: str) -> bool:
+    """A vector's bounds do not matter, since the policy never reads them."""
+    if mine is None or theirs is None or mine.shape != theirs.shape:
+        return False
+    if image_layout(mine, layout):
+        return isinstance(theirs, Box) and intensity_range(mine) == intensity_range(theirs)
+    if isinstance(mine, Box):
+        return mine.dtype.kind == "f" or np.can_cast(theirs.dtype, mine.dtype, "same_kind")
+    (first, last), (lowest, highest) = _values(mine), _values(theirs)
+    return theirs.dtype.kind != "f" and bool(np.all((first <= lowest) & (highest <= last)))
+
+
+def _values(space: Any) -> tuple[Any, Any]:
+    """The least and the greatest."""
+    if isinstance(space, Box | MultiBinary):
+        return (space.low, space.high) if isinstance(space, Box) else (0, 1)
+    return space.start, space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+
+
+def _same_actions(first: Space, second: Space) -> bool:
+    mine, theirs = Actions(first), Actions(second)
+    if (first.shape, mine.groups) != (second.shape, theirs.groups):
+        return False
+    if not mine.continuous:
+        return np.array_equal(mine.offset, theirs.offset)
+    # Bounds may differ by float32's rounding, and "no bound" may be infinity or a huge number.
+    bounds = [np.clip([actions.low, actions.high], -1e9, 1e9) for actions in (mine, theirs)]
+    whole = [actions.space.dtype.kind != "f" for actions in (mine, theirs)]
+    return whole[0] == whole[1] and np.allclose(bounds[0], bounds[1], rtol=1e-6, atol=0)
