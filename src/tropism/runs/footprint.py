@@ -121,20 +121,16 @@ class Footprint:
         steps, sizes = self.envs * settings.rollout_steps, ("rollout_steps", "num_envs", *self.core, *_PICTURES)
         # Beside each step lie its noise, its probability and its discounted sum.
         yield Part(steps * (self.step + 4 * _FLOAT), "a rollout", sizes)
-        if isinstance(settings, OffPolicySettings):
-            rows = least_rows(settings.replay_size, self.envs, settings.steps)
-            columns = ("num_envs",) if self.envs > settings.replay_size else ()  # each has a few rows at the least
-            what = f"the replay, which holds up to {rows * self.envs:,} steps of {self.step:,} bytes"
-            yield Part(rows * self.envs * self.step, what, ("replay_size", *columns, *self.core, *_PICTURES))
-            if settings.steps <= settings.warmup_steps:
-                return
-            batch, sizes = settings.minibatch_size, ("minibatch_size",)
-            drawn = batch * (self.step if settings.core == "none" else 2 * _FLOAT)
-        else:  # PPO's minibatches are nearly equal, and A2C's is the rollout
-            batch, drawn = min(steps, getattr(settings, "minibatch_size", steps)) // 2, 0
-            sizes = ("rollout_steps", "num_envs", "minibatch_size")
-        units = sum(settings.hidden) if settings.device == "cpu" and self.objects.network is None else 0
-        yield Part(drawn + batch * units * _FLOAT, "a minibatch", (*sizes, "hidden"))
+        if not isinstance(settings, OffPolicySettings):
+            return  # an on-policy minibatch is part of the rollout, and the kernels take it a few rows at a time
+        rows = least_rows(settings.replay_size, self.envs, settings.steps)
+        columns = ("num_envs",) if self.envs > settings.replay_size else ()  # each has a few rows at the least
+        what = f"the replay, which holds up to {rows * self.envs:,} steps of {self.step:,} bytes"
+        yield Part(rows * self.envs * self.step, what, ("replay_size", *columns, *self.core, *_PICTURES))
+        if settings.steps > settings.warmup_steps:
+            units = sum(settings.hidden) if settings.device == "cpu" and self.objects.network is None else 0
+            drawn = self.step if settings.core == "none" else 2 * _FLOAT  # a window has one state for all its steps
+            yield Part(settings.minibatch_size * (drawn + units * _FLOAT), "a minibatch", ("minibatch_size", "hidden"))
 
     def _networks(self) -> Iterator[Part]:
         settings, objects = self.settings, self.objects
