@@ -14,7 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ENV = ROOT / ".venv-oldest"
 PYTHON = ENV / "bin/python"
-EXTRAS = ["cma", "mujoco", "onnx", "tune"]
+EXTRAS = ["cma", "mujoco", "onnx", "pixels", "tune"]
+OTHERS = ["sqlalchemy==2.0.*", "hypothesis", "pytest", "pyyaml"]  # Optuna's database, and what the tests need
 TESTS = [
     "tests/test_decoding.py",
     "tests/test_storage.py",
@@ -22,7 +23,10 @@ TESTS = [
     "tests/runs/test_api.py",
     "tests/runs/test_config.py",
     "tests/runs/test_yaml_file.py",
-    "tests/experiments",
+    "tests/runs/test_surroundings.py",
+    "tests/experiments/test_export.py",
+    "tests/experiments/test_places.py",
+    "tests/experiments/test_report.py",
 ]
 
 
@@ -52,7 +56,7 @@ def main():
     if not (stamp := ENV / f"{torch}.stamp").exists():
         create(torch)
         stamp.touch()
-    run(PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", ROOT, *pins, "hypothesis", "pytest", "pyyaml")
+    run(PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", ROOT, *pins, *OTHERS)
     run(PYTHON, "-m", "pytest", "-q", *(sys.argv[1:] or TESTS))
 
 

@@ -147,7 +147,7 @@ def test_the_command_writes_a_file_that_onnxruntime_alone_can_play(tmp_path, cap
     )
     assert (played.stdout, played.stderr) == (f"{actions}\n", "")
     facts = json.loads(runtime.InferenceSession(path).get_modelmeta().custom_metadata_map["tropism"])
-    assert (facts["format"], facts["algo"], facts["env"], facts["steps"]) == (1, "ppo", "CartPole-v1", run.steps)
+    assert (facts["format"], facts["algo"], facts["env"], facts["steps"]) == (2, "ppo", "CartPole-v1", run.steps)
 
 
 def test_wrong_calls_are_refused_before_any_work(tmp_path, monkeypatch):

@@ -95,8 +95,8 @@ def test_a_wrong_line_is_named(tmp_path, text, message):
 
 
 def test_a_newer_config_is_refused_by_name(tmp_path):
-    with pytest.raises(FormatError, match="format 2"):
-        settle(tmp_path, "format: 2")
+    with pytest.raises(FormatError, match="format 99"):
+        settle(tmp_path, "format: 99")
 
 
 def test_a_setting_of_another_learner_says_whose_it_is():
@@ -115,7 +115,7 @@ def test_the_saved_config_holds_every_setting_and_repeats_the_run(tmp_path):
     config = tmp_path / "first" / "config.yaml"
     saved = yaml.safe_load(config.read_text())
     assert saved.keys() == {"format", "algo", "env", *dict(first.settings)}
-    assert (saved["format"], saved["algo"], saved["env"], saved["backend"]) == (1, "ppo", "CartPole-v1", "native")
+    assert (saved["format"], saved["algo"], saved["env"], saved["backend"]) == (2, "ppo", "CartPole-v1", "native")
     again = tp.train("ppo", "CartPole-v1", config=config)
     assert again.settings == first.settings
     assert small.same_weights(again.policy, first.policy)

@@ -115,7 +115,7 @@ def export(policy: Policy, path: saved.PathLike) -> None:
 
 def _trace(step: _Step) -> Any:
     example = _tensors(step.example(2))
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=2**31)  # PyTorch 2.6 and 2.7 cannot prove a slice right for an unbounded size
     try:
         with _quietly():
             program = torch.onnx.export(
