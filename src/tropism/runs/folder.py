@@ -19,7 +19,6 @@ from filelock import FileLock, Timeout
 
 from tropism import storage
 from tropism.errors import RunError, UsageError
-from tropism.runs.config import ConfigFile
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
 from tropism.runs.logs import Logs
 
@@ -179,10 +178,7 @@ class Folder:
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         if (self.path / CHECKPOINT).exists():
-            checkpoint = storage.load(self.path / CHECKPOINT, "checkpoint")
-            if relative := ConfigFile.read(self.path / CONFIG).relative_paths:  # so that the two can be compared
-                checkpoint["config"] = relative.find(checkpoint["config"], self.path)
-            return checkpoint
+            return storage.load(self.path / CHECKPOINT, "checkpoint")
         if (self.path / POLICY).exists():  # it is only ever written after a checkpoint
             raise UsageError(
                 f"{self.path} has a trained policy but no {CHECKPOINT}, so it cannot be resumed. "
