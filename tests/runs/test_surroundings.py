@@ -98,10 +98,9 @@ def test_evaluation_builds_its_environments_once_and_closes_them():
         def __init__(self):
             super().__init__()
             made.append(self)
-            torch.rand(1)
 
         def step(self, action):
-            self.pay = torch.rand(1).item()
+            self.pay = self.np_random.random()
             return super().step(action)
 
         def close(self):

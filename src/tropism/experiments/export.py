@@ -118,17 +118,22 @@ def _trace(step: _Step) -> Any:
     batch = torch.export.Dim("batch", max=2**31)  # PyTorch 2.6 and 2.7 cannot prove a slice right for an unbounded size
     try:
         with _quietly():
+            # Traced apart, since older exporters fall back on a trace that fixes the batch size and every branch.
+            shapes = ({name: {0: batch} for name in example},)
+            traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
+            if torch.__version__ < "2.8":  # they also need batch normalisation spelt out
+                batch_norm = torch.ops.aten._native_batch_norm_legit_no_training
+                traced = traced.run_decompositions(torch._decomp.get_decompositions([batch_norm]))
             program = torch.onnx.export(
-                step,
-                (example, {}),  # the exporter would take a final dict for keywords
+                traced,
                 input_names=list(example),
                 output_names=step.outputs,
-                dynamic_shapes=({name: {0: batch} for name in example},),
+                dynamic_shapes=shapes,
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # tracing's errors have no base class of their own
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         hint = " Your own module must pass torch.export at any batch size." if step.policy.user_modules else ""
         raise RunError(f"PyTorch could not export the policy: {cause}.{hint}") from error
