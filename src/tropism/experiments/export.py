@@ -122,8 +122,9 @@ def _trace(step: _Step) -> Any:
             shapes = ({name: {0: batch} for name in example},)
             traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
             if torch.__version__ < "2.8":  # they also need batch normalisation spelt out
-                batch_norm = torch.ops.aten._native_batch_norm_legit_no_training
-                traced = traced.run_decompositions(torch._decomp.get_decompositions([batch_norm]))
+                aten = torch.ops.aten
+                batch_norm = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
+                traced = traced.run_decompositions(torch._decomp.get_decompositions(batch_norm))
             program = torch.onnx.export(
                 traced,
                 input_names=list(example),
