@@ -11,7 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed import chart, limit, marks, scaling, startup, tables, throughput
+from benchmarks.speed import chart, limit, marks, pairs, scaling, startup, tables, throughput
 from benchmarks.speed.environments import PINS, ROOT, NotInstalled, python
 from benchmarks.speed.options import Options
 from benchmarks.speed.players import ENTRANTS, Failed
@@ -33,6 +33,7 @@ SECTIONS = {
     "install": install,
     "limit": limit.measure,
     **{workload: partial(throughput.measure, workload) for workload in COMPARED},
+    **{name: partial(pairs.measure, name) for name in pairs.TABLES},
     "backends": throughput.measure_backends,
     "startup": startup.measure,
     "tenfold": scaling.measure_time,
@@ -41,6 +42,12 @@ SECTIONS = {
     "marks": marks.measure,
     "tables": lambda results, options: None,  # every run ends by writing them
 }
+
+
+def _tree(name: str) -> Path:
+    if not (Path(name) / "src" / "tropism").is_dir():
+        raise argparse.ArgumentTypeError(f"{name} has no src/tropism: give a checkout or an unpacked `git archive`")
+    return Path(name).resolve()
 
 
 def parse() -> tuple[list[str], Path, Options]:
@@ -54,6 +61,7 @@ def parse() -> tuple[list[str], Path, Options]:
     some("--races", choices=RACES, default=Options.races, metavar="RACE", help=", ".join(RACES))
     some("--seeds", type=int, default=Options.seeds, metavar="SEED", help="for zoo and marks (default: 0 to 4)")
     add("--fresh", action="store_true", help="repeat the runs of zoo that are kept")
+    add("--baseline", type=_tree, metavar="DIR", help="also time the Tropism in this source tree, turn for turn")
     arguments = vars(parser.parse_args())
     sections, path = arguments.pop("sections"), arguments.pop("results")
     options = Options(**arguments)
@@ -77,11 +85,10 @@ def main() -> int:
         except (Failed, NotInstalled, subprocess.CalledProcessError) as error:
             failed.append(f"The section {name} failed: {error}")
         print(f"== {name}: {time.perf_counter() - began:.0f} s", flush=True)
-    records = results.read()
-    print(tables.as_text(records))
+    print(tables.as_text(results.comparable()))
     if path == COMMITTED:
-        PAGE.write_text(tables.fill(PAGE.read_text(), records))
-        chart.draw(records, CHART)
+        PAGE.write_text(tables.fill(PAGE.read_text(), results.read()))
+        chart.draw(results.read(), CHART)
     for failure in failed:
         print(failure, file=sys.stderr)
     return bool(failed)

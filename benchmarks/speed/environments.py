@@ -18,8 +18,9 @@ PINS = {
     "tianshou": ["tianshou==2.1.0"],
     "evotorch": ["evotorch==0.6.1"],
     "jax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "optax==0.2.9", "distrax==0.1.9"],
+    "rltools": ["rltools==2.2.1"],
 }
-_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "evotorch": "evotorch", "jax": "rejax"}
+_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "jax": "rejax"}  # to import, if not the name
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -31,12 +32,15 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-def variables(threads: int | None = None) -> dict[str, str]:
-    """A timed process's environment variables: bytecode is cached, no GPU shows, and only `threads` limits threads."""
+def variables(threads: int | None = None, tree: Path = ROOT) -> dict[str, str]:
+    """A timed process's environment variables: bytecode is cached, no GPU shows, and only `threads` limits threads.
+
+    It imports Tropism from the source in `tree`.
+    """
     dropped = {"PYTHONDONTWRITEBYTECODE", *_THREAD_VARIABLES}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     limits = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
-    return kept | limits | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    return kept | limits | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(tree / "src")}
 
 
 @cache
@@ -52,7 +56,8 @@ def python(name: str | None) -> Path:
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "shared.pth").write_text(sysconfig.get_path("purelib") + "\n")
-    for arguments in ["-m", "pip", "install", "-q", "--no-compile", *PINS[name]], ["-c", f"import {_MODULES[name]}"]:
+    install = ["-m", "pip", "install", "-q", "--no-compile", *PINS[name]]
+    for arguments in install, ["-c", f"import {_MODULES.get(name, name)}"]:
         done = subprocess.run([interpreter, *arguments], env=variables(), capture_output=True, text=True)
         if done.returncode:
             raise NotInstalled(f"{pins} would not install:\n{done.stderr}")

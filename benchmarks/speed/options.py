@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.speed.workloads import RACES
 
@@ -14,6 +15,7 @@ class Options:
     races: Sequence[str] = tuple(RACES)
     seeds: Sequence[int] = (0, 1, 2, 3, 4)
     fresh: bool = False
+    baseline: Path | None = None  # another source tree of Tropism, to time beside this one
 
     def includes(self, entrant: str) -> bool:
         return not self.only or entrant in self.only

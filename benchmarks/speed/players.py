@@ -7,11 +7,13 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.speed import environments
 
 _GRADIENT = ("wide", "narrow", "sac")
+_SMALL = ("small-ppo", "small-sac")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Entrant:
     workloads: tuple[str, ...]
     environment: str | None = None  # None: Tropism's own
     options: dict[str, Any] = field(default_factory=dict)  # keywords for the script
+    threads: int | None = None  # None: Tropism chooses, and a peer tries each count
+    tree: Path = environments.ROOT  # whose src/ holds Tropism
 
     @property
     def ours(self) -> bool:
@@ -28,11 +32,16 @@ class Entrant:
 
 
 ENTRANTS = {
-    "tropism": Entrant("Tropism", "tropism", (*_GRADIENT, "es")),
+    "tropism": Entrant("Tropism", "tropism", (*_GRADIENT, "es", *_SMALL, "quadrotor")),
+    "tropism-one": Entrant("Tropism, one thread", "tropism", _SMALL, options={"threads": 1}, threads=1),
+    "tropism-compiled": Entrant(
+        "Tropism, a user's compiled task", "tropism", ("wide", "es"), options={"own_env": True}
+    ),
     "tropism-python": Entrant("Tropism, Python environments", "tropism", ("wide",), options={"backend": "sync"}),
     "tropism-module": Entrant("Tropism, a user's modules", "tropism", ("wide",), options={"own_modules": True}),
+    "rltools": Entrant("RLtools", "rltools", _SMALL, "rltools", threads=1),  # it warns that more threads slow it
     "rejax": Entrant("Rejax", "rejax", _GRADIENT, "jax"),
-    "sb3": Entrant("Stable-Baselines3", "sb3", _GRADIENT, "sb3"),
+    "sb3": Entrant("Stable-Baselines3", "sb3", (*_GRADIENT, "quadrotor"), "sb3"),
     "tianshou": Entrant("Tianshou", "tianshou", _GRADIENT, "tianshou"),
     "jax": Entrant("JAX, vmap", "jax", ("es",), "jax"),
     "jax-chunks": Entrant("JAX, vmap 8 members at a time", "jax", ("es",), "jax", {"chunk": 8}),
@@ -59,7 +68,7 @@ class Player:
             stdout=subprocess.PIPE,
             text=True,
             cwd=environments.ROOT,
-            env=environments.variables(threads),
+            env=environments.variables(threads, entrant.tree),
             preexec_fn=partial(os.sched_setaffinity, 0, environments.cores()[:threads]) if pin else None,
         )
 

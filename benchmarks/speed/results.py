@@ -1,4 +1,7 @@
-"""The results file: one record a line, under a key such as `wide/rejax`, so that separate runs merge into it."""
+"""The results file: for each machine, one record a line, under a key such as `wide/rejax`, so that runs merge into it.
+
+Other hardware or other versions count as another machine. The machine that was measured last comes last.
+"""
 
 import json
 import platform
@@ -13,14 +16,16 @@ from filelock import FileLock
 from benchmarks.speed import environments
 
 COMMITTED = Path(__file__).with_name("results.json")
+Records = dict[str, Any]  # of one machine
 _SHARED = ("tropism", "torch", "numba", "numpy", "gymnasium")
 
 
 def machine() -> dict[str, Any]:
     cpu = Path("/proc/cpuinfo").read_text()
     model = re.search(r"^model name\s*: (.+)", cpu, re.MULTILINE)
+    vectors = " with AVX-512" if "avx512f" in cpu else " with AVX2" * ("avx2" in cpu)
     return {
-        "processor": (model[1] if model else platform.machine()) + " with AVX-512" * ("avx512f" in cpu),
+        "processor": (model[1] if model else platform.machine()) + vectors,
         "cores": len(environments.cores()),
         "gigabytes": round(psutil.virtual_memory().total / 1e9),
         "versions": {"Python": platform.python_version()} | {name: version(name) for name in _SHARED},
@@ -32,25 +37,28 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def read(self) -> dict[str, Any]:
-        return json.loads(self.path.read_text()) if self.path.is_file() else {}
+    def read(self) -> list[Records]:
+        return json.loads(self.path.read_text()) if self.path.is_file() else []
 
-    def comparable(self) -> dict[str, Any]:
-        """The records, unless they were taken on other hardware or with other versions."""
-        records = self.read()
-        return records if records.get("machine") == machine() else {}
+    def comparable(self) -> Records:
+        """The records of this hardware and these versions."""
+        return next((records for records in self.read() if records["machine"] == machine()), {})
 
     def save(self, key: str, record: Any) -> None:
+        """Another machine's records stay until this one has repeated them all."""
         environments.HOME.mkdir(exist_ok=True)
         with FileLock(environments.HOME / "results.lock"):
-            if self.read() and not self.comparable():
-                print(f"{self.path.name} was taken on other hardware or versions, so it starts afresh.")
             records = self.comparable() | {"machine": machine(), key: _rounded(record)}
-            lines = [f"{json.dumps(name)}: {json.dumps(records[name])}" for name in sorted(records)]
+            others = [other for other in self.read() if other.keys() - records.keys()]
             draft = self.path.with_suffix(".draft")
-            draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            draft.write_text("[" + ", ".join(map(_as_json, [*others, records])) + "]\n")
             draft.replace(self.path)
         print(key, records[key], flush=True)
+
+
+def _as_json(records: Records) -> str:
+    lines = [f"{json.dumps(name)}: {json.dumps(records[name])}" for name in sorted(records)]
+    return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def _rounded(value: Any) -> Any:

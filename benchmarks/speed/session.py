@@ -30,15 +30,17 @@ class Session:
 
     def advance(self, seconds: float, iterations: int) -> dict[str, float]:
         """Time whole iterations: at least `iterations`, and for at least `seconds`."""
-        began, cpu_began, steps, done = time.perf_counter(), time.process_time(), 0, 0
+        cpu_began, began, steps, done = _cpu_seconds(), time.perf_counter(), 0, 0
         while done < iterations or time.perf_counter() - began < seconds:
             steps, done = steps + next(self._iterations), done + 1
+        elapsed = time.perf_counter() - began
+        in_children = sum(child.memory_info().rss for child in psutil.Process().children())
         return {
             "steps": steps,
-            "seconds": time.perf_counter() - began,
-            "cpu_seconds": time.process_time() - cpu_began,
+            "seconds": elapsed,
+            "cpu_seconds": _cpu_seconds() - cpu_began,
             "megabytes": psutil.Process().memory_info().rss / 1e6,
-            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6 + in_children / 1e6,
         }
 
     def race(self, name: str, seed: int, limit: float = math.inf) -> dict[str, Any]:
@@ -51,6 +53,11 @@ class Session:
     def close(self) -> None:
         if self._iterations is not None:
             self._iterations.close()
+
+
+def _cpu_seconds() -> float:
+    """With its children's, because RLtools works in one."""
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
 
 
 def main(script: str) -> None:

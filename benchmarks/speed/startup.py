@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.environments import variables
+from benchmarks.speed.environments import ROOT, variables
 from benchmarks.speed.options import Options
 from benchmarks.speed.results import Results
 
@@ -15,16 +15,24 @@ TRAIN = [Path(sys.executable).with_name("tropism"), "train", "ppo", "CartPole-v1
 
 
 def measure(results: Results, options: Options) -> None:
+    """Beside a baseline there is a cold start of each in every round. Otherwise there is one in all."""
     with TemporaryDirectory() as folder:
 
-        def seconds(command: list) -> float:
-            env, began = variables() | {"NUMBA_CACHE_DIR": f"{folder}/kernels"}, time.perf_counter()
+        def seconds(command: list, cache: str = "none", tree: Path = ROOT) -> float:
+            env, began = variables(tree=tree) | {"NUMBA_CACHE_DIR": f"{folder}/{cache}"}, time.perf_counter()
             subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
             return time.perf_counter() - began
 
-        seconds(IMPORT)  # reads PyTorch from the disk
-        times = {"cold": [seconds(TRAIN)], "import": [], "warm": []}
+        for tree in filter(None, [ROOT, options.baseline]):
+            seconds([*TRAIN, "--help"], tree=tree)  # reads PyTorch from the disk, and writes the tree's bytecode
+        times, before = {"cold": [], "import": [], "warm": []}, []
+        for number in range(options.rounds if options.baseline else 1):
+            times["cold"].append(seconds(TRAIN, f"kernels-{number}"))
+            if options.baseline:
+                before.append(seconds(TRAIN, f"baseline-{number}", options.baseline))
         for _ in range(options.rounds):
             times["import"].append(seconds(IMPORT))
-            times["warm"].append(seconds(TRAIN))
+            times["warm"].append(seconds(TRAIN, "kernels-0"))
     results.save("startup", times)
+    if before:
+        results.save("baseline/seconds of a cold start", [times["cold"], before])

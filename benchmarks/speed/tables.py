@@ -6,14 +6,21 @@ from functools import partial
 from statistics import geometric_mean, median
 from typing import Any
 
-from benchmarks.speed import marks
+from benchmarks.speed import marks, pairs
 from benchmarks.speed.players import ENTRANTS
+from benchmarks.speed.results import Records
 from benchmarks.speed.scaling import LONG_RUNS, TENFOLD
 from benchmarks.speed.throughput import BACKEND_SIZES
 from benchmarks.speed.workloads import COMPARED, RACES, WORKLOADS
 
-Records = dict[str, Any]
 _UNMEASURED = "Not measured."
+_NOTES = (  # an entrant of ours, the one that it is held to, and what to say of their ratio
+    ("tropism-one", "rltools", "On one thread, Tropism is {} times as fast as RLtools."),
+    ("tropism-compiled", "tropism", "A user's compiled task runs at {} times the rate of the built-in one."),
+    ("tropism-compiled", "sb3", "On a user's compiled task, Tropism is {} times as fast as Stable-Baselines3."),
+    ("tropism-python", "sb3", "On Python environments, Tropism is {} times as fast as Stable-Baselines3."),
+    ("tropism-module", "sb3", "With a user's modules, Tropism is {} times as fast as Stable-Baselines3."),
+)
 
 
 def figure(value: float) -> str:
@@ -23,7 +30,7 @@ def figure(value: float) -> str:
     return f"{value / scale:.3g}{suffix}"
 
 
-def _spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float]) -> str:
     ends = f" ({figure(min(values))} to {figure(max(values))})"
     return figure(median(values)) + ends * (len(values) > 1)
 
@@ -34,19 +41,22 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [head, ["---"] * len(head), *rows])
 
 
+def _hardware(records: Records) -> str:
+    return "{processor}, {cores} cores, {gigabytes} GB".format(**records["machine"])
+
+
 def _machine(records: Records) -> str:
-    if not (machine := records.get("machine")):
-        return _UNMEASURED
+    machine = records["machine"]
     versions = [*map(" ".join, machine["versions"].items()), *(pin.replace("==", " ") for pin in machine["peers"])]
     limit = f" Large float32 matrix products run at {figure(records['gflops'])} GFLOP/s." if "gflops" in records else ""
-    hardware = f"{machine['processor']}, {machine['cores']} cores, {machine['gigabytes']} GB."
-    return f"{hardware}{limit}\n\nVersions: {', '.join(versions)}."
+    return f"{_hardware(records)}.{limit} Versions: {', '.join(versions)}."
 
 
 def _throughput(workload: str, records: Records) -> str:
     found = {name: records[key] for name in ENTRANTS if (key := f"{workload}/{name}") in records}
     rates = {name: median(record["rates"]) for name, record in found.items() if isinstance(record, dict)}
-    limit = records.get("gflops", 0) * 1e9 / WORKLOADS[workload].flops_per_step
+    flops = WORKLOADS[workload].flops_per_step
+    limit = records.get("gflops", 0) * 1e9 / flops if flops else 0
     head = ["library", "steps a second", "Tropism's ratio", "of the limit", "threads", "start-up, s", "peak MB"]
     rows = []
     for name, record in found.items():
@@ -61,11 +71,9 @@ def _throughput(workload: str, records: Records) -> str:
             f"{record['start_seconds']:.1f}",
             f"{record['peak_megabytes']:.0f}",
         )
-        rows.append([entrant.title, _spread(record["rates"]), ratio, share, *costs])
+        rows.append([entrant.title, spread(record["rates"]), ratio, share, *costs])
     notes = [f"The arithmetic limit is {figure(limit)} steps a second."] if limit and rows else []
-    for name, how in ("tropism-python", "On Python environments"), ("tropism-module", "With a user's modules"):
-        if name in rates and "sb3" in rates:
-            notes.append(f"{how}, Tropism is {figure(rates[name] / rates['sb3'])} times as fast as Stable-Baselines3.")
+    notes += [note.format(figure(rates[a] / rates[b])) for a, b, note in _NOTES if a in rates and b in rates]
     return "\n\n".join(filter(None, [_table(head, rows), "\n".join(notes)]))
 
 
@@ -88,7 +96,7 @@ def _marks(records: Records) -> str:
             if not runs:
                 row += ["not measured", "", ""]
                 continue
-            seconds = "more than " * _median_is_a_bound(runs) + _spread([run["seconds"] for run in runs])
+            seconds = "more than " * _median_is_a_bound(runs) + spread([run["seconds"] for run in runs])
             reached = f"{sum(run['reached'] for run in runs)} of {len(runs)}"
             row += [seconds, figure(median(run["steps"] for run in runs)), reached]
         if ours and theirs:
@@ -108,7 +116,7 @@ def _backends(records: Records) -> str:
     rows = [
         [
             size,
-            *map(_spread, (rates["sync"], rates["process"])),
+            *map(spread, (rates["sync"], rates["process"])),
             figure(median(rates["process"]) / median(rates["sync"])),
         ]
         for size in BACKEND_SIZES
@@ -117,13 +125,29 @@ def _backends(records: Records) -> str:
     return _table(["environments", "`sync`, steps a second", "`process`, steps a second", "ratio"], rows)
 
 
+def _side_by_side(head: Sequence[str], rows: dict[str, list[list[float]]]) -> str:
+    cells = [[title, spread(a), spread(b), figure(median(a) / median(b))] for title, (a, b) in rows.items()]
+    return _table([*head, "ratio"], cells)
+
+
+def _pairs(name: str, records: Records) -> str:
+    table = pairs.TABLES[name]
+    rows = {title: records[key] for title in table.rows if (key := f"{name}/{title}") in records}
+    return _side_by_side([table.heading, *(side.title for side in table.sides)], rows)
+
+
+def _baseline(records: Records) -> str:
+    rows = {key.removeprefix("baseline/"): record for key, record in records.items() if key.startswith("baseline/")}
+    return _side_by_side(["steps a second, unless it says otherwise", "this tree", "the baseline"], rows)
+
+
 def _startup(records: Records) -> str:
     if not (times := records.get("startup")):
         return _UNMEASURED
-    rows = [['`python -c "import torch"`', _spread(times["import"]), ""]]
+    rows = [['`python -c "import torch"`', spread(times["import"]), ""]]
     for cache in "warm", "cold":
         more = median(times[cache]) - median(times["import"])
-        rows.append([f"`tropism train ppo CartPole-v1 --stop-at 475`, {cache}", _spread(times[cache]), f"{more:.1f}"])
+        rows.append([f"`tropism train ppo CartPole-v1 --stop-at 475`, {cache}", spread(times[cache]), f"{more:.1f}"])
     return _table(["command", "seconds", "more than the import"], rows)
 
 
@@ -134,7 +158,7 @@ def _tenfold(records: Records) -> str:
             sizes = [next(iter(changes.values()), count * WORKLOADS["wide"].rollout_size) for count, changes in runs]
             ratio = figure(median(times["large"]) / median(times["small"]))
             grown = f"{name}, {sizes[0]:,} to {sizes[1]:,}"
-            rows.append([grown, workload, _spread(times["small"]), _spread(times["large"]), ratio])
+            rows.append([grown, workload, spread(times["small"]), spread(times["large"]), ratio])
     return _table(["what grows", "workload", "seconds before", "seconds after", "ratio"], rows)
 
 
@@ -148,26 +172,43 @@ def _memory(records: Records) -> str:
 
 
 TABLES: dict[str, Callable[[Records], str]] = {
-    "machine": _machine,
     **{workload: partial(_throughput, workload) for workload in COMPARED},
+    **{name: partial(_pairs, name) for name in pairs.TABLES},
     "backends": _backends,
     "marks": _marks,
     "startup": _startup,
     "tenfold": _tenfold,
     "memory": _memory,
+    "baseline": _baseline,
 }
 
 
+def latest(name: str, machines: list[Records]) -> tuple[str, Records]:
+    """The name and the records of the last machine that measured a table. A table draws on no other."""
+    for number, records in reversed(list(enumerate(machines, 1))):
+        if TABLES[name](records) != _UNMEASURED:
+            return f"machine {number} ({_hardware(records)})", records
+    return "", {}
+
+
+def _block(name: str, machines: list[Records]) -> str:
+    if name == "machine":
+        return "\n".join(f"- Machine {number}: {_machine(records)}" for number, records in enumerate(machines, 1))
+    machine, records = latest(name, machines)
+    return f"On {machine}:\n\n{TABLES[name](records)}" if records else _UNMEASURED
+
+
 def as_text(records: Records) -> str:
+    """One machine's tables."""
     tables = {name: table(records) for name, table in TABLES.items()}
     return "".join(f"\n## {name}\n\n{text}\n" for name, text in tables.items() if text != _UNMEASURED)
 
 
-def fill(page: str, records: Records) -> str:
+def fill(page: str, machines: list[Records]) -> str:
     """The page, with what lies between each `<!-- speed:NAME -->` and the next `<!-- /speed -->` brought up to date."""
     return re.sub(
-        r"(<!-- speed:(\w+) -->).*?(<!-- /speed -->)",
-        lambda found: f"{found[1]}\n\n{TABLES[found[2]](records)}\n\n{found[3]}",
+        r"(<!-- speed:([\w-]+) -->).*?(<!-- /speed -->)",
+        lambda found: f"{found[1]}\n\n{_block(found[2], machines)}\n\n{found[3]}",
         page,
         flags=re.DOTALL,
     )

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.speed.environments import NotInstalled, cores, python
@@ -35,40 +35,52 @@ class _Contestant:
 
 def measure(workload: str, results: Results, options: Options) -> None:
     entrants = {name: e for name, e in ENTRANTS.items() if workload in e.workloads and options.includes(name)}
+    # A user's compiled task is held to the baseline's built-in one, since the baseline may have no `compiled_env`.
+    twins = {name: name.removesuffix("-compiled") for name, e in entrants.items() if e.ours and options.baseline}
+    entrants |= {f"baseline/{twin}": replace(ENTRANTS[twin], tree=options.baseline) for twin in twins.values()}
     with ExitStack() as stack:
         contestants = {}
         for name, entrant in entrants.items():
             try:
-                contestants[name] = _first_round(entrant, workload, options, stack)
+                contestants[name] = _enter(entrant, workload, options, stack)
             except (NotInstalled, Failed) as error:
                 if entrant.ours:
                     raise
                 print(error)
                 results.save(f"{workload}/{name}", "would not install" if type(error) is NotInstalled else "failed")
-        for number in range(1, options.rounds):
+        for number in range(options.rounds):
             for contestant in contestants.values():
                 if number < 3 or contestant.total("seconds") < _LONG:
                     contestant.turns.append(contestant.player.advance(options.seconds))
-    for name, contestant in contestants.items():
-        results.save(f"{workload}/{name}", contestant.record())
+    records = {name: contestant.record() for name, contestant in contestants.items()}
+    for name in filter(ENTRANTS.__contains__, records):
+        results.save(f"{workload}/{name}", records[name])
+    for name, twin in twins.items():
+        rates = [records[name]["rates"], records[f"baseline/{twin}"]["rates"]]
+        results.save(f"baseline/{workload}, {entrants[name].title}", rates)
 
 
-def _first_round(entrant: Entrant, workload: str, options: Options, stack: ExitStack) -> _Contestant:
+def _enter(entrant: Entrant, workload: str, options: Options, stack: ExitStack) -> _Contestant:
     """A peer tries each thread count and goes on with its best. Tropism chooses for itself, as it does for a user."""
     python(entrant.environment)  # installing is no part of start-up
-    if entrant.ours:
-        with Player(entrant) as player:  # nor is compiling the kernels, which the section `startup` times
+    if entrant.ours or entrant.script == "rltools":
+        with Player(entrant) as player:  # nor is compiling what is then kept on disk
             player.begin(workload)
+    counts = [entrant.threads] if entrant.ours or entrant.threads else _thread_counts()
     candidates = []
-    for threads in [None] if entrant.ours else _thread_counts():
+    for threads in counts:
         began = time.perf_counter()
         player = stack.enter_context(Player(entrant, threads, pin=True))
         player.begin(workload)
-        candidates.append(_Contestant(player, time.perf_counter() - began, [player.advance(options.seconds)]))
+        candidates.append(_Contestant(player, time.perf_counter() - began))
+    if len(candidates) == 1:
+        return candidates[0]
+    for candidate in candidates:
+        candidate.turns.append(candidate.player.advance(options.seconds))
     *slower, best = sorted(candidates, key=lambda candidate: candidate.record()["rates"])
     for candidate in slower:
         candidate.player.close()
-    return best
+    return _Contestant(best.player, best.start_seconds)
 
 
 def _thread_counts() -> list[int]:

@@ -1,8 +1,8 @@
 """The work that every library is given, and the arithmetic that it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 def forward_flops(*sizes: int) -> int:
@@ -16,6 +16,8 @@ class PPO:
 
     kind: ClassVar = "ppo"
     env: ClassVar = "CartPole-v1"
+    ends: ClassVar = (4, 2)  # the actor's inputs and outputs
+    activation: ClassVar = "tanh"
     num_envs: int
     minibatch_size: int
     rollout_steps: int = 128
@@ -30,7 +32,20 @@ class PPO:
 
     @property
     def flops_per_step(self) -> int:
-        return (forward_flops(4, *self.hidden, 2) + forward_flops(4, *self.hidden, 1)) * (1 + 3 * self.epochs)
+        inputs, outputs = self.ends
+        both = forward_flops(inputs, *self.hidden, outputs) + forward_flops(inputs, *self.hidden, 1)
+        return both * (1 + 3 * self.epochs)
+
+
+@dataclass(frozen=True)
+class SmallPPO(PPO):
+    """As RLtools can do it: on Pendulum, with ReLU and no clipping of gradients."""
+
+    env: ClassVar = "Pendulum-v1"
+    ends: ClassVar = (3, 1)
+    activation: ClassVar = "relu"
+    max_grad_norm: None = None
+    gamma: float = 0.9
 
 
 @dataclass(frozen=True)
@@ -87,14 +102,55 @@ class Stepping:
     backend: str = "sync"
 
 
+@dataclass(frozen=True)
+class Quadrotor:
+    """PPO on the class in examples/quadrotor.py, with that example's settings."""
+
+    kind: ClassVar = "quadrotor"
+    flops_per_step: ClassVar = None  # they depend on the example
+
+
+@dataclass(frozen=True)
+class Acting:
+    """Greedy actions of PPO's default network, for one observation at a time."""
+
+    kind: ClassVar = "acting"
+    env: ClassVar = "CartPole-v1"
+    calls: int = 100  # in an iteration
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """PPO with its default settings, on Discrete observations that are drawn evenly from all the states."""
+
+    kind: ClassVar = "lookup"
+    states: int = 100_000
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Training as a user gets it, presets included, but with no evaluation."""
+
+    kind: ClassVar = "defaults"
+    algo: str = "ppo"
+    env: str = "HalfCheetah-v5"
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
 WORKLOADS = {
     "wide": PPO(num_envs=64, minibatch_size=2048),
     "narrow": PPO(num_envs=4, minibatch_size=128),
     "sac": SAC(),
     "es": ES(),
+    "small-ppo": SmallPPO(num_envs=4, rollout_steps=1024, minibatch_size=256, epochs=2, lr=1e-3),
+    "small-sac": SAC(minibatch_size=100, hidden=(64, 64), warmup_steps=100, replay_size=10_000),
+    "quadrotor": Quadrotor(),
     "stepping": Stepping(),
+    "acting": Acting(),
+    "lookup": Lookup(),
+    "defaults": Defaults(),
 }
-COMPARED = ("wide", "narrow", "sac", "es")  # with peers
+COMPARED = ("wide", "narrow", "sac", "es", "small-ppo", "small-sac", "quadrotor")  # with peers
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Stable-Baselines3 and sb3-contrib."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 from benchmarks.speed.referee import Referee, make_env
-from benchmarks.speed.workloads import PPO, RACES, SAC
+from benchmarks.speed.workloads import PPO, RACES, SAC, Acting, Quadrotor
 
 
 def ppo(work: PPO) -> Iterator[int]:
@@ -46,6 +47,49 @@ def sac(work: SAC) -> Iterator[int]:
         device="cpu",
     )
     return _train(model, work.warmup_steps + work.rollout_steps, work.rollout_steps)
+
+
+def quadrotor(work: Quadrotor) -> Iterator[int]:
+    """With the settings that Tropism's run resolves to."""
+    from examples.quadrotor import Quadrotor
+
+    from benchmarks.speed.libraries.tropism import quadrotor_run  # not above, to keep Tropism out of other start-ups
+
+    with quadrotor_run() as run:
+        ours = run.settings
+    envs = DummyVecEnv([lambda: gym.wrappers.TimeLimit(Quadrotor(), ours.max_episode_steps)] * ours.num_envs)
+    if ours.normalize_obs or ours.normalize_reward:
+        envs = VecNormalize(envs, norm_obs=ours.normalize_obs, norm_reward=ours.normalize_reward, gamma=ours.gamma)
+    network = {
+        "net_arch": {"pi": list(ours.hidden), "vf": list(ours.critic_hidden or ours.hidden)},
+        "activation_fn": {"tanh": nn.Tanh, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}[ours.activation],
+        "log_std_init": math.log(ours.initial_std),
+    }
+    model = sb3.PPO(
+        "MlpPolicy",
+        envs,
+        n_steps=ours.rollout_steps,
+        batch_size=ours.minibatch_size,
+        n_epochs=ours.epochs,
+        learning_rate=ours.lr,
+        gamma=ours.gamma,
+        gae_lambda=ours.gae_lambda,
+        ent_coef=ours.entropy_weight,
+        policy_kwargs=network,
+        seed=0,
+        device="cpu",
+    )
+    rollout_size = ours.num_envs * ours.rollout_steps
+    return _train(model, rollout_size, rollout_size)
+
+
+def acting(work: Acting) -> Iterator[int]:
+    model = sb3.PPO("MlpPolicy", work.env, seed=0, device="cpu")
+    obs, _ = gym.make(work.env).reset(seed=0)
+    while True:
+        for _ in range(work.calls):
+            model.predict(obs, deterministic=True)
+        yield work.calls
 
 
 def _train(model, first: int, later: int) -> Iterator[int]:

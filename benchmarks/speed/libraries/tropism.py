@@ -4,50 +4,88 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from itertools import cycle
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
 import tropism as tp
+from benchmarks.speed import tasks
 from benchmarks.speed.networks import mlp
 from benchmarks.speed.referee import Referee
-from benchmarks.speed.workloads import ES, PPO, RACES, SAC, Stepping
+from benchmarks.speed.workloads import ES, PPO, RACES, SAC, Acting, Defaults, Lookup, Quadrotor, Stepping
 from tropism.envs.task import Task
 from tropism.policy import Inputs, Policy
 from tropism.settings import Settings
 from tropism.spaces import ROOT
 
-_PLAIN = {"steps": 10**12, "eval_every": 0, "normalize_obs": False, "lr_schedule": "constant"}
+_ENDLESS = {"steps": 10**12, "eval_every": 0, "stop_at": None}
+_PLAIN = _ENDLESS | {"normalize_obs": False, "lr_schedule": "constant"}
 
 
-def ppo(work: PPO, backend: str = "native", own_modules: bool = False) -> Iterator[int]:
-    torch.manual_seed(0)
-    modules = {"network": mlp([4, *work.hidden, 2], nn.Tanh), "critic": mlp([4, *work.hidden, 1], nn.Tanh)}
-    settings = {"activation": "tanh", "layer_norm": False, "critic_hidden": None, "normalize_reward": False}
-    settings |= {"target_kl": None, "recompute_advantages": False, "backend": backend}
-    run = tp.Run("ppo", work.env, **vars(work), **_PLAIN, **settings, **(modules if own_modules else {}))
-    return _train(run)
+def ppo(work: PPO, own_modules: bool = False, **options: Any) -> Iterator[int]:
+    settings = {"activation": work.activation, "layer_norm": False, "critic_hidden": None, "normalize_reward": False}
+    settings |= {"target_kl": None, "recompute_advantages": False, "entropy_weight": 0}
+    if own_modules:
+        torch.manual_seed(0)
+        settings |= {"network": mlp([4, *work.hidden, 2], nn.Tanh), "critic": mlp([4, *work.hidden, 1], nn.Tanh)}
+    return _train(_same_work(work, **settings, **options))
 
 
-def sac(work: SAC) -> Iterator[int]:
+def sac(work: SAC, **options: Any) -> Iterator[int]:
     settings = {"num_envs": 1, "updates_per_step": 1, "activation": "relu", "layer_norm": False, "critic_hidden": None}
-    settings |= {"critic_layer_norm": False, "n_step": 1, "learn_temperature": True}
-    return _train(tp.Run("sac", work.env, **vars(work), **_PLAIN, **settings), work.warmup_steps)
+    settings |= {"critic_layer_norm": False, "n_step": 1, "learn_temperature": True, "normalize_reward": False}
+    return _train(_same_work(work, **settings, **options))
 
 
-def es(work: ES) -> Iterator[int]:
+def es(work: ES, **options: Any) -> Iterator[int]:
     settings = {"activation": "relu", "layer_norm": True, "greedy": False, "noise_rank": None, "episodes_per_member": 1}
-    return _train(tp.Run("es", work.env, **vars(work), **_PLAIN, **settings))
+    return _train(_same_work(work, **settings, **options))
 
 
-def _train(run: tp.Run, warmup_steps: int = 0) -> Iterator[int]:
+def _same_work(work: PPO | SAC | ES, own_env: bool = False, **settings: Any) -> tp.Run:
+    if own_env:
+        settings["max_episode_steps"] = gym.spec(work.env).max_episode_steps
+    return tp.Run(work.kind, tasks.compiled(work.env) if own_env else work.env, **vars(work), **_PLAIN, **settings)
+
+
+def quadrotor(work: Quadrotor) -> Iterator[int]:
+    return _train(quadrotor_run())
+
+
+def quadrotor_run() -> tp.Run:
+    from examples.quadrotor import EPISODE_STEPS, SETTINGS, Quadrotor  # not above: a baseline may lack `compiled_env`
+
+    return tp.Run("ppo", Quadrotor, **SETTINGS | _ENDLESS | {"max_episode_steps": EPISODE_STEPS, "target_kl": None})
+
+
+def lookup(work: Lookup) -> Iterator[int]:
+    return _train(tp.Run("ppo", tasks.Parity, env_args=vars(work), max_episode_steps=100, backend="sync", **_ENDLESS))
+
+
+def defaults(work: Defaults, **options: Any) -> Iterator[int]:
+    return _train(tp.Run(work.algo, work.env, **_ENDLESS | work.settings | options))
+
+
+def _train(run: tp.Run) -> Iterator[int]:
     with run:
-        counted = 0
+        counted, warmup_steps = 0, getattr(run.settings, "warmup_steps", 0)
         for report in run:
             if report.steps > warmup_steps:
                 yield report.steps - counted
                 counted = report.steps
+
+
+def acting(work: Acting) -> Iterator[int]:
+    with tp.Run("ppo", work.env, **_ENDLESS) as run:
+        next(run)  # so that the observations' statistics are real ones
+    obs, _ = gym.make(work.env).reset(seed=0)
+    while True:
+        for _ in range(work.calls):
+            run.policy.act(obs)
+        yield work.calls
 
 
 def stepping(work: Stepping) -> Iterator[int]:
