@@ -57,3 +57,16 @@ def test_a_category_outside_its_space_is_named():
 
     with pytest.raises(tp.TropismError, match=r"gave 3 in the observation.*environment 0, at step 3"):
         collector(partial(Stray, 9, observation_space=Discrete(3))).collect(5)
+
+
+@pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_the_one_kernel_rollout_carries_a_core_as_the_step_by_step_one_does(env, core, monkeypatch):
+    settings = {"core": core, "reward_input": True, "num_envs": 3, "max_episode_steps": 15}
+    native, plain = collector(env, **settings), collector(env, fused=False, **settings)
+    monkeypatch.setattr(native, "_fill", None)
+    for _ in range(2):
+        fast, slow = native.collect(10), plain.collect(10)
+        np.testing.assert_allclose(fast.states, slow.states, atol=1e-3)
+        np.testing.assert_allclose([fast.rewards, fast.log_probs], [slow.rewards, slow.log_probs], atol=1e-3)
+        np.testing.assert_array_equal(fast.ends, slow.ends)

@@ -147,3 +147,18 @@ def test_it_learns_pendulum():
 def test_recurrent_sac_solves_the_delayed_cue_with_default_settings(core):
     run = tp.train("sac", "tropism/DelayedCue-v0", core=core, stop_at=0.95)
     assert tp.evaluate(run.policy, "tropism/DelayedCue-v0", episodes=100, seed=1).mean_return > 0.9
+
+
+@pytest.mark.parametrize("settings", [{}, {"n_step": 3, "learn_temperature": False, "critic_layer_norm": True}], ids=str)
+def test_many_updates_in_one_kernel_are_autograds_updates_and_a_second_thread_changes_nothing(settings, monkeypatch):
+    monkeypatch.setattr("tropism.threads._WORTH_A_THREAD", 0)
+    small = {"hidden": (20, 9), "minibatch_size": 24, "warmup_steps": 80, "num_envs": 2} | settings
+    paths = [{"threads": 1}, {"threads": 2}, {"fused": False}]
+    learners = [build("sac", partial(Noise, action_space=MUSCLES), **small | path) for path in paths]
+    one, two, plain = (learner.step(1.0).metrics for learner in learners)
+    assert learners[1]._both.parallel and one == two == pytest.approx(plain, rel=1e-3)
+    one, two, plain = ([learner.policy.state_dict(), learner.targets.state_dict()] for learner in learners)
+    torch.testing.assert_close(one, two, atol=0, rtol=0)
+    torch.testing.assert_close(one, plain, atol=1e-4, rtol=0)
+    assert len({learner.loop.rng.random() for learner in learners}) == 1
+    learners[1].close()

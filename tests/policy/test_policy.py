@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import tropism as tp
 from tests.probes import shake
-from tropism.fused import FusedPolicy
+from tropism.fused import GREEDY, Mirror
 from tropism.policy import Inputs, Policy, load_policy, save_policy
 from tropism.settings.policy import PolicySettings
 
@@ -43,8 +43,11 @@ def test_stepping_one_observation_at_a_time_equals_the_batched_unroll(core, star
     assert_close(policy(inputs, first, probe=lambda site, activity: activity), whole)
 
     arrays = Inputs({"obs": inputs.obs["obs"].numpy()}, *(field.numpy() for field in inputs[1:]))
-    means, state = map(torch.tensor, FusedPolicy(policy).forward(arrays, first.numpy()))
-    assert_close((means, state), (whole.params[..., :2].flatten(0, 1), whole.state))
+    player, state, means = Mirror.of(policy, 4).player, first.numpy(), []
+    for t in range(9):
+        mean, _, state = player(*arrays.select(t), state, GREEDY)
+        means.append(torch.tensor(mean))
+    assert_close((torch.stack(means), torch.tensor(state)), (whole.params[..., :2], whole.state))
 
 
 def test_acting_remembers_the_last_action_and_forgets_at_a_start():
@@ -127,3 +130,28 @@ def test_means_carry_over_between_squashed_and_plain_heads():
         assert_close(*(p(inputs, p.initial_state(2)).params[..., :2] for p in (target, source)))
     with pytest.raises(tp.UsageError, match="activation='relu'"):
         plain.adopt(make(activation="relu"))
+
+
+@pytest.mark.parametrize("core", ["none", "gru"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda policy: policy.mlp[-1].bias.data.add_(0.3),
+        lambda policy: policy.mlp[0].weight.detach().numpy().fill(0.1),
+        lambda policy: setattr(policy.mlp[0].weight, "data", policy.mlp[0].weight.data.T.contiguous().T * 2),
+        lambda policy: policy.share_memory().mlp[0].weight.data.mul_(2),
+        lambda policy: policy.observer.normalizer.mean.fill_(3),
+        lambda policy: policy.mlp.__setitem__(1, torch.nn.Softsign()),
+        lambda policy: policy.mlp.register_forward_hook(lambda _, __, outputs: -outputs),
+    ],
+)
+def test_act_follows_any_edit_of_the_policy(core, edit):
+    policy, obs = make(core=core), np.ones(3)
+    for parameter in policy.mlp[-1].parameters():
+        parameter.data.mul_(0.1)
+    before = policy.act(obs)[0]
+    edit(policy)
+    inputs = Inputs({"obs": torch.ones(1, 1, 3)}, torch.ones(1, 1, dtype=bool), torch.zeros(1, 1, 2), torch.zeros(1, 1))
+    expected = policy.actions.decode(policy.head.mode(policy(inputs, policy.initial_state(1)).params)[0].detach().numpy())
+    np.testing.assert_allclose(policy.act(obs)[0], expected[0], atol=1e-5)
+    assert not np.allclose(before, expected[0], atol=1e-4)

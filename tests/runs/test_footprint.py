@@ -126,3 +126,14 @@ def test_saving_and_resuming_hold_no_second_copy_of_the_replay(tmp_path):
             tracemalloc.stop()
     assert peaks[0] < 0.2 and 1 < peaks[1] < 1.5
     (tmp_path / "checkpoint.safetensors").unlink()
+
+
+@pytest.mark.parametrize("name", ["frame_stack", "image_size"])
+def test_absurd_pictures_are_refused_before_an_environment_is_made(name, free):
+    def env():
+        wide = Wide()
+        wide.observation_space = Box(0, 255, (40, 40, 3), np.uint8)
+        return wide
+
+    with pytest.raises(tp.UsageError, match=rf"With {name}=.* GB.*Lower {name}"):
+        tp.Run("ppo", env, **{name: 10**9})

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from tropism import headroom
 from tropism.envs.casting import flatten_exactly
 from tropism.errors import UsageError, require
 from tropism.settings.pixels import PixelSettings
@@ -66,6 +67,12 @@ class _Frames:
         sides = self.size or (height - top - bottom, width - left - right)
         stacked = self.depth * (1 if self.grey else channels)
         shape = (*sides, stacked) if channels_last else (stacked, *sides)
+        asked: dict[str, object] = {"frame_stack": self.depth} if self.depth > 1 else {}
+        asked |= {"image_size": self.size} if self.size else {}
+        if asked:  # the stack, and its space's two bounds and two masks
+            needed = stacked * sides[0] * sides[1] * (3 * space.dtype.itemsize + 2)
+            given = " and ".join(f"{name}={value}" for name, value in asked.items())
+            headroom.ensure(needed, f"With {given}, one environment", f"Lower {' or '.join(asked)}.")
         self.space = Box(np.full(shape, space.low.min()), np.full(shape, space.high.max()), dtype=space.dtype.type)
         self.stack = np.zeros((stacked, *sides), space.dtype)
 

@@ -50,11 +50,11 @@ class Collector:
 
     @cached_property
     def _actor(self) -> Actor:
-        return Actor(self.policy, self._fused)
+        return Actor(self.policy, self.size, self._fused)
 
     @cached_property
     def _plain_actor(self) -> Actor:
-        return Actor(self.policy, fused=False)
+        return Actor(self.policy, self.size, fused=False)
 
     def collect(self, steps: int, *, choose: Choose | None = None) -> Rollout:
         """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
@@ -81,7 +81,11 @@ class Collector:
             return choice
 
         with actor.acting():
-            ended = None if uniform else fused.fill_rollout(actor.fused, self.batch, self._ongoing, noise, rollout)
+            ended = (
+                None
+                if uniform
+                else fused.fill_rollout(actor.player, self.policy.actions, self.batch, self._ongoing, noise, rollout)
+            )
             if ended is None:
                 self._fill(rollout, act)
             else:

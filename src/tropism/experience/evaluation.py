@@ -53,7 +53,10 @@ class Evaluator:
 
     def __call__(self, policy: Policy, seed: int, greedy: bool = True, fused: bool = True) -> Evaluation:
         check_fit(policy, self.task)
-        actor, seeds = Actor(policy, fused), episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0)
+        actor, seeds = (
+            Actor(policy, self.batch.size, fused),
+            episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0),
+        )
         act = acting_with(actor, None if greedy else stream(seed, "evaluation"))
         ended: dict[int, Episode] = {}
         if isinstance(self.batch, PoolBatch):

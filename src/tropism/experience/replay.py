@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism import headroom, storage
+from tropism import fused, headroom, storage
 from tropism.errors import RunError, UsageError
 from tropism.experience.bonus import Transitions
 from tropism.experience.rollout import Rollout
@@ -56,7 +56,7 @@ class Replay:
             "next": ((), np.int8),
         }
         step = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
-        self._row_bytes = columns * step
+        self.step_bytes, self._row_bytes = step, columns * step
         self._data = {name: np.zeros((0, columns, *shape), dtype) for name, (shape, dtype) in fields.items()}
         self._cursor = np.zeros(columns, np.int64)  # each column's newest row, counted without wrapping
         self._steps, self._episodes, self._longest = 0, 0, 0  # ever added
@@ -133,6 +133,14 @@ class Replay:
         windows.trained[1:] = False
         return windows
 
+    def many_transitions(self, rng: np.random.Generator, count: int, lookahead: int, noise: np.ndarray) -> Windows:
+        """What `transitions` would give for each of K updates, side by side. After each, noise[k] gets normals."""
+        found, follows = np.empty((len(noise), count), np.int64), self._data["next"].reshape(-1)
+        fused.draw_steps(rng, follows[: self._span()], _STEP, found, noise.reshape(len(noise), -1))
+        windows = self._windows(*self._located(found.ravel()), lookahead)
+        windows.trained[1:] = False
+        return windows
+
     def sequences(self, rng: np.random.Generator, count: int, length: int | None, burn_in: int) -> Windows:
         """Windows of `length` steps around steps drawn uniformly, or whole episodes if `length` is None.
 
@@ -155,12 +163,19 @@ class Replay:
 
     def _draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows and columns that a stored step follows. About half of all rows are such, at the least."""
-        span = min(int(self._cursor.max()), self.rows) * self.columns
         follows, found = self._data["next"].reshape(-1), np.zeros(0, np.int64)
         while len(found) < count:
-            tried = rng.integers(span, size=2 * count)
+            tried = rng.integers(self._span(), size=2 * count)
             found = np.concatenate([found, tried[follows[tried] == _STEP]])
-        row, column = np.divmod(found[:count], self.columns)
+        return self._located(found[:count])
+
+    def _span(self) -> int:
+        """How many places have been written, with rows and columns merged."""
+        return min(int(self._cursor.max()), self.rows) * self.columns
+
+    def _located(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their rows, counted without wrapping, and their columns."""
+        row, column = np.divmod(places, self.columns)
         return self._cursor[column] - (self._cursor[column] - row) % self.rows, column
 
     def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:

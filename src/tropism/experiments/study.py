@@ -78,7 +78,7 @@ class Study:
         now = json.loads(json.dumps({"format": storage.FORMAT} | recipe(base) | ranges))
         before = self._study.user_attrs.get(_NAME, now)
         storage.check_format(path, before.get("format"))
-        if changed := differences(before, now):
+        if changed := differences(before | {"format": storage.FORMAT}, now):
             raise UsageError(f"{path} holds a search with {changed}. Give the same settings, or another --out.")
         self._study.set_user_attr(_NAME, now)
 

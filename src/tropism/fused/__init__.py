@@ -5,25 +5,29 @@
 
 from tropism.fused.actor_critic import ActorCriticTwin
 from tropism.fused.adam import FlatAdam
-from tropism.fused.choice import GREEDY, Chooser
+from tropism.fused.choice import Chooser
 from tropism.fused.decision import applies
 from tropism.fused.flat import views_like
 from tropism.fused.members import Packed
-from tropism.fused.policy import FusedPolicy
+from tropism.fused.mirror import Mirror
 from tropism.fused.soft_actor_critic import SoftActorCriticTwin
 from tropism.fused.whole_episodes import WholeEpisodes
 from tropism.fused.whole_rollout import fill_rollout
+from tropism.kernels.player import GREEDY, Player
+from tropism.kernels.sampling import draw_steps
 
 __all__ = [
     "GREEDY",
     "ActorCriticTwin",
     "Chooser",
     "FlatAdam",
-    "FusedPolicy",
+    "Mirror",
     "Packed",
+    "Player",
     "SoftActorCriticTwin",
     "WholeEpisodes",
     "applies",
+    "draw_steps",
     "fill_rollout",
     "views_like",
 ]

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tropism.fused.adam import FlatAdam
-from tropism.fused.choice import NO_MASK
 from tropism.fused.memory import FusedMemory
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.policy import FusedPolicy
 from tropism.kernels import surrogate
+from tropism.kernels.player import NO_MASK
 from tropism.kernels.surrogate import Loss, Samples
 from tropism.nets.memory import Inputs
 from tropism.spaces import MASK
@@ -52,6 +52,9 @@ class ActorCriticTwin:
         self.memory, self.mlp = FusedMemory(critic.memory, shared), FusedMLP(critic.mlp, shared)
         self._d_log_std = shared.gradient_of(policy.head.parameters())
         self._latest: _Flattened | None = None
+        self._tile = surrogate.tile_for(
+            max(len(shared.weights_of(mlp.parameters())) for mlp in (policy.mlp, critic.mlp))
+        )
 
     def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self.actor.observer.vector(inputs.obs, inputs.starts.size)
@@ -92,18 +95,25 @@ class ActorCriticTwin:
         return _Flattened(targets, self.actor.observer.vector(obs, rows), samples)
 
     def _tiles(self, mlp: FusedMLP, x: np.ndarray, samples: Samples, rows: np.ndarray, loss: Loss) -> np.ndarray:
-        network = mlp.net, mlp.workspace(surrogate.TILE), mlp.gradient, mlp is self.actor.mlp
-        return surrogate.feed_forward(*network, self.actor.choose.head, self._d_log_std, x, samples, rows, loss)
+        net, report = mlp.net(min(self._tile, len(x))), np.zeros(surrogate.REPORT_SIZE)
+        is_actor = mlp is self.actor.mlp
+        surrogate.feed_forward(
+            net, is_actor, self.actor.head, self._d_log_std, x, samples, rows, self._tile, loss, report
+        )
+        return report
 
     def _unroll_actor(self, sequences: _Sequences, state: np.ndarray) -> np.ndarray:
         (x, inputs, samples, rows, loss), actor, report = sequences, self.actor, np.zeros(surrogate.REPORT_SIZE)
         outputs = actor.mlp.forward(actor.memory.forward(x, inputs, state)[0])
-        actor.backward(surrogate.policy_loss(actor.choose.head, outputs, samples, rows, loss, self._d_log_std, report))
+        d = np.empty_like(outputs)
+        surrogate.policy_loss(actor.head, outputs, samples, rows, loss, d, self._d_log_std, report)
+        actor.backward(d)
         return report
 
     def _unroll_critic(self, sequences: _Sequences, state: np.ndarray) -> np.ndarray:
         (x, inputs, samples, rows, loss), report = sequences, np.zeros(surrogate.REPORT_SIZE)
         values = self.mlp.forward(self.memory.forward(x, inputs, state)[0])
-        d = surrogate.value_loss(values, samples, rows, loss, report)
+        d = np.empty_like(values)
+        surrogate.value_loss(values, samples, rows, loss, d, report)
         self.memory.backward(self.mlp.backward(d, to_input=True))
         return report

@@ -6,15 +6,18 @@ import numpy as np
 
 from tropism.kernels.acting import Head, choose
 from tropism.kernels.members import action_noise
+from tropism.kernels.player import NO_MASK
 from tropism.nets.heads import LOG_STD_RANGE
 from tropism.spaces import MASK, Obs
 
 if TYPE_CHECKING:
     from tropism.policy import Policy
 
-NO_MASK = np.zeros((0, 0), bool)
-GREEDY = np.zeros((0, 0), np.float32)
-"""In place of noise."""
+
+def head_of(policy: "Policy", log_std: np.ndarray) -> Head:
+    """`log_std` is empty where the outputs to be read include any deviations."""
+    clamped = getattr(policy.head, "log_std", None) is None  # as `GaussianHead` does, leave free deviations alone
+    return Head(policy.actions.edges, log_std, LOG_STD_RANGE if clamped else (-np.inf, np.inf), bool(policy.squash))
 
 
 class Chooser:
@@ -22,9 +25,7 @@ class Chooser:
 
     def __init__(self, policy: "Policy", log_std: np.ndarray | None = None) -> None:
         self.actions = policy.actions
-        clamped = getattr(policy.head, "log_std", None) is None  # as `GaussianHead` does, leave free deviations alone
-        free = np.zeros(0, np.float32) if log_std is None else log_std
-        self.head = Head(policy.actions.edges, free, LOG_STD_RANGE if clamped else (-np.inf, np.inf), policy.squash)
+        self.head = head_of(policy, np.zeros(0, np.float32) if log_std is None else log_std)
 
     def __call__(self, outputs: np.ndarray, obs: Obs, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Raw actions [N, size] and their log-probabilities [N], within any mask that `obs` has."""

@@ -19,13 +19,15 @@ def applies(*networks: nn.Module, wanted: bool = True, optimizers: Iterable[obje
     """Whether a policy, and any critics given with it, are made wholly of parts that have twins.
 
     Anything else sends the run to autograd: a user's module, an image, a layer with no operation, a hook that a twin
-    would not call, weights that are not float32 on the CPU, or an optimiser that does not keep them in one vector.
+    would not call, weights that are tied or are not float32 on the CPU, or an optimiser that does not keep them in
+    one vector.
     """
     modules = [module for network in networks for module in network.modules()]
     return (
         wanted
         and all(isinstance(optimizer, FlatAdam) for optimizer in optimizers)
         and all(_has_twin(part) for network in networks for part in network.children())
+        and all(len(list(n.parameters())) == len(list(n.named_parameters(remove_duplicate=False))) for n in networks)
         and not any(module._forward_hooks or module._forward_pre_hooks for module in modules)
         and all(p.dtype == torch.float32 and p.is_cpu for network in networks for p in network.parameters())
     )

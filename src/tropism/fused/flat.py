@@ -1,8 +1,7 @@
 """The memory that kernels work on: modules' weights, end to end in one vector.
 
 NumPy owns it, never PyTorch, which frees a tensor's memory under any other view of it when the tensor is shared with
-another process. A twin that only acts works on a `Snapshot`. One that learns works on `Shared` memory, which the
-parameters themselves are views of.
+another process. The parameters are views of it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.fused.scratch import aligned
+from tropism.kernels.vectors import aligned
 
 
 def views_like(parameters: Sequence[Tensor], vector: np.ndarray) -> Sequence[Tensor]:
@@ -25,12 +24,17 @@ def views_like(parameters: Sequence[Tensor], vector: np.ndarray) -> Sequence[Ten
     return views
 
 
-class Store:
+class Shared:
+    """The one owner of the weights and gradients that kernels and PyTorch both write."""
+
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self.parameters = list(parameters)
         self.edges = np.array([0, *accumulate(p.numel() for p in self.parameters)])
-        self.weights, self.gradient = aligned(self.edges[-1]), np.zeros(self.edges[-1], np.float32)
+        self.weights, self.gradient = aligned(self.edges[-1]), aligned(self.edges[-1])
+        self.gradient.fill(0)
         self._numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+        self._addresses = [self.weights[start:].ctypes.data for start in self.edges[:-1]]
+        self._adopt()
 
     def weights_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
         """The stretch of the vector that holds some consecutive parameters, such as a module's."""
@@ -43,30 +47,6 @@ class Store:
         numbers = [self._numbers[id(parameter)] for parameter in parameters]
         assert all(later == earlier + 1 for earlier, later in pairwise(numbers))
         return slice(self.edges[numbers[0]], self.edges[numbers[-1] + 1]) if numbers else slice(0)
-
-
-class Snapshot(Store):
-    """A copy of the weights, which leaves the module alone."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        super().__init__(parameters)
-        self._copies = views_like(self.parameters, self.weights)
-        self.refresh()
-
-    def refresh(self) -> None:
-        with torch.no_grad():
-            for copy, parameter in zip(self._copies, self.parameters):
-                copy.copy_(parameter)
-
-
-class Shared(Store):
-    """The one owner of the weights and gradients that kernels and PyTorch both write."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        super().__init__(parameters)
-        self._addresses = [self.weights[start:].ctypes.data for start in self.edges[:-1]]
-        self._gradients: Sequence[Tensor] = ()
-        self._adopt()
 
     def reclaim(self) -> None:
         """Make the parameters views of this memory again, after a user's code may have moved or converted them."""

@@ -1,13 +1,11 @@
-"""Which layers have an operation in `kernels/layers.py`, and where each one's weights and activity lie."""
-
-from collections.abc import Iterable
-from typing import NamedTuple
+"""Which layers have an operation in `kernels/operations.py`."""
 
 import numpy as np
 from torch import nn
 
 from tropism.kernels.activations import LEAK, LEAKY_RELU, RELU, TANH
-from tropism.kernels.layers import LAYER_NORM, LINEAR, NORM_EPSILON, OPERATION
+from tropism.kernels.layers import Layer
+from tropism.kernels.operations import LAYER_NORM, LINEAR, NORM_EPSILON
 
 _NONLINEARITIES = {nn.Tanh: TANH, nn.ReLU: RELU}
 
@@ -23,30 +21,13 @@ def kind_of(layer: nn.Module) -> int | None:
     return _NONLINEARITIES.get(type(layer))
 
 
-class Layout(NamedTuple):
-    operations: np.ndarray  # of `OPERATION`
-    activity: int  # floats that one row's forward pass leaves in the workspace
-    widest: int  # units
-    largest: int  # floats in the largest weight matrix
-
-    def workspace_size(self, rows: int) -> int:
-        return rows * (self.activity + 2 * self.widest) + self.largest
-
-
-def lay_out(layers: Iterable[nn.Module]) -> Layout:
-    """The operations for a list of layers that begins with a linear one."""
-    operations: list[tuple] = []
-    units, weights, x, end, x_is_needed = 0, 0, 0, 0, False
-    for layer in layers:
-        kind = kind_of(layer)
+def layers_of(mlp: nn.Module) -> list[Layer]:
+    """The operations for a list of layers that have them, and that begins with a linear one."""
+    layers, units = [], 0
+    assert isinstance(mlp, nn.Sequential)
+    for layer in mlp:
         inputs, units = (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (units, units)
-        y = end if kind == LINEAR or x_is_needed else x
-        kept = max(end, y + units)
-        operations.append((kind, inputs, units, weights, x, y, kept))
-        end = kept + (units + 1 if kind == LAYER_NORM else 0)
-        x, x_is_needed = y, kind not in (LINEAR, LAYER_NORM)  # a nonlinearity's slope is read off its output
-        weights += sum(parameter.numel() for parameter in layer.parameters())
-    table = np.array(operations, OPERATION)
-    widest = np.maximum(table["inputs"], table["outputs"]).max(initial=0)
-    largest = (table["inputs"] * table["outputs"])[table["kind"] == LINEAR].max(initial=0)
-    return Layout(table, end, int(widest), int(largest))
+        kind = kind_of(layer)
+        assert kind is not None
+        layers.append(Layer(kind, inputs, units, sum(parameter.numel() for parameter in layer.parameters())))
+    return layers

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor, nn
 
-from tropism.fused.layers import lay_out
+from tropism.fused.choice import Chooser
+from tropism.fused.layers import layers_of
 from tropism.fused.memory import with_feedback
-from tropism.fused.policy import FusedPolicy
-from tropism.fused.scratch import aligned
+from tropism.fused.observer import FusedObserver
 from tropism.kernels import members, recurrence
-from tropism.kernels.layers import LINEAR, OPERATION
+from tropism.kernels.layers import Layer
+from tropism.kernels.operations import LINEAR
+from tropism.kernels.vectors import LINE, aligned
 from tropism.nets.memory import Inputs
 from tropism.nets.mlp import MLP
 from tropism.search.population import Population
@@ -26,24 +28,24 @@ Places = Callable[[Tensor], np.ndarray]
 class Stack:
     """Consecutive layers, and where in a member's vector their packed weights come from."""
 
-    def __init__(self, operations: np.ndarray, inputs: int, places: Iterable[list[np.ndarray]]) -> None:
-        """`places` has those of each operation's parameters."""
-        operations, blocks = operations.copy(), [np.zeros(0)]
-        for index, (op, own) in enumerate(zip(operations, places)):
-            if op["kind"] == LINEAR and index == len(operations) - 1:
+    def __init__(self, layers: list[Layer], inputs: int, places: Iterable[list[np.ndarray]]) -> None:
+        """`places` has those of each layer's parameters."""
+        operations, blocks = [], [np.zeros(0)]
+        for index, (layer, own) in enumerate(zip(layers, places)):
+            if layer.kind == LINEAR and index == len(layers) - 1:
                 rows = np.concatenate(own, axis=None)[None]
             else:  # a row for each input, and for each vector such as a bias
                 rows = np.vstack([part.T for part in own] or [np.zeros(0)])
-            op["weights"] = sum(map(len, blocks))
-            blocks.append(np.pad(rows, ((0, 0), (0, -rows.shape[1] % members.LINE))).ravel())
-        sizes = [inputs, *operations["outputs"].tolist()]
-        self.layers = members.Layers(operations, inputs, sizes[-1], max(sizes))
+            operations.append((layer.kind, layer.outputs, sum(map(len, blocks))))
+            blocks.append(np.pad(rows, ((0, 0), (0, -rows.shape[1] % LINE))).ravel())
+        sizes = [inputs, *(layer.outputs for layer in layers)]
+        self.layers = members.Layers(np.array(operations, members.PACKED_LAYER), inputs, sizes[-1], max(sizes))
         self.order = np.concatenate(blocks).astype(np.uint32)
 
     @classmethod
     def of(cls, mlp: nn.Module, places: Places) -> "Stack":
         assert isinstance(mlp, MLP)
-        return cls(lay_out(mlp).operations, mlp.sizes[0], ([*map(places, layer.parameters())] for layer in mlp))
+        return cls(layers_of(mlp), mlp.sizes[0], ([*map(places, layer.parameters())] for layer in mlp))
 
     def load(self, vectors: np.ndarray) -> None:
         self._packed = pack(self.order, vectors)
@@ -60,18 +62,20 @@ def pack(order: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 class Packed:
     def __init__(self, policy: "Policy", places: Places) -> None:
-        shared = FusedPolicy(policy)  # for what members have in common: the statistics, and a Gaussian's deviations
-        self.observer, self.choose, self.mlp = shared.observer, shared.choose, Stack.of(policy.mlp, places)
+        # Members have the statistics in common, and any free deviations of a Gaussian.
+        log_std = [parameter.detach().numpy().copy() for parameter in policy.head.parameters()]
+        self.observer, self.choose = FusedObserver(policy.observer), Chooser(policy, *log_std)
+        self.mlp = Stack.of(policy.mlp, places)
         self._memory, self._core, self.recurrent = policy.memory, policy.memory.core, policy.recurrent
         if self._core is not None:
             w_ih, w_hh, b_ih, b_hh = self._core.parameters()
-            gates = np.array([(LINEAR, w_ih.shape[1], len(w_ih), 0, 0, 0, 0)], OPERATION)
+            gates = [Layer(LINEAR, w_ih.shape[1], len(w_ih), w_ih.numel() + len(b_ih))]
             self._input_layer = Stack.of(policy.memory.input_layer, places)
             self._gates = Stack(gates, w_ih.shape[1], [[places(w_ih), places(b_ih)]])
             self._order = np.append(places(w_hh).T, places(b_hh)).astype(np.uint32)
 
     def load(self, population: Population, chunk: slice) -> None:
-        vectors = population[chunk]
+        vectors, self._statistics = population[chunk], self.observer.statistics()
         self.mlp.load(vectors)
         if self._core is not None:
             self._input_layer.load(vectors)
@@ -79,7 +83,7 @@ class Packed:
             self._recurrent = pack(self._order, vectors)
 
     def __call__(self, rows: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = self.observer.vector(inputs.obs, len(rows))
+        x = self.observer.vector(inputs.obs, len(rows), self._statistics)
         if self._core is not None:
             x, state = self._input_layer(rows, with_feedback(self._memory, x, inputs)), state.copy()
             members.step_each(recurrence.CODES[self._core.kind], self._recurrent, rows, self._gates(rows, x), state)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tropism.fused.flat import Store
+from tropism.fused.flat import Shared
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.scratch import Scratch
 from tropism.kernels import recurrence
@@ -14,14 +14,14 @@ from tropism.nets.memory import Inputs, Memory
 class FusedMemory:
     """Works on time-major rows: [T * B, F]. Its output lasts until the next `forward`."""
 
-    def __init__(self, module: Memory, store: Store) -> None:
+    def __init__(self, module: Memory, shared: Shared) -> None:
         self.module, self.core, self.settings = module, module.core, module.settings
         if self.core is not None:
-            self.input_layer = FusedMLP(module.input_layer, store)
+            self.input_layer = FusedMLP(module.input_layer, shared)
             self._kind, self._size = recurrence.CODES[self.core.kind], self.core.size
             parameters = list(self.core.parameters())  # W_ih, W_hh, b_ih, b_hh
-            self._weights = [store.weights_of([p]).reshape(p.shape) for p in parameters]
-            self._gradients = [store.gradient_of([p]).reshape(p.shape) for p in parameters]
+            self._weights = [shared.weights_of([p]).reshape(p.shape) for p in parameters]
+            self._gradients = [shared.gradient_of([p]).reshape(p.shape) for p in parameters]
             self._scratch = Scratch()
 
     def forward(self, features: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,35 +3,50 @@
 import numpy as np
 from torch import nn
 
-from tropism.fused.flat import Store
-from tropism.fused.layers import lay_out
-from tropism.fused.scratch import aligned
+from tropism.fused.flat import Shared
+from tropism.fused.layers import layers_of
 from tropism.kernels import layers
-
-_NO_GRADIENT = np.zeros(0, np.float32)
+from tropism.nets.mlp import MLP
 
 
 class FusedMLP:
     """What `forward` and `backward` return are views of a workspace, and last until the next such call."""
 
-    def __init__(self, module: nn.Module, store: Store) -> None:
-        assert isinstance(module, nn.Sequential)
-        self._layout = layout = lay_out(module)
-        self.net = layers.Net(store.weights_of(module.parameters()), layout.operations, layout.activity, layout.widest)
-        self.gradient = store.gradient_of(module.parameters())
-        self._rows, self._work = 0, aligned(0)
+    def __init__(self, module: nn.Module, shared: Shared) -> None:
+        assert isinstance(module, MLP)
+        self._layers, self._inputs = layers_of(module), module.sizes[0]
+        self._vectors = shared.weights_of(module.parameters()), shared.gradient_of(module.parameters())
+        self._net: layers.Net | None = None
 
-    def workspace(self, rows: int) -> np.ndarray:
-        if rows > self._rows:
-            self._rows, self._work = rows, aligned(self._layout.workspace_size(rows))
-        return self._work
+    def net(self, rows: int) -> layers.Net:
+        """The network, with room for this many rows."""
+        if self._net is None or rows > self._net.rows:
+            self._net = layers.make_net(self._layers, self._inputs, rows, *self._vectors)
+        return self._net
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        """Contiguous float32 [N, in] to [N, out]."""
-        self._x = x
-        return layers.forward(self.net, x, self.workspace(len(x)))
+        """[N, in] to [N, out]."""
+        if not self._layers:
+            return x
+        net = self.net(len(x))
+        _view(net, net.x, len(x), net.inputs)[:] = x
+        layers.forward(net, len(x), True)
+        return _view(net, net.y, len(x), net.outputs)
 
-    def backward(self, d: np.ndarray, *, to_weights: bool = True, to_input: bool = False) -> np.ndarray:
-        """Take dL/d(output) of the last `forward` (overwriting it) to the weights' gradients and to dL/dx, as asked."""
-        gradient = self.gradient if to_weights else _NO_GRADIENT
-        return layers.backward(self.net, self._x, self._work, d, gradient, to_input)
+    def backward(self, d: np.ndarray, *, to_input: bool = False) -> np.ndarray:
+        """Take dL/d(output) of the last `forward` to the weights' gradients, and to dL/dx if that is asked for."""
+        if not self._layers:
+            return d
+        net = self.net(len(d))
+        _view(net, net.d_y, len(d), net.outputs)[:] = d
+        layers.backward(net, len(d), True, to_input)
+        return self.d_inputs(len(d))
+
+    def d_inputs(self, rows: int) -> np.ndarray:
+        """dL/dx, as the last backward pass left it."""
+        net = self.net(rows)
+        return _view(net, net.d_x, rows, net.inputs)
+
+
+def _view(net: layers.Net, start: int, rows: int, columns: int) -> np.ndarray:
+    return net.work[start : start + rows * columns].reshape(rows, columns)

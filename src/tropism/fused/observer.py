@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tropism.kernels.acting import Statistics, normalize
+from tropism.kernels.acting import Statistics
+from tropism.kernels.player import Senses
 from tropism.nets.normalizer import CLIP, steadied
 from tropism.nets.observer import Observer
 from tropism.spaces import Obs
@@ -10,8 +11,8 @@ from tropism.spaces import Obs
 
 class FusedObserver:
     def __init__(self, module: Observer) -> None:
-        self.module = module
-        self._normalizer, self._allocate = module.normalizer, np.zeros if module.categories else np.empty
+        self.senses, self.size = Senses(module.numbers, module.bits, module.categories), module.vector_size
+        self._normalizer = module.normalizer
 
     def statistics(self) -> Statistics:
         """A copy of the normaliser's, as they are now."""
@@ -21,19 +22,8 @@ class FusedObserver:
             return Statistics(mean, np.ones(len(mean)), np.inf)
         return Statistics(mean, steadied(mean, var, normalizer.version), CLIP)
 
-    def vector(self, obs: Obs, rows: int) -> np.ndarray:
+    def vector(self, obs: Obs, rows: int, statistics: Statistics | None = None) -> np.ndarray:
         """What `Observer.vector` gives, for leaves whose leading dimensions hold `rows` observations."""
-        module, column = self.module, 0
-        out = self._allocate((rows, module.vector_size), np.float32)
-        if module.numbers:
-            raw = module.raw_numbers(obs)
-            normalize(self.statistics(), np.ascontiguousarray(raw, None if raw.dtype == np.float32 else float), out)
-            column = raw.shape[1]
-        for path, size in module.bits.items():
-            out[:, column : column + size] = obs[path].reshape(rows, size)
-            column += size
-        for path, entries in module.categories.items():
-            for values, (start, n) in zip(obs[path].reshape(rows, len(entries)).T, entries):
-                out[np.arange(rows), values.astype(np.int64) + (column - start)] = 1
-                column += n
+        out = np.empty((rows, self.size), np.float32)
+        self.senses.read(obs, statistics or self.statistics(), out)
         return out

@@ -4,12 +4,7 @@ import math
 
 import numpy as np
 
-
-def aligned(size: int) -> np.ndarray:
-    """An uninitialised float32 vector that starts on a cache line."""
-    padded = np.empty(size + 16, np.float32)
-    start = -padded.ctypes.data % 64 // 4
-    return padded[start : start + size]
+from tropism.kernels.vectors import aligned
 
 
 class Scratch:

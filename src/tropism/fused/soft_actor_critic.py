@@ -1,17 +1,20 @@
-"""The twin of SAC's gradient. The critics' loss and the actor's take a thread each."""
+"""The twin of SAC's update. Where a second thread pays, the critics' loss and the actor's take one each."""
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tropism.errors import DivergenceError
 from tropism.fused.adam import FlatAdam
 from tropism.fused.flat import Shared
 from tropism.fused.memory import FusedMemory
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.policy import FusedPolicy
-from tropism.kernels import squashed
+from tropism.kernels import soft_actor_critic as kernels
 from tropism.kernels.adam import follow
+from tropism.kernels.soft_actor_critic import REPORT_SIZE, Learning, Nets, Steps
 from tropism.nets.heads import LOG_STD_RANGE
 from tropism.threads import Pair
 
@@ -27,87 +30,98 @@ def _twins(critics: "Critics", shared: Shared) -> list[FusedMLP]:
 
 class SoftActorCriticTwin:
     def __init__(
-        self,
-        policy: "Policy",
-        critics: "Critics",
-        targets: "Critics",
-        actor_optimizer: object,
-        critic_optimizer: object,
-        both: Pair,
+        self, policy: "Policy", critics: "Critics", targets: "Critics", optimizers: list[object], both: Pair
     ) -> None:
-        assert isinstance(actor_optimizer, FlatAdam) and isinstance(critic_optimizer, FlatAdam)
-        self._leading, self._trailing, self.both = critic_optimizer.memory, Shared(targets.parameters()), both
-        self._actor = FusedPolicy(policy, actor_optimizer.memory)
-        self._memory, self._twins = FusedMemory(critics.memory, self._leading), _twins(critics, self._leading)
+        """`optimizers` are the actor's, the critics' and the temperature's."""
+        self._optimizers = [optimizer for optimizer in optimizers if isinstance(optimizer, FlatAdam)]
+        acting, self._leading, _ = (optimizer.memory for optimizer in self._optimizers)
+        self._trailing, self._both, self._actor = Shared(targets.parameters()), both, FusedPolicy(policy, acting)
+        self._memory = FusedMemory(critics.memory, self._leading)
         self._target_memory = FusedMemory(targets.memory, self._trailing)
-        self._target_twins = _twins(targets, self._trailing)
-        # The same weights again with workspaces of their own, for the other thread.
-        self._next_actor, self._judges = FusedMLP(policy.mlp, actor_optimizer.memory), _twins(critics, self._leading)
+        self._targets = _twins(targets, self._trailing)
+        self._for_actor = self._for_critics = self._actor.mlp, *_twins(critics, self._leading)
+        if both.parallel:  # the same weights again, with workspaces for the other thread
+            self._for_critics = FusedMLP(policy.mlp, acting), *_twins(critics, self._leading)
 
-    def gradient(self, batch: "Minibatch", noise: np.ndarray, temperature: float) -> tuple[float, float, float, float]:
-        """Add both gradients, and give the values of `Losses`."""
-        inputs = batch.windows.inputs
-        x = actor_sees = critics_see = self._actor.observer.vector(inputs.obs, inputs.starts.size)
-        blank = np.zeros((inputs.starts.shape[1], self._memory.module.state_size), np.float32)
-        if self._actor.memory.core is not None:
-            (actor_sees, _), (critics_see, _) = self.both(
-                partial(self._actor.memory.forward, x, inputs, batch.windows.state),
-                partial(self._memory.forward, x, inputs, blank),
+    def _nets(self, rows: int) -> tuple[Nets, Nets]:
+        """For the critics' loss, and for the actor's."""
+        first, second = (target.net(rows) for target in self._targets)
+        roles = (self._for_critics, True, self._memory), (self._for_actor, self._both.parallel, self._actor.memory)
+        for_critics, for_actor = (
+            Nets(
+                actor.net(rows),
+                (one.net(rows), other.net(rows)),
+                (first, second),
+                LOG_STD_RANGE,
+                changed,
+                memory.core is not None,
             )
-        seen = critics_see.take(batch.now, 0)
-        (critic_loss, value), (actor_loss, entropy) = self.both(
-            partial(self._critic_loss, batch, noise[1], temperature, x, actor_sees, seen),
-            partial(self._actor_loss, batch, noise[0], temperature, actor_sees, seen),
+            for (actor, one, other), changed, memory in roles
         )
-        return critic_loss, actor_loss, entropy, value
+        return for_critics, for_actor
 
-    def _critic_loss(
-        self,
-        batch: "Minibatch",
-        noise: np.ndarray,
-        temperature: float,
-        x: np.ndarray,
-        actor_sees: np.ndarray,
-        seen: np.ndarray,
-    ) -> tuple[float, float]:
-        outputs = self._next_actor.forward(actor_sees.take(batch.then, 0))
-        next_actions, next_log_probs = squashed.sample(outputs, LOG_STD_RANGE, noise)
-        blank = np.zeros((len(batch.windows.state), self._memory.module.state_size), np.float32)
-        targets_see, _ = self._target_memory.forward(x, batch.windows.inputs, blank)
-        following = np.concatenate([targets_see.take(batch.then, 0), next_actions], 1)
-        first, second = (twin.forward(following)[:, 0] for twin in self._target_twins)
-        target = batch.returns + batch.discounts * (np.minimum(first, second) - temperature * next_log_probs)
+    def updates(
+        self, batch: "Minibatch", noise: np.ndarray, rate: float, tau: float, target_entropy: float | None
+    ) -> np.ndarray:
+        """Without a core: take K whole updates, given noise [K, 2, M, D]. Gives the values of `SoftLosses` for each."""
+        inputs = batch.windows.inputs
+        x = self._actor.observer.vector(inputs.obs, inputs.starts.size)
+        now, then = x.take(batch.now, 0), x.take(batch.then, 0)
+        steps = Steps(now, then, now, then, batch.actions, batch.returns, batch.discounts, noise)
+        nets, reports = self._nets(noise.shape[2]), np.empty((len(noise), REPORT_SIZE))
+        actor, critics, temperature = self._optimizers
+        if not self._both.parallel:
+            aim = math.nan if target_entropy is None else float(target_entropy)
+            learning = Learning(actor.adam, critics.adam, temperature.adam, self._trailing.weights, tau, aim, rate)
+            addresses = (
+                kernels.gradient_address(kernels.critic_gradient),
+                kernels.gradient_address(kernels.actor_gradient),
+            )
+            DivergenceError.unless_finite(kernels.update_many(addresses, nets, steps, learning, reports))
+            return reports
 
-        taken, recurrent = np.concatenate([seen, batch.actions], 1), self._memory.core is not None
-        loss, value, d_seen = 0.0, 0.0, []
-        for twin in self._twins:
-            values = twin.forward(taken)[:, 0]
-            error = values - target
-            loss, value = loss + 0.5 * float(error @ error), value + 0.5 * float(values.sum())
-            d_seen.append(twin.backward((error / len(error)).reshape(-1, 1), to_input=recurrent))
-        if recurrent:
-            self._memory.backward(_scattered(d_seen[0] + d_seen[1], batch.now, len(x)))
-        return loss / len(target), value / len(target)
+        def step_critics() -> None:
+            critics.step(rate)
+            self.follow(tau)
 
-    def _actor_loss(
-        self, batch: "Minibatch", noise: np.ndarray, temperature: float, actor_sees: np.ndarray, seen: np.ndarray
-    ) -> tuple[float, float]:
-        actor, count = self._actor, len(seen)
-        outputs = actor.mlp.forward(actor_sees.take(batch.now, 0))
-        actions, log_probs = squashed.sample(outputs, LOG_STD_RANGE, noise)
-        proposed = np.concatenate([seen, actions], 1)
-        first, second = (judge.forward(proposed) for judge in self._judges)
-        value, entropy = float(np.minimum(first, second).sum()) / count, -float(log_probs.sum()) / count
+        for update, report in enumerate(reports):  # as `update_many` does
+            given = steps, update, math.exp(temperature.weights[0]), report
+            self._both(
+                partial(kernels.critic_gradient, nets[0], *given), partial(kernels.actor_gradient, nets[1], *given)
+            )
+            self._both(step_critics, partial(actor.step, rate))
+            if target_entropy is not None:
+                temperature.gradient[0] = report[kernels.ENTROPY] - target_entropy
+                temperature.step(rate)
+        return reports
 
-        d_actions = np.zeros_like(actions)
-        for judge, lower in zip(self._judges, (first <= second, first > second)):
-            d_proposed = judge.backward(lower * np.float32(-1 / count), to_weights=False, to_input=True)
-            d_actions += d_proposed[:, seen.shape[1] :]
-        d = squashed.through_sample(outputs, LOG_STD_RANGE, noise, actions, d_actions, temperature / count)
-        d = actor.mlp.backward(d, to_input=actor.memory.core is not None)
-        if actor.memory.core is not None:
-            actor.memory.backward(_scattered(d, batch.now, len(actor_sees)))
-        return -temperature * entropy - value, entropy
+    def gradient(self, batch: "Minibatch", noise: np.ndarray, temperature: float) -> list[float]:
+        """Add both gradients of one update, through any cores, and give the values of `SoftLosses`."""
+        inputs, now, then = batch.windows.inputs, batch.now, batch.then
+        x = self._actor.observer.vector(inputs.obs, inputs.starts.size)
+        blank = np.zeros((inputs.starts.shape[1], self._memory.module.state_size), np.float32)
+        (actor_sees, _), (critics_see, _) = self._both(
+            partial(self._actor.memory.forward, x, inputs, batch.windows.state),
+            partial(self._memory.forward, x, inputs, blank),
+        )
+        seen = actor_sees.take(now, 0), actor_sees.take(then, 0), critics_see.take(now, 0)
+        steps = Steps(*seen, seen[2], batch.actions, batch.returns, batch.discounts, noise[None])
+        (for_critics, for_actor), report = self._nets(len(now)), np.empty(REPORT_SIZE)
+
+        def critics() -> None:
+            targets_then = self._target_memory.forward(x, inputs, blank)[0].take(then, 0)
+            kernels.critic_gradient(for_critics, steps._replace(targets_then=targets_then), 0, temperature, report)
+            if for_critics.to_inputs:
+                _, one, other = self._for_critics
+                self._memory.backward(_scattered(one.d_inputs(len(now)) + other.d_inputs(len(now)), now, len(x)))
+
+        def actor() -> None:
+            kernels.actor_gradient(for_actor, steps, 0, temperature, report)
+            if for_actor.to_inputs:
+                self._actor.memory.backward(_scattered(self._actor.mlp.d_inputs(len(now)), now, len(x)))
+
+        self._both(critics, actor)
+        return report.tolist()
 
     def follow(self, tau: float) -> None:
         follow(self._trailing.weights, self._leading.weights, tau)

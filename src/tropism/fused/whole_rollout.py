@@ -1,4 +1,4 @@
-"""A whole rollout of a feed-forward policy on a compiled task, in one kernel: the twin of the collector's loop."""
+"""A whole rollout on a compiled task, in one kernel: the twin of the collector's loop."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -7,11 +7,11 @@ import numpy as np
 from tropism import seeding
 from tropism.envs.backends.compiled import NativeBatch, Slots, Units, decode
 from tropism.envs.batch import Batch
-from tropism.fused.policy import FusedPolicy
-from tropism.kernels import layers
-from tropism.kernels.acting import Head, Statistics, choose, normalize
+from tropism.kernels.acting import normalize
 from tropism.kernels.jit import exact
-from tropism.spaces import ROOT
+from tropism.kernels.player import Network, Player, call_decide, call_remember
+from tropism.kernels.vectors import matrix
+from tropism.spaces import ROOT, Actions
 from tropism.tasks import classic
 
 if TYPE_CHECKING:
@@ -21,14 +21,6 @@ if TYPE_CHECKING:
 _episode_seed = exact(seeding.mix)
 
 
-class Network(NamedTuple):
-    statistics: Statistics
-    net: layers.Net
-    work: np.ndarray
-    head: Head
-    units: Units
-
-
 class Arrays(NamedTuple):
     """A rollout's arrays, as `Rollout` describes them."""
 
@@ -36,44 +28,53 @@ class Arrays(NamedTuple):
     starts: np.ndarray
     last_action: np.ndarray
     last_reward: np.ndarray
+    states: np.ndarray
     log_probs: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
 
 
 def fill_rollout(
-    policy: FusedPolicy | None, batch: Batch, ongoing: "Ongoing", noise: np.ndarray, rollout: "Rollout"
+    player: Player | None, actions: Actions, batch: Batch, ongoing: "Ongoing", noise: np.ndarray, rollout: "Rollout"
 ) -> list[tuple[float, int]] | None:
     """Fill in a rollout whose first row is set, and give the return and length of each episode that ended.
 
     Gives None, having done nothing, unless one kernel can run both the policy and the environments.
     """
-    if policy is None or policy.memory.core is not None or not isinstance(batch, NativeBatch):
+    if player is None or not isinstance(batch, NativeBatch):
         return None
-    units, work = Units.of(policy.choose.actions), policy.mlp.workspace(batch.size)
-    network = Network(policy.observer.statistics(), policy.mlp.net, work, policy.choose.head, units)
     obs, starts, last_action, last_reward = rollout.inputs
-    arrays = Arrays(obs[ROOT], starts, last_action, last_reward, rollout.log_probs, *rollout.ends)
-    rollout.final_obs[ROOT], returns, lengths = _roll_out(network, batch.slots, ongoing, noise, arrays)
+    arrays = Arrays(obs[ROOT], starts, last_action, last_reward, rollout.states, rollout.log_probs, *rollout.ends)
+    rollout.final_obs[ROOT], returns, lengths = _roll_out(
+        player.network(), Units.of(actions), batch.slots, ongoing, noise, arrays
+    )
     return list(zip(returns.tolist(), lengths.tolist()))
 
 
 @exact
 def _roll_out(
-    network: Network, slots: Slots, ongoing: "Ongoing", noise: np.ndarray, out: Arrays
+    network: Network, units: Units, slots: Slots, ongoing: "Ongoing", noise: np.ndarray, out: Arrays
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Take len(noise) steps in every slot. Returns the last observation, return and length of each ended episode."""
     steps, size, width = len(noise), len(slots.states), out.obs.shape[2]
-    x, no_mask = np.empty((size, width), np.float32), np.empty((0, 0), np.bool_)
+    mlp, no_mask = network.mlp, np.empty((0, 0), np.bool_)
     final_obs = np.empty((steps * size, width), np.float32)
     final_returns, final_lengths, ended = np.empty(steps * size), np.empty(steps * size, np.int64), 0
     for t in range(steps):
-        normalize(network.statistics, out.obs[t], x)
-        outputs = layers.forward(network.net, x, network.work)
-        choose(network.head, outputs, no_mask, noise[t], out.last_action[t + 1], out.log_probs[t])
+        normalize(network.statistics, out.obs[t], network.features)
+        if network.remember:
+            for b in range(size):
+                for j in range(out.states.shape[2]):
+                    out.states[t + 1, b, j] = out.states[t, b, j]
+            before = network.features, out.starts[t], out.last_action[t], out.last_reward[t]
+            call_remember(
+                network.remember,
+                (network.memory, *before, out.states[t + 1], matrix(mlp.work, mlp.x, size, mlp.inputs)),
+            )
+        call_decide(network.decide, (mlp, network.head, no_mask, noise[t], out.last_action[t + 1], out.log_probs[t]))
         for b in range(size):
             state, seen = slots.states[b], out.obs[t + 1, b]
-            reward, terminated = classic.step(slots.task, state, decode(network.units, out.last_action[t + 1, b, 0]))
+            reward, terminated = classic.step(slots.task, state, decode(units, out.last_action[t + 1, b, 0]))
             classic.observe(slots.task, state, seen)
             slots.elapsed[b] += 1
             ongoing.lengths[b] += 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.kernels.jit import kernel, lean
+from tropism.kernels.jit import inlined, kernel, lean
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -25,7 +25,7 @@ class Head(NamedTuple):
     squash: bool
 
 
-@kernel
+@lean
 def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
     """Standardise raw [N, D] into the first D columns of `out`."""
     for j in range(raw.shape[1]):
@@ -34,7 +34,7 @@ def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
             out[i, j] = min(max((raw[i, j] - mean) * scale, -statistics.clip), statistics.clip)
 
 
-@lean
+@inlined
 def softmax(logits: np.ndarray, i: int, mask: np.ndarray, row: int, first: int, last: int, p: np.ndarray) -> float:
     """Fill p[first:last] from logits[i], with 0 where mask[row] forbids (if there is a mask). Returns log-sum-exp."""
     peak, weight = -np.inf, 0.0

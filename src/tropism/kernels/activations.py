@@ -3,13 +3,13 @@
 import numpy as np
 from numpy import float32
 
-from tropism.kernels.jit import kernel, lean
+from tropism.kernels.jit import inlined, lean
 
 TANH, RELU, LEAKY_RELU = range(3)
 LEAK = float32(0.01)
 
 
-@kernel
+@inlined
 def tanh(x: float32) -> float32:
     """The (13, 6) minimax rational approximation that Eigen uses. It is within 1e-6, and many times libm's speed."""
     x = min(max(x, float32(-7.905311)), float32(7.905311))
@@ -26,7 +26,7 @@ def tanh(x: float32) -> float32:
     return x * p / q
 
 
-@kernel
+@inlined
 def sigmoid(x: float32) -> float32:
     return float32(0.5) + float32(0.5) * tanh(float32(0.5) * x)
 
@@ -41,15 +41,3 @@ def activate(code: int, x: np.ndarray) -> None:
         leak = LEAK if code == LEAKY_RELU else float32(0)
         for i in range(len(x)):
             x[i] = x[i] if x[i] > 0 else leak * x[i]
-
-
-@lean
-def through_activation(code: int, y: np.ndarray, gradient: np.ndarray) -> None:
-    """Multiply a gradient vector, in place, by the nonlinearity's slope where its output was `y`."""
-    if code == TANH:
-        for i in range(len(y)):
-            gradient[i] *= float32(1) - y[i] * y[i]
-    else:
-        leak = LEAK if code == LEAKY_RELU else float32(0)
-        for i in range(len(y)):
-            gradient[i] *= float32(1) if y[i] > 0 else leak

@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from numba import njit
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,6 +27,7 @@ _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdig
 def _compiler(fastmath: set[str] | bool, **extra: bool) -> Callable[[F], F]:
     def compile_lazily(function: F) -> F:
         options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, **extra}
+        options["no_cfunc_wrapper"] = True
         named: Any = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         named.__qualname__ = f"{function.__name__}_{_DIGEST}"  # which Numba names the cache files for
         try:
@@ -36,6 +38,10 @@ def _compiler(fastmath: set[str] | bool, **extra: bool) -> Callable[[F], F]:
         return compiled
 
     return compile_lazily
+
+
+def _helper(fastmath: set[str]) -> Callable[[F], F]:
+    return register_jitable(error_model="numpy", fastmath=fastmath, _nrt=False, no_cfunc_wrapper=True)
 
 
 @cache
@@ -52,6 +58,10 @@ kernel = _compiler({"contract"})
 """Fused multiply-adds, for networks."""
 lean = _compiler({"contract"}, _nrt=False)
 """Also counts no references to arrays, which is half the time of a step on a single row. It cannot allocate."""
-reduction = _compiler({"contract", "reassoc"})
+addressed = _compiler({"contract"}, _nrt=False, no_cpython_wrapper=True)
+"""The same, for a function that is only called by its address. Its wrapper for Python would double the compiling."""
+inlined = _helper({"contract"})
+"""The same, for a function that is only compiled into the kernels that call it. From Python, it is plain Python."""
+reduction = _helper({"contract", "reassoc"})
 """Also reorders sums so that they vectorise. Only for loops that store nothing: whether a loop that stores takes its
 vector form can depend on addresses, and the rounding would then differ between runs."""

@@ -21,6 +21,9 @@ _AVX512 = binding.get_process_triple().startswith("x86") and binding.get_host_cp
 _WIDE, _NARROW = (64, 16) if _AVX512 else (16, 8)  # columns in a block, for as many accumulators as there are registers
 _WIDE_ROWS, _NARROW_ROWS = 4 if _AVX512 else 6, 8
 _SQUARE = 8
+SET: Any = np.bool_(False)
+ADD: Any = np.bool_(True)
+"""For `multiply`. Numba would compile it once more for each of Python's own True and False."""
 
 
 class _Matrix:
@@ -142,7 +145,7 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @reduction
-def _inner_of_rows(a: np.ndarray, i: int, b: np.ndarray, j: int) -> float32:
+def inner_of_rows(a: np.ndarray, i: int, b: np.ndarray, j: int) -> float32:
     result = float32(0)
     for k in range(a.shape[1]):
         result += a[i, k] * b[j, k]
@@ -155,7 +158,7 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
     if min(c.shape) <= 2:
         for i in range(c.shape[0]):
             for j in range(c.shape[1]):
-                c[i, j] = _inner_of_rows(a, i, b, j)
+                c[i, j] = inner_of_rows(a, i, b, j)
     else:
         transpose(b, spare)
-        multiply(a, spare, c, False)
+        multiply(a, spare, c, SET)

@@ -13,17 +13,17 @@ from numpy import float32, uint64
 
 from tropism.kernels.activations import LEAKY_RELU, activate
 from tropism.kernels.jit import exact, kernel, lean
-from tropism.kernels.layers import LAYER_NORM, LINEAR, NORM_EPSILON
 from tropism.kernels.noise import splitmix
+from tropism.kernels.operations import LAYER_NORM, LINEAR, NORM_EPSILON
 from tropism.kernels.recurrence import unroll
-from tropism.kernels.vectors import inner, total
+from tropism.kernels.vectors import LINE, inner, total
 
-LINE = 16
-"""Floats in a cache line."""
+PACKED_LAYER = np.dtype([("kind", np.int64), ("outputs", np.int64), ("weights", np.int64)])
+"""A kind from `operations`, its units, and where its weights begin in a packed member."""
 
 
 class Layers(NamedTuple):
-    operations: np.ndarray  # as in `kernels.layers`, with `weights` counted in a packed member
+    operations: np.ndarray  # of `PACKED_LAYER`
     inputs: int
     outputs: int
     widest: int

@@ -8,7 +8,7 @@ from numpy import float32
 
 from tropism.kernels.activations import TANH, activate, sigmoid, tanh
 from tropism.kernels.jit import kernel
-from tropism.kernels.matmul import multiply
+from tropism.kernels.matmul import SET, multiply
 
 RNN, GRU, LSTM = 1, 3, 4  # each is also the number of gates
 CODES = {"rnn": RNN, "gru": GRU, "lstm": LSTM}
@@ -39,7 +39,7 @@ def unroll(
                 state[b] = 0
             for j in range(size):
                 h_before[b, j] = state[b, j]
-        multiply(h_before, weight, recurrent, False)
+        multiply(h_before, weight, recurrent, SET)
         for b in range(batch):
             g, r = gates[t, b], recurrent[b]
             if kind == GRU:
@@ -129,7 +129,7 @@ def through_time(
             else:
                 for j in range(size):
                     d[j] = dh[j] * (ONE - h[b, j] * h[b, j])
-        multiply(d_recurrent[t], weight, carried, False)
+        multiply(d_recurrent[t], weight, carried, SET)
         for b in range(batch):
             if starts[t, b]:
                 carried[b] = 0

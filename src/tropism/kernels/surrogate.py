@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.kernels import layers
 from tropism.kernels.acting import LOG_SQRT_2PI, Head, softmax
-from tropism.kernels.jit import kernel
+from tropism.kernels.jit import kernel, lean
+from tropism.kernels.layers import Net, run_backward, run_forward
+from tropism.kernels.vectors import matrix
 
-TILE = 128
-"""Rows that go through the network together: few enough for their activity to stay in the cache."""
 POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, VALUE_LOSS, REPORT_SIZE = range(6)
 """Places in a report, in the order of the learners' `Losses`."""
 
@@ -34,6 +33,11 @@ class Loss(NamedTuple):
     share: float  # each live row's share of the mean
 
 
+def tile_for(weights: int) -> int:
+    """Rows that go through a network together: few enough to stay in the cache, unless its weights do not."""
+    return 128 if weights < 100_000 else 512
+
+
 @kernel
 def policy_loss(
     head: Head,
@@ -41,15 +45,21 @@ def policy_loss(
     samples: Samples,
     rows: np.ndarray,
     loss: Loss,
+    d: np.ndarray,
     d_log_std: np.ndarray,
     report: np.ndarray,
-) -> np.ndarray:
-    """dL/d(outputs), where outputs[i] belongs to the sample rows[i]. Adds to `d_log_std` and to `report`."""
-    d, size, continuous = np.zeros_like(outputs), samples.actions.shape[1], len(head.edges) == 1
+) -> None:
+    """Fill d with dL/d(outputs), where outputs[i] belongs to the sample rows[i]. Adds to the last two."""
+    size, continuous = samples.actions.shape[1], len(head.edges) == 1
     p, log_totals, entropies = np.empty(outputs.shape[1]), np.empty(size), np.empty(size)
-    precision, z = np.exp(-head.log_std), np.empty(size)
-    for i, row in enumerate(rows):
+    precision, z = np.empty(size), np.empty(size)
+    for g in range(len(head.log_std)):
+        precision[g] = math.exp(-head.log_std[g])
+    for i in range(len(rows)):
+        row = rows[i]
         if not samples.live[row]:
+            for k in range(d.shape[1]):
+                d[i, k] = 0
             continue
         log_prob, entropy = 0.0, 0.0
         for g in range(size):
@@ -83,47 +93,48 @@ def policy_loss(
                 for k in range(head.edges[g], head.edges[g + 1]):
                     d[i, k] = -p[k] * (d_log_prob + d_entropy * (outputs[i, k] - log_totals[g] + entropies[g]))
                 d[i, head.edges[g] + int(samples.actions[row, g])] += d_log_prob
-    return d
 
 
-@kernel
-def value_loss(values: np.ndarray, samples: Samples, rows: np.ndarray, loss: Loss, report: np.ndarray) -> np.ndarray:
-    """dL/d(values), where values[i] belongs to the sample rows[i]. Adds to `report`."""
-    d, mean = np.zeros_like(values), 0.0
-    for i, row in enumerate(rows):
-        for k in range(values.shape[1] if samples.live[row] else 0):
-            error = np.float64(values[i, k] - samples.returns[row, k])
+@lean
+def value_loss(
+    values: np.ndarray, samples: Samples, rows: np.ndarray, loss: Loss, d: np.ndarray, report: np.ndarray
+) -> None:
+    """Fill d with dL/d(values), where values[i] belongs to the sample rows[i]. Adds to `report`."""
+    mean = 0.0
+    for i in range(len(rows)):
+        for k in range(values.shape[1]):
+            error = np.float64(values[i, k] - samples.returns[rows[i], k]) if samples.live[rows[i]] else 0.0
             slope = min(max(error, -1.0), 1.0) if loss.huber else error
             mean += slope * (error - 0.5 * slope) * loss.share
             d[i, k] = loss.value_weight * slope * loss.share
     report[VALUE_LOSS] += mean
-    return d
 
 
 @kernel
 def feed_forward(
-    net: layers.Net,
-    work: np.ndarray,
-    gradient: np.ndarray,
+    net: Net,
     is_actor: bool,
     head: Head,
     d_log_std: np.ndarray,
     x: np.ndarray,
     samples: Samples,
     rows: np.ndarray,
+    tile_size: int,
     loss: Loss,
-) -> np.ndarray:
-    """Add the actor's or the critic's gradient over `rows` of the inputs x, a tile at a time. Returns its report."""
-    gathered, report = np.empty((TILE, x.shape[1]), np.float32), np.zeros(REPORT_SIZE)
-    for start in range(0, len(rows), TILE):
-        tile = rows[start : start + TILE]
-        for i, row in enumerate(tile):
-            for j in range(x.shape[1]):
-                gathered[i, j] = x[row, j]
-        outputs = layers.forward(net, gathered[: len(tile)], work)
+    report: np.ndarray,
+) -> None:
+    """Add the actor's or the critic's gradient over `rows` of the inputs x, a tile at a time. Adds to `report`."""
+    for start in range(0, len(rows), tile_size):
+        tile = rows[start : start + tile_size]
+        count = len(tile)
+        gathered = matrix(net.work, net.x, count, net.inputs)
+        for i in range(count):
+            for j in range(net.inputs):
+                gathered[i, j] = x[tile[i], j]
+        run_forward(net, count, start == 0)
+        outputs, d = matrix(net.work, net.y, count, net.outputs), matrix(net.work, net.d_y, count, net.outputs)
         if is_actor:
-            d = policy_loss(head, outputs, samples, tile, loss, d_log_std, report)
+            policy_loss(head, outputs, samples, tile, loss, d, d_log_std, report)
         else:
-            d = value_loss(outputs, samples, tile, loss, report)
-        layers.backward(net, gathered[: len(tile)], work, d, gradient, False)
-    return report
+            value_loss(outputs, samples, tile, loss, d, report)
+        run_backward(net, count, True, False)

@@ -1,4 +1,4 @@
-"""Sums over vectors, and views of them as matrices."""
+"""Float32 vectors: making them, summing them, and viewing them as matrices."""
 
 from typing import Any
 
@@ -9,6 +9,16 @@ from numba.extending import intrinsic
 from numpy import float32
 
 from tropism.kernels.jit import lean, reduction
+
+LINE = 16
+"""Floats in a cache line."""
+
+
+def aligned(size: int) -> np.ndarray:
+    """An uninitialised float32 vector that starts on a cache line."""
+    padded = np.empty(size + LINE, np.float32)
+    start = -padded.ctypes.data % (4 * LINE) // 4
+    return padded[start : start + size]
 
 
 @reduction
@@ -27,25 +37,60 @@ def inner(x: np.ndarray, y: np.ndarray) -> float32:
     return result
 
 
+def _view(context: Any, builder: Any, kind: Any, source: Any, data: Any, shape: list[Any]) -> Any:
+    """Emit a contiguous view of one or two dimensions."""
+    view, size = context.make_array(kind)(context, builder), source.itemsize
+    strides = [*(builder.mul(columns, size) for columns in shape[1:]), size]
+    context.populate_array(view, data=data, shape=shape, strides=strides, itemsize=size, meminfo=source.meminfo)
+    return impl_ret_borrowed(context, builder, kind, view._getvalue())
+
+
 @intrinsic
 def _matrix(_: Any, vector: Any, start: Any, rows: Any, columns: Any) -> Any:
-    assert vector.layout == "C"
-    result = vector.copy(ndim=2)
-
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         source = context.make_array(vector)(context, builder, arguments[0])
-        view, size = context.make_array(result)(context, builder), source.itemsize
-        data, strides = builder.gep(source.data, [arguments[1]]), [builder.mul(arguments[3], size), size]
-        context.populate_array(
-            view, data=data, shape=list(arguments[2:]), strides=strides, itemsize=size, meminfo=source.meminfo
-        )
-        return impl_ret_borrowed(context, builder, result, view._getvalue())
+        data = builder.gep(source.data, [arguments[1]])
+        return _view(context, builder, signature.return_type, source, data, list(arguments[2:]))
 
-    return result(vector, types.intp, types.intp, types.intp), emit
+    assert vector.layout == "C"
+    return vector.copy(ndim=2)(vector, types.intp, types.intp, types.intp), emit
 
 
+@intrinsic
+def _flat(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        source = context.make_array(array)(context, builder, arguments[0])
+        return _view(context, builder, signature.return_type, source, source.data, [source.nitems])
+
+    assert array.layout == "C"
+    return array.copy(ndim=1)(array), emit
+
+
+@intrinsic
+def _words_at(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.uint32)(types.intp), emit
+
+
+_words: Any = _words_at
 matrix: Any = _matrix
 """`matrix(vector, start, rows, columns)` is a view. Numba's `reshape` calls C, which costs as much as a small layer."""
+flat: Any = _flat
+"""`flat(array)` is a view of a contiguous array as a vector."""
+
+
+@lean
+def gather_changes(addresses: np.ndarray, edges: np.ndarray, vector: np.ndarray) -> bool:
+    """Copy the floats at addresses[k] to vector[edges[k] : edges[k + 1]], and say whether any bit was different."""
+    target, changes = _words(np.intp(vector.ctypes.data)), np.uint32(0)
+    for k in range(len(addresses)):
+        source, start = _words(addresses[k]), edges[k]
+        for i in range(edges[k + 1] - start):
+            changes |= source[i] ^ target[start + i]
+            target[start + i] = source[i]
+    return bool(changes)
 
 
 @lean

@@ -66,6 +66,8 @@ class SAC:
         self.critics = critics = Critics(policy, layers, supplies.critic).to(policy.device)
         self.targets = deepcopy(critics).requires_grad_(False).eval()
         self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
+        target_entropy = -policy.actions.size if settings.target_entropy is None else settings.target_entropy
+        self.target_entropy = target_entropy if settings.learn_temperature else None
         self.extra_losses = supplies.extra_losses(policy)
 
         self.actor_optimizer = actor = make_optimizer([policy], settings, epsilon=1e-8, factory=supplies.optimizer)
@@ -76,7 +78,9 @@ class SAC:
         self._both = Pair(parallel=False)
         if fused.applies(policy, critics, wanted=settings.fused, optimizers=[actor, critic]):
             self._both = Pair(worth_a_thread(settings.threads, settings.minibatch_size, critics))
-            self.twin = fused.SoftActorCriticTwin(policy, critics, self.targets, actor, critic, self._both)
+            self.twin = fused.SoftActorCriticTwin(
+                policy, critics, self.targets, [actor, critic, self.temperature_optimizer], self._both
+            )
         self.fused = self.twin is not None
         self.loop = OffPolicyLoop("sac", settings, context, policy)
 
@@ -89,22 +93,25 @@ class SAC:
         self.actor_optimizer.discard()
         self.critic_optimizer.discard()
         collected = self.loop.collect()
-        with learning(self.policy, self.critics):
-            reports = [self._update(self.loop.sample(), rate) for _ in range(collected.updates)]
+        if self.twin and not self.policy.recurrent:
+            reports = self._updates_by_kernels(self.twin, collected.updates, rate)
+        else:
+            with learning(self.policy, self.critics):
+                reports = [self._update(self.loop.sample(), rate) for _ in range(collected.updates)]
         return self.loop.finish(collected, reports, temperature=self.temperature, lr=self.actor_optimizer.lr * rate)
 
     def _update(self, batch: Minibatch, rate: float) -> dict[str, float]:
         """Both gradients are taken before either step, so the critics' memory is unrolled once."""
-        settings = self.settings
         noise = self.loop.rng.standard_normal((2, *batch.actions.shape), dtype=np.float32)
         losses = SoftLosses(*(self.twin or self).gradient(batch, noise, self.temperature))
         report = losses._asdict()
         for extra in self.extra_losses:
             report |= extra.backward(batch.windows)
         self._both(partial(self._step_critics, rate), partial(self.actor_optimizer.step, rate))
-        if settings.learn_temperature:  # it falls while the entropy is above its target, and rises while below
-            target = -self.policy.actions.size if settings.target_entropy is None else settings.target_entropy
-            self.temperature_optimizer.gradient[0] = losses.entropy - target
+        if (
+            self.target_entropy is not None
+        ):  # the temperature falls while the entropy is above it, and rises while below
+            self.temperature_optimizer.gradient[0] = losses.entropy - self.target_entropy
             self.temperature_optimizer.step(rate)
         return report
 
@@ -148,6 +155,13 @@ class SAC:
             self.twin.follow(self.settings.tau)
         else:
             self.targets.follow(self.critics, self.settings.tau)
+
+    def _updates_by_kernels(self, twin: fused.SoftActorCriticTwin, count: int, rate: float) -> list[dict[str, float]]:
+        """The same as `count` calls of `_update`, many to a kernel call."""
+        reports = []
+        for batch, noise in self.loop.samples(count, (2, self.settings.minibatch_size, self.policy.actions.size)):
+            reports += twin.updates(batch, noise, rate, self.settings.tau, self.target_entropy).tolist()
+        return [dict(zip(SoftLosses._fields, report)) for report in reports]
 
     def _optimizers(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("actor_optimizer", "critic_optimizer", "temperature_optimizer")}

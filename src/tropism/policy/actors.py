@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tropism.fused import Chooser, FusedPolicy, applies
+from tropism.fused import Chooser, Mirror, Player, applies
 from tropism.nets.encoder import eval_mode
 from tropism.nets.memory import Inputs
 from tropism.policy.policy import Policy
@@ -20,19 +20,25 @@ class Choice(NamedTuple):
 
 
 class Actor:
-    """Chooses actions with a policy's current weights, by kernels where they apply and `fused` allows."""
+    """Chooses actions for up to `rows` environments, by kernels where they apply and `fused` allows."""
 
-    def __init__(self, policy: Policy, fused: bool = True) -> None:
-        self.policy = policy
-        self.fused = FusedPolicy(policy) if applies(policy, wanted=fused) else None
-        self._choose = self.fused.choose if self.fused else Chooser(policy)
+    def __init__(self, policy: Policy, rows: int, fused: bool = True) -> None:
+        self.policy, self._rows, self._fused = policy, rows, fused
+        self._choose = Chooser(policy)
         self.noise = self._choose.noise
+        self._mirror: Mirror | None = None
+
+    @property
+    def player(self) -> Player | None:
+        """Inside `acting`, the kernels that act in the policy's place, if any do."""
+        return self._mirror.player if self._mirror else None
 
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Surrounds any number of calls, during which the weights do not change."""
-        if self.fused:
-            self.fused.refresh()
+        if not (self._mirror and self._mirror.catch_up()):
+            self._mirror = Mirror.of(self.policy, self._rows) if applies(self.policy, wanted=self._fused) else None
+        if self._mirror:
             yield
         else:
             with eval_mode(self.policy):
@@ -40,7 +46,9 @@ class Actor:
 
     def __call__(self, inputs: Inputs, state: np.ndarray, noise: np.ndarray) -> Choice:
         """Act on one step of inputs, [1, B]."""
-        outputs, state = self.fused.forward(inputs, state) if self.fused else self.parameters(inputs, state)
+        if self._mirror:
+            return Choice(*self._mirror.player(*inputs, state, noise))
+        outputs, state = self.parameters(inputs, state)
         return Choice(*self._choose(outputs, inputs.obs, noise), state)
 
     @torch.no_grad()

@@ -102,7 +102,7 @@ def _write_gif(pictures: Iterator[tuple[np.ndarray, float]], path: Path) -> int:
 
 
 def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool) -> Iterator[Move]:
-    actor, seeds = Actor(policy, fused=False), episode_seeds(derive(seed, "watch"), 0, np.arange(episodes))
+    actor, seeds = Actor(policy, 1, fused=False), episode_seeds(derive(seed, "watch"), 0, np.arange(episodes))
     act = acting_with(actor, None if greedy else stream(seed, "watch"))
 
     def act_alone(turn: Turn) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tropism import fused
+from tropism.envs.stale import StaleCopies
 from tropism.experience.rollout import Episode
 from tropism.learners.evolution.arena import NO_MOMENTS, Arena, Generation, Outcomes, open_arena
 from tropism.learners.evolution.genome import Genome
@@ -34,6 +35,7 @@ class Evolution(ABC):
         self.searcher = self.make_searcher(settings, self.genome)
         self._novelty = Novelty(supplies.bonus, settings) if supplies.bonus else None
         self._arena: Arena | Remote | None = None
+        self._stale: StaleCopies | None = None
 
     @abstractmethod
     def make_searcher(self, settings: Any, genome: Genome) -> Any:
@@ -41,6 +43,8 @@ class Evolution(ABC):
 
     def step(self, remaining: float) -> Iteration:
         """Ask, play, tell. Observation statistics move only afterwards, so every member sees the same ones."""
+        if self._stale:
+            self._stale.look()
         searcher = self.searcher
         members, number = searcher.ask(), searcher.generation
         assert isinstance(members, Population)
@@ -72,6 +76,8 @@ class Evolution(ABC):
             warnings.warn("EnvPool cannot be re-seeded, so this run will differ from an unbroken one.", stacklevel=1)
 
     def close(self) -> None:
+        if self._stale:
+            self._stale.close()
         if self._arena:
             self._arena.close()
 
@@ -80,6 +86,7 @@ class Evolution(ABC):
 
         A bonus needs every transition in this process, so with one, Ray only steps the environments.
         """
+        self._stale = self.task.stale_copies()
         if self.task.backend == "ray" and self._novelty is None:
             return Remote(self.policy, self.task, self.settings)
         return open_arena(self.policy, self.task, self.settings, self._novelty)

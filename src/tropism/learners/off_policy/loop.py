@@ -4,6 +4,7 @@ A learner's iteration is `collect`, then an update on a `sample` for each one th
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tropism.policy import Policy
 from tropism.seeding import stream
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
 
+_BYTES_AT_ONCE = 4 << 20
 _RETURN_SIZE = 10.0
 """What normalised returns measure. Much larger, and the critics spend long just growing; much smaller, and the
 differences between actions drown in the optimiser's noise."""
@@ -117,7 +119,23 @@ class OffPolicyLoop:
         return int(updates)
 
     def sample(self) -> Minibatch:
-        settings, windows = self.settings, self._windows()
+        return self._minibatch(self._windows())
+
+    def samples(self, updates: int, noise_shape: tuple[int, ...]) -> Iterator[tuple[Minibatch, np.ndarray]]:
+        """Without a core: the minibatches of K updates at a time as one, and each update's normal noise, [K, ...].
+
+        They are what `sample` and a draw from `rng` would give in turn.
+        """
+        size, n_step = self.settings.minibatch_size, self.settings.n_step
+        most = max(
+            1, _BYTES_AT_ONCE // (size * (n_step + 1) * (self.replay.step_bytes + 4 * self.policy.encoder.features))
+        )
+        for done in range(0, updates, most):
+            noise = np.empty((min(most, updates - done), *noise_shape), np.float32)
+            yield self._minibatch(self.replay.many_transitions(self.rng, size, n_step, noise)), noise
+
+    def _minibatch(self, windows: Windows) -> Minibatch:
+        settings = self.settings
         rewards = windows.inputs.last_reward[1:]
         if settings.normalize_reward:
             rewards = _RETURN_SIZE * self.reward_scale(rewards)
@@ -128,7 +146,9 @@ class OffPolicyLoop:
         now, count = np.flatnonzero(windows.trained), len(windows.state)
         returns, discounts, spans = (x.take(now) for x in looked_ahead)
         actions = windows.inputs.last_action.reshape(-1, self.policy.actions.size).take(now + count, 0)
-        return Minibatch(windows, now, now + spans * count, actions, returns, discounts.astype(np.float32))
+        return Minibatch(
+            windows, now, now + spans * count, actions, *(x.astype(np.float32) for x in (returns, discounts))
+        )
 
     def _windows(self) -> Windows:
         settings = self.settings

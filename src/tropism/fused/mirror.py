@@ -1,0 +1,80 @@
+"""A copy of a policy that acts by kernels, and catches up with the policy whenever it is asked to."""
+
+from itertools import chain
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tropism.fused.choice import head_of
+from tropism.fused.layers import layers_of
+from tropism.fused.observer import FusedObserver
+from tropism.kernels import recurrence
+from tropism.kernels.player import CoreDesign, Design, Player
+from tropism.kernels.vectors import gather_changes
+
+if TYPE_CHECKING:
+    from tropism.policy import Policy
+
+
+def design_of(policy: "Policy") -> Design:
+    memory, settings, actions, core = policy.memory, policy.settings, policy.actions, None
+    if memory.core is not None:
+        flags = settings.core_skip, settings.action_input, settings.reward_input
+        bounded = actions.bounded if actions.continuous else np.zeros(0, bool)
+        inputs = memory.input_layer.sizes[0], layers_of(memory.input_layer)
+        core = CoreDesign(recurrence.CODES[memory.core.kind], memory.core.size, *flags, bounded, *inputs)
+    observer, free = FusedObserver(policy.observer), sum(p.numel() for p in policy.head.parameters())
+    head, weights = head_of(policy, np.zeros(free, np.float32)), sum(p.numel() for p in policy.parameters())
+    return Design(observer.senses, observer.size, core, layers_of(policy.mlp), head, actions.size, weights)
+
+
+class Mirror:
+    """For a policy to which `applies`. It holds no reference to the policy itself, and leaves it alone."""
+
+    def __init__(self, policy: "Policy", rows: int) -> None:
+        self.player, self._observer = Player(design_of(policy), rows), FusedObserver(policy.observer)
+        normalizer = policy.observer.normalizer
+        self._tensors = [*policy.parameters(), normalizer.mean, normalizer.var]
+        self._edges = np.cumsum([0, *(parameter.numel() for parameter in policy.parameters())])
+        fields = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+        self._registries = [getattr(module, field).values() for module in policy.modules() for field in fields]
+        self._parts = self._present_parts()
+        self._addresses: list[int] = []
+        self._sources, self._statistics = np.zeros(0, np.int64), (b"", b"")
+
+    @classmethod
+    def of(cls, policy: "Policy", rows: int) -> "Mirror | None":
+        """One that has caught up, unless a weight is laid out in a way that it cannot copy."""
+        mirror = cls(policy, rows)
+        return mirror if mirror.catch_up() else None
+
+    def _present_parts(self) -> list[Any]:
+        return list(chain.from_iterable(self._registries))
+
+    def catch_up(self) -> bool:
+        """Copy any weights or statistics that have changed. False if the policy is no longer one that this can copy."""
+        parts = self._present_parts()
+        if len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
+            return False
+        addresses = [tensor.data_ptr() for tensor in self._tensors]
+        moved = addresses != self._addresses
+        if moved and not self._look_up(addresses):
+            return False
+        statistics = self._views[-2].tobytes(), self._views[-1].tobytes()
+        changed = gather_changes(self._sources, self._edges, self.player.weights)
+        if moved or changed or statistics != self._statistics:
+            self._statistics = statistics
+            self.player.load(self._observer.statistics())
+        return True
+
+    def _look_up(self, addresses: list[int]) -> bool:
+        """The views keep their memory alive, so that an address is not used again for something else."""
+        weights = self._tensors[:-2]
+        if not all(p.is_cpu and p.element_size() == 4 and p.is_contiguous() for p in weights):
+            return False
+        if [p.numel() for p in weights] != np.diff(self._edges).tolist():
+            return False
+        self._views, self._statistics = [tensor.detach().numpy() for tensor in self._tensors], (b"", b"")
+        self._addresses, self._sources = addresses, np.array(addresses[:-2])
+        return True

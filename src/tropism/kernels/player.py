@@ -1,0 +1,216 @@
+"""A policy that only acts, made of arrays and kernels. It needs no PyTorch, so a worker process can hold one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import typeof, types
+
+from tropism.kernels import recurrence
+from tropism.kernels.acting import Head, Statistics, choose, normalize
+from tropism.kernels.addresses import MATRIX, by_address
+from tropism.kernels.jit import kernel
+from tropism.kernels.layers import NO_GRADIENT, Layer, Net, forward, make_net, run_forward
+from tropism.kernels.matmul import ADD, SET, multiply
+from tropism.kernels.vectors import add_to_rows, aligned, matrix
+from tropism.spaces import MASK, Obs
+
+NO_MASK = np.zeros((0, 0), bool)
+GREEDY = np.zeros((0, 0), np.float32)
+"""In place of noise."""
+
+
+class Senses(NamedTuple):
+    """Which leaves make up a network's input vector, in order. `Observer` describes them."""
+
+    numbers: dict[str, int]
+    bits: dict[str, int]
+    categories: dict[str, list[tuple[int, int]]]
+
+    def read(self, obs: Obs, statistics: Statistics, out: np.ndarray) -> None:
+        """Fill `out` [N, F] from leaves whose leading dimensions hold N observations."""
+        rows, column = len(out), len(statistics.mean)
+        if self.numbers:
+            parts = [obs[path].reshape(rows, size) for path, size in self.numbers.items()]
+            raw = np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+            normalize(statistics, np.ascontiguousarray(raw, None if raw.dtype == np.float32 else np.float64), out)
+        for path, size in self.bits.items():
+            out[:, column : column + size] = obs[path].reshape(rows, size)
+            column += size
+        if self.categories:
+            out[:, column:] = 0
+        for path, entries in self.categories.items():
+            for values, (start, n) in zip(obs[path].reshape(rows, len(entries)).T, entries):
+                out[np.arange(rows), values.astype(np.int64) + (column - start)] = 1
+                column += n
+
+
+class CoreDesign(NamedTuple):
+    kind: int  # in `recurrence`
+    size: int
+    skip: bool
+    action_input: bool
+    reward_input: bool
+    bounded: np.ndarray  # which dimensions of a Box action have bounds
+    inputs: int  # to the input layer
+    input_layers: list[Layer]
+
+
+class Design(NamedTuple):
+    """A policy, less its weights and statistics. It can be pickled."""
+
+    senses: Senses
+    features: int
+    core: CoreDesign | None
+    layers: list[Layer]
+    head: Head  # its `log_std` gives only how many free deviations there are
+    action_size: int
+    weights: int  # in the order of the policy's parameters: the input layer's, the core's, the MLP's, the head's
+
+
+class Memory(NamedTuple):
+    """What `remember` works with. Its `kind` is 0 where there is no core."""
+
+    kind: int
+    skip: bool
+    action_input: bool
+    reward_input: bool
+    bounded: np.ndarray
+    edges: np.ndarray  # as in `Head`
+    input_layer: Net
+    w_ih: np.ndarray  # transposed
+    w_hh: np.ndarray  # transposed
+    b_ih: np.ndarray
+    b_hh: np.ndarray
+
+
+@kernel
+def remember(
+    memory: Memory,
+    features: np.ndarray,
+    starts: np.ndarray,
+    last_action: np.ndarray,
+    last_reward: np.ndarray,
+    state: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """One step of `nets.memory.Memory`: move `state` [B, S] on in place, and write the MLP's input to `out`."""
+    net, rows, size = memory.input_layer, len(features), len(memory.w_hh)
+    joined = matrix(net.work, net.x, rows, net.inputs)
+    for b in range(rows):
+        at = features.shape[1]
+        for j in range(net.inputs):
+            joined[b, j] = features[b, j] if j < at else 0
+        if starts[b]:
+            continue
+        for g in range(last_action.shape[1] if memory.action_input else 0):
+            action = last_action[b, g]
+            if len(memory.edges) > 1:
+                joined[b, at + memory.edges[g] + int(action)] = 1
+            else:
+                joined[b, at + g] = min(max(action, -1), 1) if memory.bounded[g] else action
+        if memory.reward_input:
+            joined[b, net.inputs - 1] = np.sign(last_reward[b]) * np.log1p(abs(last_reward[b]))
+    run_forward(net, rows, False)
+    drive = matrix(net.work, net.y, rows, net.outputs)
+    gates, trace = np.empty((1, rows, len(memory.b_ih)), np.float32), np.empty((4, 1, rows, size), np.float32)
+    multiply(drive, memory.w_ih, gates[0], SET)
+    add_to_rows(gates[0], memory.b_ih)
+    recurrence.unroll(memory.kind, gates, memory.w_hh, memory.b_hh, starts.reshape(1, rows), state, trace)
+    for b in range(rows):
+        for j in range(size):
+            out[b, j] = state[b, j]
+        for j in range(net.outputs if memory.skip else 0):
+            out[b, size + j] = drive[b, j]
+
+
+@kernel
+def decide(
+    net: Net, head: Head, mask: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
+) -> None:
+    """Take the MLP's inputs, which are in its workspace, to raw actions [B, size] as `choose` does."""
+    run_forward(net, len(actions), False)
+    choose(head, matrix(net.work, net.y, len(actions), net.outputs), mask, noise, actions, log_probs)
+
+
+def _no_memory(edges: np.ndarray) -> Memory:
+    net, none = make_net([], 0, 0, NO_GRADIENT, NO_GRADIENT), np.zeros((0, 0), np.float32)
+    return Memory(0, False, False, False, np.zeros(0, bool), edges, net, none, none, NO_GRADIENT, NO_GRADIENT)
+
+
+_HEAD = Head(np.zeros(1, np.int64), NO_GRADIENT, (0.0, 0.0), False)
+_MEMORY, _FLAGS = _no_memory(_HEAD.edges), types.boolean[::1]
+call_remember, _remember_address = by_address(
+    typeof(_MEMORY), MATRIX, _FLAGS, MATRIX, types.float64[::1], MATRIX, MATRIX
+)
+call_decide, _decide_address = by_address(
+    typeof(_MEMORY.input_layer), typeof(_HEAD), typeof(NO_MASK), MATRIX, MATRIX, types.float32[::1]
+)
+
+
+class Network(NamedTuple):
+    """A player as another kernel takes it. A step normalises into `features`, calls any `remember`, then `decide`."""
+
+    statistics: Statistics
+    features: np.ndarray  # [B, F]. With no core, it is the MLP's input itself
+    remember: int  # an address for `call_remember`, or 0
+    memory: Memory
+    decide: int  # for `call_decide`
+    mlp: Net
+    head: Head
+
+
+class Player:
+    """Acts for up to `rows` environments at once. A row's result does not depend on what the other rows are."""
+
+    def __init__(self, design: Design, rows: int) -> None:
+        self.design, self.rows, self.weights = design, rows, aligned(design.weights)
+        core, free = design.core, len(design.head.log_std)
+        self.head = design.head._replace(log_std=self.weights[design.weights - free :])
+        last = design.weights - free - sum(layer.weights for layer in design.layers)
+        self.mlp = make_net(design.layers, design.layers[0].inputs, rows, self.weights[last:], NO_GRADIENT)
+        self._inputs = self.mlp.work[self.mlp.x :][: rows * self.mlp.inputs].reshape(rows, -1)
+        self.features = self._inputs if core is None else np.empty((rows, design.features), np.float32)
+        self.memory = _no_memory(self.head.edges)
+        if core is not None:
+            net, width = (
+                make_net(core.input_layers, core.inputs, rows, self.weights, NO_GRADIENT),
+                core.kind * core.size,
+            )
+            sizes = [sum(layer.weights for layer in core.input_layers), width * net.outputs, width * core.size, width]
+            _, w_ih, w_hh, b_ih, b_hh = np.split(self.weights[:last], np.cumsum(sizes))
+            self._matrices = w_ih.reshape(width, -1), w_hh.reshape(width, -1)
+            transposed = [aligned(w.size).reshape(w.T.shape) for w in self._matrices]
+            flags = core.skip, core.action_input, core.reward_input
+            self.memory = Memory(core.kind, *flags, core.bounded, self.head.edges, net, *transposed, b_ih, b_hh)  # type: ignore[call-arg]
+
+    def load(self, statistics: Statistics, weights: np.ndarray | None = None) -> None:
+        """Take new statistics and weights. With no `weights`, they have been written to `self.weights`."""
+        self.statistics = statistics
+        if weights is not None:
+            self.weights[:] = weights
+        forward(self.mlp, 0, True)
+        if self.memory.kind:
+            forward(self.memory.input_layer, 0, True)
+            self.memory.w_ih[:], self.memory.w_hh[:] = (w.T for w in self._matrices)
+
+    def network(self) -> Network:
+        addresses = _remember_address(remember) if self.memory.kind else 0, _decide_address(decide)
+        return Network(self.statistics, self.features, addresses[0], self.memory, addresses[1], self.mlp, self.head)
+
+    def __call__(
+        self, obs: Obs, starts: Any, last_action: Any, last_reward: Any, state: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Raw actions [B, size], their log-probabilities [B] and the next state, from one step's inputs."""
+        rows, size = len(state), self.design.action_size
+        assert rows <= self.rows
+        features = self.features[:rows]
+        self.design.senses.read(obs, self.statistics, features)
+        if self.memory.kind:
+            state = np.array(state, np.float32, order="C")
+            starts, last_reward = np.array(starts, bool).ravel(), np.array(last_reward, np.float64).ravel()
+            last_action = np.array(last_action, np.float32, order="C").reshape(rows, size)
+            remember(self.memory, features, starts, last_action, last_reward, state, self._inputs[:rows])
+        actions, log_probs = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
+        mask = obs[MASK].reshape(rows, -1) if MASK in obs else NO_MASK
+        decide(self.mlp, self.head, mask, noise, actions, log_probs)
+        return actions, log_probs, state
