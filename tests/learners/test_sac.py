@@ -149,7 +149,9 @@ def test_recurrent_sac_solves_the_delayed_cue_with_default_settings(core):
     assert tp.evaluate(run.policy, "tropism/DelayedCue-v0", episodes=100, seed=1).mean_return > 0.9
 
 
-@pytest.mark.parametrize("settings", [{}, {"n_step": 3, "learn_temperature": False, "critic_layer_norm": True}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"n_step": 3, "learn_temperature": False, "critic_layer_norm": True}], ids=str
+)
 def test_many_updates_in_one_kernel_are_autograds_updates_and_a_second_thread_changes_nothing(settings, monkeypatch):
     monkeypatch.setattr("tropism.threads._WORTH_A_THREAD", 0)
     small = {"hidden": (20, 9), "minibatch_size": 24, "warmup_steps": 80, "num_envs": 2} | settings

@@ -152,6 +152,8 @@ def test_act_follows_any_edit_of_the_policy(core, edit):
     before = policy.act(obs)[0]
     edit(policy)
     inputs = Inputs({"obs": torch.ones(1, 1, 3)}, torch.ones(1, 1, dtype=bool), torch.zeros(1, 1, 2), torch.zeros(1, 1))
-    expected = policy.actions.decode(policy.head.mode(policy(inputs, policy.initial_state(1)).params)[0].detach().numpy())
+    expected = policy.actions.decode(
+        policy.head.mode(policy(inputs, policy.initial_state(1)).params)[0].detach().numpy()
+    )
     np.testing.assert_allclose(policy.act(obs)[0], expected[0], atol=1e-5)
     assert not np.allclose(before, expected[0], atol=1e-4)
