@@ -4,13 +4,17 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numba import typeof
 
 from tropism.fused.adam import FlatAdam
+from tropism.fused.ahead import Ahead
+from tropism.fused.layers import layers_of
 from tropism.fused.memory import FusedMemory
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.policy import FusedPolicy
 from tropism.kernels import surrogate
 from tropism.kernels.player import NO_MASK
+from tropism.kernels.rehearsal import rehearse
 from tropism.kernels.surrogate import Loss, Samples
 from tropism.nets.memory import Inputs
 from tropism.spaces import MASK
@@ -52,11 +56,14 @@ class ActorCriticTwin:
         self.memory, self.mlp = FusedMemory(critic.memory, shared), FusedMLP(critic.mlp, shared)
         self._d_log_std = shared.gradient_of(policy.head.parameters())
         self._latest: _Flattened | None = None
+        rehearsal = partial(rehearse, [layers_of(policy.mlp), layers_of(critic.mlp)], typeof(optimizer.adam))
+        self._ahead = Ahead(surrogate.feed_forward, rehearsal, 1 if self.recurrent else settings.threads)
         self._tile = surrogate.tile_for(
             max(len(shared.weights_of(mlp.parameters())) for mlp in (policy.mlp, critic.mlp))
         )
 
     def values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self._ahead.wait()
         x = self.actor.observer.vector(inputs.obs, inputs.starts.size)
         remembered, state = self.memory.forward(x, inputs, state)
         return self.mlp.forward(remembered).reshape(*inputs.starts.shape, -1).copy(), state

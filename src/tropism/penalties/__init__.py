@@ -2,15 +2,17 @@
 
 from tropism.envs.task import Task
 from tropism.experience.extra_loss import ExtraLoss
-from tropism.penalties.activity import Regulariser
 from tropism.policy import Policy
 from tropism.settings import Settings
 from tropism.settings.penalties import PenaltySettings
 
+_ASKING = ("activity_penalty", "weight_penalty", "dynamics_penalty", "fit_penalty", "fit_rates")
+
 
 def make_penalties(settings: Settings, task: Task, policy: Policy) -> list[ExtraLoss]:
     """Those that the settings ask for, if the learner's settings include penalties at all."""
-    if not isinstance(settings, PenaltySettings):
+    if not isinstance(settings, PenaltySettings) or not any(getattr(settings, name) for name in _ASKING):
         return []
-    regulariser = Regulariser(settings, policy, task)
-    return [regulariser] if regulariser.weights else []
+    from tropism.penalties.activity import Regulariser  # not above, since reading rates loads SciPy
+
+    return [Regulariser(settings, policy, task)]

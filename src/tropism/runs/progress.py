@@ -2,13 +2,14 @@
 
 import math
 import sys
-import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TextIO, cast
 
 import numpy as np
 
+from tropism.runs.compiling import announced, working_time
 from tropism.runs.console import Forgiving
 
 _LINE_SECONDS = 10.0
@@ -16,11 +17,14 @@ _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
 class Progress:
-    """A bar with the return, speed and time left, or a plain line now and then where there is no terminal."""
+    """A bar with the return, speed and time left, or a plain line now and then where there is no terminal.
+
+    Time spent on compiling kernels counts in neither the speed nor the time left.
+    """
 
     def __init__(self, title: str, steps: int, horizon: int) -> None:
         self._first, self._horizon = steps, horizon
-        self._began = self._printed = time.monotonic()
+        self._began = self._printed = working_time()
         self._eval_return = math.nan
         self._bar: Any = None
         self._out = cast(TextIO, Forgiving(sys.stdout))
@@ -34,7 +38,7 @@ class Progress:
             self._bar.start()
 
     def update(self, steps: int, metrics: Mapping[str, float]) -> None:
-        now = time.monotonic()
+        now = working_time()
         self._eval_return = metrics.get("eval_return", self._eval_return)
         if self._bar:
             self._bar.update(self._task, completed=steps, description=self._status(steps, metrics["return"], now))
@@ -52,6 +56,24 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+class CompilingNotice:
+    """Says once, if it is `wanted`, that a run has to compile. Each call gives a block to listen in."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
+
+    def __call__(self) -> AbstractContextManager:
+        return announced(self._say) if self._wanted else nullcontext()
+
+    def _say(self) -> None:
+        self._wanted = False
+        print(
+            "Compiling kernels for this machine. Later runs will reuse them.",
+            file=cast(TextIO, Forgiving(sys.stdout)),
+            flush=True,
+        )
 
 
 def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -> str:

@@ -25,7 +25,7 @@ from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
 from tropism.runs.paths import RelativePaths
 from tropism.runs.plan import Plan, plan_new, plan_resume
-from tropism.runs.progress import Progress
+from tropism.runs.progress import CompilingNotice, Progress
 from tropism.runs.tally import Tally
 from tropism.seeding import derive
 from tropism.settings import Settings
@@ -141,7 +141,9 @@ class Run:
             if self._eval_task is None or self.settings.eval_every == 0:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
-        self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start, plan.observation_space)
+        self._compiling = CompilingNotice(progress)
+        with self._compiling():
+            self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start, plan.observation_space)
         self._evaluator: Evaluator | None = None
         self._evaluation_envs, opened = ExitStack(), ExitStack()
         opened.callback(self._agent.close)
@@ -228,7 +230,7 @@ class Run:
         if self._folder:
             self._folder.reclaim()
         with self._interrupts:
-            with self._closing_on_failure():
+            with self._closing_on_failure(), self._compiling():
                 report = self._iterate()
             if self.finished:
                 self.close()
