@@ -11,7 +11,7 @@ from benchmarks.speed.options import Options
 from benchmarks.speed.results import Results
 
 IMPORT = [sys.executable, "-c", "import torch"]
-TRAIN = [Path(sys.executable).with_name("tropism"), "train", "ppo", "CartPole-v1", "--stop-at", "475"]
+TRAIN = [Path(sys.executable).with_name("tropism"), "train", "ppo", "CartPole-v1"]
 
 
 def measure(results: Results, options: Options) -> None:
@@ -33,6 +33,6 @@ def measure(results: Results, options: Options) -> None:
         for _ in range(options.rounds):
             times["import"].append(seconds(IMPORT))
             times["warm"].append(seconds(TRAIN, "kernels-0"))
-    results.save("startup", times)
+    results.save("startup", times | {"arguments": " ".join(TRAIN[1:])})
     if before:
         results.save("baseline/seconds of a cold start", [times["cold"], before])

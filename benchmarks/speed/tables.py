@@ -147,7 +147,7 @@ def _startup(records: Records) -> str:
     rows = [['`python -c "import torch"`', spread(times["import"]), ""]]
     for cache in "warm", "cold":
         more = median(times[cache]) - median(times["import"])
-        rows.append([f"`tropism train ppo CartPole-v1 --stop-at 475`, {cache}", spread(times[cache]), f"{more:.1f}"])
+        rows.append([f"`tropism {times['arguments']}`, {cache}", spread(times[cache]), f"{more:.1f}"])
     return _table(["command", "seconds", "more than the import"], rows)
 
 
