@@ -8,7 +8,8 @@ from numba import types
 
 from tropism.kernels.addresses import MATRIX, VECTOR, by_address
 from tropism.kernels.jit import inlined, lean
-from tropism.kernels.operations import COPY, KINDS
+from tropism.kernels.linear import backward_for
+from tropism.kernels.operations import COPY, KINDS, LINEAR
 from tropism.kernels.vectors import LINE, aligned, matrix
 
 _call_forward, _forward_address = by_address(VECTOR, MATRIX, MATRIX, VECTOR, types.boolean)
@@ -61,7 +62,8 @@ def make_net(layers: Sequence[Layer], inputs: int, rows: int, weights: np.ndarra
     for layer in layers:
         kind = KINDS[layer.kind]
         y, after = (x, side) if kind.in_place else (reserve(rows * layer.outputs), 1 - side)
-        functions = _forward_address(kind.forward), _backward_address(kind.backward) if learns else 0
+        back = backward_for(layer.inputs, layer.outputs) if layer.kind == LINEAR else kind.backward
+        functions = _forward_address(kind.forward), _backward_address(back) if learns else 0
         places = x, y, reserve(kind.room(rows, layer.inputs, layer.outputs)), gradients[after], gradients[side]
         operations.append((*functions, layer.inputs, layer.outputs, weight, *places))
         x, side, weight = y, after, weight + layer.weights

@@ -10,7 +10,7 @@ from tropism.kernels.acting import Head, Statistics, choose, normalize
 from tropism.kernels.addresses import MATRIX, by_address
 from tropism.kernels.jit import kernel
 from tropism.kernels.layers import NO_GRADIENT, Layer, Net, forward, make_net, run_forward
-from tropism.kernels.matmul import ADD, SET, multiply
+from tropism.kernels.matmul import SET, multiply
 from tropism.kernels.vectors import add_to_rows, aligned, matrix
 from tropism.spaces import MASK, Obs
 
