@@ -1,4 +1,4 @@
-"""The parts of a generation on Ray, measured on one machine, and what they add up to on many.
+"""The parts of an ES generation and a PPO iteration on Ray, measured on one machine, and what they add up to on many.
 
 Run it where only loopback exists, as the tests run Ray:
 
@@ -16,11 +16,13 @@ import numpy as np
 
 import tropism as tp
 from tropism.envs.task import Task
+from tropism.experience.collector import Collector
 from tropism.learners.evolution.arena import Threaded
 from tropism.settings import Settings
 from tropism.workers.cluster import Pool
 
 POPULATION, GENERATIONS, CALLS = 1000, 3, 2000
+ITERATIONS, PPO_WORKERS = 20, 2
 WORKLOAD = {"population": POPULATION, "hidden": (125, 125), "layer_norm": True, "greedy": False, "threads": 1}
 
 
@@ -80,6 +82,50 @@ def measure_step():
         return (time.process_time() - start) / CALLS
 
 
+def iterate(backend):
+    """PPO's weights, its steps in an iteration, and an iteration's median seconds: in all, and in collecting.
+
+    The last figure is the CPU time that this process spent on collecting.
+    """
+    collecting, collect = [], Collector.collect
+
+    def timed(*args):
+        start = time.perf_counter(), time.process_time()
+        rollout = collect(*args)
+        collecting.append((time.perf_counter() - start[0], time.process_time() - start[1], rollout.steps))
+        return rollout
+
+    settings = {"backend": backend, "workers": PPO_WORKERS, "threads": 1, "eval_every": 0, "seed": 0}
+    with patch.object(Collector, "collect", timed), closing(tp.Run("ppo", "HalfCheetah-v5", **settings)) as run:
+        marks = [time.perf_counter() for _ in islice(run, ITERATIONS + 1)]
+        weights = [tensor.tolist() for tensor in run.policy.state_dict().values()]
+    wall, cpu, steps = np.median(collecting[1:], 0)
+    return weights, steps, np.median(np.diff(marks)), wall, cpu
+
+
+def report_ppo():
+    local, steps, whole, playing, _ = iterate("sync")
+    learning = whole - playing
+    print(f"\nPPO on sync: {steps:.0f} steps take {playing * 1e3:.0f} ms to play and {learning * 1e3:.0f} ms to learn")
+    for backend in ("process", "ray"):
+        weights, _, seconds, _, cpu = iterate(backend)
+        call = cpu / PPO_WORKERS
+        print(
+            f"{backend}: {whole / seconds:.2f} times as fast; driver time for a worker's rollout: {call * 1e3:.1f} ms; "
+            f"weights equal: {weights == local}"
+        )
+    print("\n| a step | workers | playing | calls | learning | speed-up |\n" + "| --- " * 6 + "|")
+    for step in (playing / steps, 1e-3, 1e-2):
+        for workers in (4, 16):
+            parts = steps * step / workers, workers * call, learning
+            gain = (steps * step + learning) / sum(parts)
+            print(f"| {step * 1e3:.2g} ms | {workers} | {cells(parts)} | {gain:.1f} |")
+
+
+def cells(seconds):
+    return " | ".join(f"{float(f'{part:.2g}'):,g} s" for part in seconds)
+
+
 def main():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], __doc__
     local, play, update = measure_locally()
@@ -98,9 +144,9 @@ def main():
     for episode, population in ((play, 10_000), (0.1, 10_000), (10.0, 10_000)):
         for workers in (10, 100, 1000):
             parts = population * episode / workers, 2 * workers * call, population * update
-            cells = " | ".join(f"{float(f'{part:.2g}'):,g} s" for part in parts)
             gain = population * (episode + update) / sum(parts)
-            print(f"| {episode:.2g} s | {population:,} | {workers:,} | {cells} | {gain:.0f} |")
+            print(f"| {episode:.2g} s | {population:,} | {workers:,} | {cells(parts)} | {gain:.0f} |")
+    report_ppo()
 
 
 if __name__ == "__main__":

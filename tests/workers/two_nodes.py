@@ -37,6 +37,17 @@ class DiesOnce(gym.Wrapper):
         return super().step(action)
 
 
+class Dawdles(DiesOnce):
+    """Takes a while over each step, and hangs in its 13th."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    def step(self, action):
+        time.sleep(600 if self.steps == 12 else 0.2)
+        return super().step(action)
+
+
 def first_to_claim(marker):
     try:
         marker.touch(exist_ok=False)
@@ -72,10 +83,20 @@ def check_the_pool_spans_both_nodes_and_names_failures(address, folder):
 
 
 def check_ppo_matches_process_though_an_actor_is_killed(address, folder):
-    train = partial(weights, "ppo", steps=512, num_envs=4, rollout_steps=64, minibatch_size=64, workers=2)
+    train = partial(weights, "ppo", steps=512, num_envs=4, rollout_steps=32, minibatch_size=64, workers=2)
     on_ray = train(partial(DiesOnce, folder / "ppo"), backend="ray", ray_address=address)
     assert (folder / "ppo").exists()
     assert on_ray == train(partial(DiesOnce, None), backend="process")
+
+
+def check_the_time_out_of_an_actor_that_acts_is_for_a_step(address, folder):
+    import tropism as tp
+
+    settings = {"num_envs": 1, "rollout_steps": 12, "worker_timeout": 2, "eval_every": 0, "ray_address": address}
+    with closing(tp.Run("ppo", Dawdles, backend="ray", **settings)) as run:
+        next(run)
+        with pytest.raises(RunError, match=r"Worker 0 \(environment 0\) has hung"):
+            next(run)
 
 
 def check_es_matches_a_local_run_though_a_worker_is_killed_in_mid_generation(address, folder):

@@ -62,6 +62,18 @@ class Journal:
             self._see(rows, step.obs)
         return step
 
+    def catch_up(
+        self, actions: np.ndarray, seeds: np.ndarray, lengths: np.ndarray, returns: np.ndarray, obs: Obs
+    ) -> None:
+        """Record `actions` [T, size, *shape] that workers took by themselves. The rest is where that left each slot."""
+        while self._actions.shape[1] < min(max(lengths.max(), 1), LONGEST_EPISODE):
+            self._grow(actions[0])
+        times = lengths + np.arange(-len(actions), 0)[:, None]  # [T, size]; negative in an episode that is over
+        steps, slots = np.nonzero((times >= 0) & (times < LONGEST_EPISODE))
+        self._actions[slots, times[steps, slots]] = actions[steps, slots]
+        self._seeds[:], self._lengths[:], self._returns[:] = seeds, lengths, returns
+        self._see(slice(None), obs)
+
     def state(self, slots: np.ndarray | None = None) -> dict[str, Any]:
         """The record of every slot, or of some, which a smaller batch can then restore."""
         slots = self._all if slots is None else slots

@@ -3,35 +3,28 @@
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tropism import fused
 from tropism.envs.journal import resumable
+from tropism.envs.stepping import WORTH_HANDING_OVER, Act, Endings, Ongoing, Stepper
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.checks import Checker
+from tropism.experience.delegation import Delegation
 from tropism.experience.episodes import note_masks
 from tropism.experience.rollout import Episode, Rollout
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor, Choice
 from tropism.randomness import callers_own
-from tropism.seeding import derive, episode_seeds, stream
+from tropism.seeding import derive, stream
 from tropism.spaces import MASK, Obs
 
 Choose = Callable[[np.ndarray], np.ndarray]
 """From the policy's outputs [B, P] to raw actions [B, size]."""
-
-
-class Ongoing(NamedTuple):
-    """The episodes under way, one in each of B slots."""
-
-    key: int  # of every episode's seed
-    begun: np.ndarray  # [B]: how many episodes each slot has begun
-    returns: np.ndarray  # [B]
-    lengths: np.ndarray  # [B]
 
 
 class Collector:
@@ -42,9 +35,10 @@ class Collector:
             self.batch = resumable(task.open(num_envs))
         self._stale = task.stale_copies()
         self.size = size = self.batch.size
-        self._slots = np.arange(size)
         counts = np.zeros(size, np.int64)
         self._ongoing = Ongoing(derive(seed, "episodes"), begun=counts, returns=np.zeros(size), lengths=counts.copy())
+        self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, around=callers_own())
+        self._workers = Delegation(self._stepper, policy.observer.categories) if Delegation.suits(self.batch) else None
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._next: Inputs | None = None  # [B]: what the policy sees next
 
@@ -81,18 +75,30 @@ class Collector:
             return choice
 
         with actor.acting():
-            ended = (
-                None
-                if uniform
-                else fused.fill_rollout(actor.player, self.policy.actions, self.batch, self._ongoing, noise, rollout)
-            )
-            if ended is None:
+            if uniform or actor.player is None:
                 self._fill(rollout, act)
             else:
-                rollout.episodes += [Episode(total, length, {}) for total, length in ended]
+                self._play(rollout, actor.player, noise)
         note_masks(self.policy, rollout.inputs.obs)
         self._next, self._state = rollout.inputs.select(-1), rollout.states[-1]
         return rollout
+
+    def _play(self, rollout: Rollout, player: fused.Player, noise: np.ndarray) -> None:
+        """Fill a rollout for a policy that kernels run: in one kernel, or in the workers, or else step by step."""
+        ended = fused.fill_rollout(player, self.policy.actions, self.batch, self._ongoing, noise, rollout)
+        if ended is not None:
+            rollout.episodes += [Episode(total, length, {}) for total, length in ended]
+        elif self._workers and len(noise) >= WORTH_HANDING_OVER:
+            rollout.note(self._workers.fill(rollout.tape(), player, noise))
+        else:
+            tape = rollout.tape()
+            self._fill(rollout, lambda t: player(*tape.seen(t), noise[t]))
+
+    def _fill(self, rollout: Rollout, act: Act) -> None:
+        endings: list[Endings] = []
+        for _ in self._stepper.fill(rollout.tape(), act, endings):
+            pass
+        rollout.note(endings)
 
     def _checked(self, chosen: Any, obs: Obs) -> np.ndarray:
         """What a learner's `choose` gave, as raw actions."""
@@ -112,7 +118,7 @@ class Collector:
         size = self.size
         if self._next is None:
             no_action = np.zeros((size, self.policy.actions.size), np.float32)
-            self._next = Inputs(self._reset(self._slots), np.ones(size, bool), no_action, np.zeros(size))
+            self._next = Inputs(self._stepper.reset(np.arange(size)), np.ones(size, bool), no_action, np.zeros(size))
 
         def extend(row: np.ndarray) -> np.ndarray:
             array = np.empty((steps + 1, *row.shape), row.dtype)
@@ -123,45 +129,6 @@ class Collector:
         ends = Ends(np.empty((steps, size), bool), np.empty((steps, size), bool))
         log_probs, live = np.empty((steps, size), np.float32), np.ones((steps, size), bool)
         return Rollout(inputs, extend(self._state), log_probs, ends, live, {}, [])
-
-    def _fill(self, rollout: Rollout, act: Callable[[int], Choice]) -> None:
-        inputs, finals = rollout.inputs, []
-        _, _, returns, lengths = self._ongoing
-        for t in range(len(rollout.live)):
-            choice = act(t)
-            with callers_own():
-                step = self.batch.step(self.policy.actions.decode(choice.actions))
-            if step.idle is not None:
-                rollout.live[t] = ~step.idle
-            returns += step.reward
-            lengths += rollout.live[t]
-            self._check(step.obs, step.reward, self._slots, lengths)
-
-            rollout.log_probs[t], rollout.states[t + 1] = choice.log_probs, choice.state
-            rollout.ends.terminated[t], rollout.ends.truncated[t] = step.terminated, step.truncated
-            inputs.last_action[t + 1], inputs.last_reward[t + 1] = choice.actions, step.reward
-            inputs.starts[t + 1] = step.terminated | step.truncated
-            for path, leaf in step.obs.items():
-                inputs.obs[path][t + 1] = leaf
-            ended = inputs.starts[t + 1].nonzero()[0]
-            if len(ended):
-                finals.append({path: leaf[ended] for path, leaf in step.obs.items()})
-                for slot in ended[rollout.live[t, ended]].tolist():
-                    episode = Episode(float(returns[slot]), int(lengths[slot]), step.metrics.get(slot, {}))
-                    rollout.episodes.append(episode)
-                for path, leaf in self._reset(ended).items():
-                    inputs.obs[path][t + 1, ended] = leaf
-        for path, leaf in inputs.obs.items():
-            rollout.final_obs[path] = np.concatenate([final[path] for final in finals]) if finals else leaf[0, :0]
-
-    def _reset(self, slots: np.ndarray) -> Obs:
-        key, begun, returns, lengths = self._ongoing
-        with callers_own():
-            obs = self.batch.reset(slots, episode_seeds(key, slots, begun[slots]))
-        begun[slots] += 1
-        returns[slots], lengths[slots] = 0.0, 0
-        self._check(obs, None, slots, lengths)
-        return obs
 
     def state(self) -> dict[str, Any]:
         return {

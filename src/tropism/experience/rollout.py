@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tropism.envs.stepping import Endings, Tape
 from tropism.experience.bonus import Transitions
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs
@@ -52,6 +53,16 @@ class Rollout:
     @property
     def steps(self) -> int:
         return int(np.count_nonzero(self.live))
+
+    def tape(self) -> Tape:
+        """The same arrays, for the loop that fills them."""
+        return Tape(*self.inputs, self.states, self.log_probs, *self.ends, self.live)
+
+    def note(self, endings: list[Endings]) -> None:
+        """Take the episodes that ended while the tape was filled."""
+        self.episodes += [Episode(*episode) for ended in endings for episode in ended.episodes]
+        for path, leaf in self.inputs.obs.items():
+            self.final_obs[path] = np.concatenate([leaf[0, :0], *(ended.final_obs[path] for ended in endings)])
 
     def live_obs(self) -> Obs:
         """The observations that were acted on, with any leading shape."""

@@ -126,9 +126,9 @@ class RayWorker:
         self.name, self._ray, self._packed, self._timeout = name, import_module("ray"), pack(setup), timeout
         self._start(reserve)
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Start `function(held, *args)`, and return its Ray reference."""
-        self._since = time.monotonic()
+    def submit(self, function: Callable[..., Any], *args: Any, grace: float = 0.0) -> Any:
+        """Start `function(held, *args)`, and return its Ray reference. It has `grace` seconds beyond the time-out."""
+        self._since, self._grace = time.monotonic(), grace
         return self._handle.call.remote(function, *args)
 
     def result(self, reference: Any) -> Any:
@@ -152,7 +152,7 @@ class RayWorker:
         """Seconds until the call in progress counts as hung."""
         if self._timeout is None:
             return None
-        allowed = self._timeout + (0 if self._answered else START_SECONDS)
+        allowed = self._timeout + self._grace + (0 if self._answered else START_SECONDS)
         return max(self._since + allowed - time.monotonic(), 0.01)
 
     def replace(self) -> None:

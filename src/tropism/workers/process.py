@@ -38,7 +38,7 @@ _HEADER = 8  # bytes that give a message's length
 _LAUNCH = "import sys; sys.path[:] = sys.argv[5:]; from tropism.workers.process import serve; serve(*sys.argv[1:5])"
 
 
-def pack(build: Callable[[], Any]) -> bytes:
+def pack(build: object) -> bytes:
     """Pickle what a worker is to build, lambdas and classes from `__main__` included."""
     try:
         return cloudpickle.dumps(build)
@@ -132,6 +132,10 @@ class Worker:
     def receive(self) -> Any:
         return self._receive(self.timeout)
 
+    def wait(self, timeout: float) -> Any:
+        """As `receive`, for long work: it has its own time-out, and sleeps at once so as to leave the core free."""
+        return self._receive(timeout, spin=False)
+
     def fileno(self) -> int:
         """For `select`: it is readable once `receive` would not wait."""
         return self._channel.socket.fileno()
@@ -146,9 +150,9 @@ class Worker:
         self.dismiss()
         self._stop()
 
-    def _receive(self, timeout: float) -> Any:
+    def _receive(self, timeout: float, spin: bool = True) -> Any:
         left = timeout  # counted in slices, so that a run that was suspended does not blame its workers
-        while not (self._channel.spin() or self._channel.ready(min(left, 1.0))):
+        while not ((spin and self._channel.spin()) or self._channel.ready(min(left, 1.0))):
             if self.process.poll() is not None:
                 raise self._died()
             if (left := left - 1.0) <= 0:

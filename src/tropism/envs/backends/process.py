@@ -6,19 +6,20 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
-from tropism.envs.backends.sync import SyncBatch, blank_obs
+from tropism.envs.backends.share import STRETCH, Lookout, Order, Outcome, Share
+from tropism.envs.backends.sync import blank_obs
 from tropism.envs.batch import Step, Watch
 from tropism.envs.recipe import Recipe
+from tropism.envs.stepping import Tape
 from tropism.spaces import Actions, Obs, Observations
 from tropism.threads import cores
-from tropism.workers.process import Worker
+from tropism.workers.process import START_SECONDS, Worker
 
-_Layout = dict[str, tuple[tuple[int, ...], np.dtype, int]]  # name: (shape, dtype, offset in bytes)
 _RESULTS = ("reward", "terminated", "truncated")
 _CACHE_LINE = 64
 
@@ -40,17 +41,36 @@ def describe_share(number: int, run: range) -> str:
     return f"Worker {number} ({held})"
 
 
-def _lay_out(arrays: dict[str, np.ndarray]) -> tuple[_Layout, int]:
-    layout, end = {}, 0
-    for name, array in arrays.items():
-        layout[name] = (array.shape, array.dtype, end)
-        end += array.nbytes + -array.nbytes % _CACHE_LINE
-    return layout, end
+class _Place(NamedTuple):
+    """Where an array lies in a shared file."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int  # in bytes
+
+    def view(self, memory: mmap.mmap) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, memory, self.offset)
 
 
-def _map(descriptor: int, layout: _Layout) -> dict[str, np.ndarray]:
+class _Layout:
+    """Finds room for one array after another."""
+
+    def __init__(self) -> None:
+        self.length = 0
+
+    def place(self, like: np.ndarray) -> _Place:
+        start, self.length = self.length, self.length + like.nbytes + -like.nbytes % _CACHE_LINE
+        return _Place(like.shape, like.dtype, start)
+
+
+def _map(descriptor: int, places: dict[str, _Place]) -> dict[str, np.ndarray]:
     memory = mmap.mmap(descriptor, 0)
-    return {name: np.ndarray(shape, dtype, memory, offset) for name, (shape, dtype, offset) in layout.items()}
+    return {name: place.view(memory) for name, place in places.items()}
+
+
+def _map_tape(descriptor: int, places: Tape) -> Tape:
+    memory = mmap.mmap(descriptor, 0)
+    return places.map(lambda place: place.view(memory))
 
 
 def _nameless_file() -> Any:
@@ -60,12 +80,25 @@ def _nameless_file() -> Any:
     return tempfile.TemporaryFile()
 
 
-class _Share:
-    """What a worker holds. Its slots count from 0."""
+class _Mapped:
+    """A worker's `Share`, whose arrays lie in two shared files: one for a single step, and one for a rollout."""
 
-    def __init__(self, recipe: Recipe, run: range, descriptor: int, layout: _Layout) -> None:
-        self._batch = SyncBatch(recipe, len(run), recipe.name, run.start)
-        self._shared = {name: array[run.start : run.stop] for name, array in _map(descriptor, layout).items()}
+    def __init__(self, recipe: Recipe, run: range, watched: bool, files: list[int], places: dict[str, _Place]) -> None:
+        self._batch, self._slots = Share(recipe, run, watched), slice(run.start, run.stop)
+        step_file, self._tape_file = files
+        self._shared = {name: array[self._slots] for name, array in _map(step_file, places).items()}
+
+    def map_tape(self, places: Tape) -> None:
+        self._tape = _map_tape(self._tape_file, places).columns(self._slots)
+
+    def prepare(self, role: bytes, order: Order) -> None:
+        self._batch.prepare(role, order, self._tape)
+
+    def begin(self, order: Order) -> Outcome | None:
+        return self._batch.begin(order, self._tape)
+
+    def go_on(self) -> Outcome | None:
+        return self._batch.go_on()
 
     def reset(self, slots: list[int], seeds: list[int]) -> None:
         for name, value in self._batch.reset(np.array(slots), np.array(seeds)).items():
@@ -92,22 +125,25 @@ class ProcessBatch:
     independent = True
 
     def __init__(self, recipe: Recipe, size: int, observation_space: Space, action_space: Any, watch: Watch) -> None:
-        self.size, self._runs = size, shares(size, recipe.settings.workers or cores())
-        self._everyone = [(number, slice(run.start, run.stop)) for number, run in enumerate(self._runs)]
+        self.size, self.runs = size, shares(size, recipe.settings.workers or cores())
+        self._everyone = [(number, slice(run.start, run.stop)) for number, run in enumerate(self.runs)]
         obs = blank_obs(Observations(observation_space), Actions(action_space), size)
         self._keys = list(obs)
         actions, flags = np.empty((size, *action_space.shape), action_space.dtype), np.empty(size, bool)
-        layout, length = _lay_out(obs | {"actions": actions} | dict(zip(_RESULTS, (np.empty(size), flags, flags))))
+        arrays, layout = obs | {"actions": actions} | dict(zip(_RESULTS, (np.empty(size), flags, flags))), _Layout()
+        places = {name: layout.place(array) for name, array in arrays.items()}
         self.workers: list[Worker] = []
-        self._before_step = watch(lambda: self._ask("outside_state", [(len(self._runs) - 1,)])[0])  # the largest share
+        self._timeout, last = recipe.settings.worker_timeout, len(self.runs) - 1
+        self._lookout = Lookout(watch, lambda: self._ask("outside_state", [(last,)])[0])
+        self._tape_file, self._role = _nameless_file(), b""
+        self._tape: Tape | None = None
         try:
             with _nameless_file() as file:
-                file.truncate(length)
-                self._shared = _map(file.fileno(), layout)
-                for number, run in enumerate(self._runs):
-                    build = partial(_Share, recipe, run, file.fileno(), layout)
-                    name = describe_share(number, run)
-                    self.workers.append(Worker(build, name, recipe.settings.worker_timeout, [file.fileno()]))
+                file.truncate(layout.length)
+                self._shared, files = _map(file.fileno(), places), [file.fileno(), self._tape_file.fileno()]
+                for number, run in enumerate(self.runs):
+                    build = partial(_Mapped, recipe, run, size > 1 and number == last, files, places)
+                    self.workers.append(Worker(build, describe_share(number, run), self._timeout, files))
             for worker in self.workers:
                 worker.started()
         except BaseException:
@@ -115,39 +151,69 @@ class ProcessBatch:
             raise
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
-        parts = list(deal(slots, self._runs))
+        parts = list(deal(slots, self.runs))
         self._ask("reset", [(i, self._own(i, slots[rows]), seeds[rows].tolist()) for i, rows in parts])
         return {key: self._shared[key][slots] for key in self._keys}
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
-        self._before_step()
+        self._lookout.before_step()
         shared = self._shared
         if slots is None:
             shared["actions"][:], parts = actions, self._everyone
             replies = self._ask("step", [(i,) for i, _ in parts])
             arrays = [shared[name].copy() for name in (*_RESULTS, *self._keys)]
         else:
-            shared["actions"][slots], parts = actions, list(deal(slots, self._runs))
+            shared["actions"][slots], parts = actions, list(deal(slots, self.runs))
             replies = self._ask("step", [(i, self._own(i, slots[rows])) for i, rows in parts])
             arrays = [shared[name][slots] for name in (*_RESULTS, *self._keys)]
         metrics = {rows.start + row: found for (_, rows), reply in zip(parts, replies) for row, found in reply.items()}
         return Step(dict(zip(self._keys, arrays[3:])), arrays[0], arrays[1], arrays[2], metrics)
 
+    def roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
+        shared, orders = self._shared_like(tape), [order.part(run) for run in self.runs]
+        shared.copy_from(tape, slice(1))
+        if role != self._role:
+            self._ask("prepare", [(i, role, its) for i, its in enumerate(orders)], max(self._timeout, START_SECONDS))
+            self._role = role
+        patience = self._timeout * (1 + STRETCH)
+        outcomes = self._ask("begin", list(enumerate(orders)), patience)
+        while unfinished := [number for number, outcome in enumerate(outcomes) if outcome is None]:
+            for number, outcome in zip(unfinished, self._ask("go_on", [(i,) for i in unfinished], patience)):
+                outcomes[number] = outcome
+        tape.copy_from(shared)
+        self._lookout.after_rollout(len(tape.live), outcomes)
+        return outcomes
+
+    def _shared_like(self, tape: Tape) -> Tape:
+        if self._tape is None or len(self._tape.live) != len(tape.live):
+            layout = _Layout()
+            places = tape.map(layout.place)
+            self._tape_file.truncate(layout.length)
+            self._tape = _map_tape(self._tape_file.fileno(), places)
+            self._ask("map_tape", [(number, places) for number in range(len(self.runs))])
+        return self._tape
+
     def close(self) -> None:
+        self._tape = None
+        self._tape_file.close()
         for worker in self.workers:
             worker.dismiss()
         for worker in self.workers:
             worker.close()
 
     def _own(self, number: int, slots: np.ndarray) -> list[int]:
-        return (slots - self._runs[number].start).tolist()
+        return (slots - self.runs[number].start).tolist()
 
-    def _ask(self, method: str, requests: list[Any]) -> list[Any]:
-        """Each request is a worker's number and its arguments. After any failure no worker is left."""
+    def _ask(self, method: str, requests: list[Any], patience: float | None = None) -> list[Any]:
+        """Each request is a worker's number and its arguments. After any failure no worker is left.
+
+        `patience` is the time-out of work that is longer than a step.
+        """
         try:
             for number, *args in requests:
                 self.workers[number].send(method, *args)
-            return [self.workers[request[0]].receive() for request in requests]
+            asked = [self.workers[request[0]] for request in requests]
+            return [worker.receive() if patience is None else worker.wait(patience) for worker in asked]
         except BaseException:
             self.close()
             raise

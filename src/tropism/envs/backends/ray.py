@@ -1,5 +1,6 @@
 """The `ray` backend: each actor steps a share of the slots. A lost share is rebuilt by replaying its episodes."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from tropism.envs.backends.process import deal, describe_share, shares
+from tropism.envs.backends.share import STRETCH, Lookout, Order, Outcome, Share
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.batch import Step, Watch
 from tropism.envs.journal import Journal
 from tropism.envs.recipe import Recipe
+from tropism.envs.stepping import Tape
 from tropism.errors import RunError
 from tropism.spaces import Obs
 from tropism.workers.cluster import ATTEMPTS, RayWorker, WorkerLostError, cluster_cores
+from tropism.workers.process import START_SECONDS
 
 
 def open_ray(recipe: Recipe, size: int, watch: Watch) -> Journal:
@@ -29,37 +33,92 @@ def _join(parts: list[Obs]) -> Obs:
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
+class _Remote(Share):
+    """A share that keeps its own tape, and sends it back with the outcome."""
+
+    def start(self, order: Order, first_row: Tape) -> tuple[Outcome, Tape] | None:
+        self._tape = first_row.extended(len(order.noise))
+        return self._with_tape(self.begin(order, self._tape))
+
+    def resume(self) -> tuple[Outcome, Tape] | None:
+        return self._with_tape(self.go_on())
+
+    def _with_tape(self, outcome: Outcome | None) -> tuple[Outcome, Tape] | None:
+        return None if outcome is None else (outcome, self._tape)
+
+
 class _Shares:
     independent = True
 
     def __init__(self, recipe: Recipe, size: int, watch: Watch) -> None:
         settings = recipe.settings
         total, free = cluster_cores(settings.ray_address)
-        self.size, self._runs = size, shares(size, settings.workers or total)
+        self.size, self.runs = size, shares(size, settings.workers or total)
         self.actors = [
             RayWorker(
-                partial(SyncBatch, recipe, len(run), recipe.name, run.start),
+                partial(_Remote, recipe, run, size > 1 and run.stop == size),
                 describe_share(number, run),
                 settings.worker_timeout,
                 reserve=number < free,
             )
-            for number, run in enumerate(self._runs)
+            for number, run in enumerate(self.runs)
         ]
         self.journal = Journal(self)
-        self._before_step = watch(lambda: self._ask(SyncBatch.outside_state, {len(self._runs) - 1: ()})[0])
+        self._lookout = Lookout(watch, lambda: self._ask(SyncBatch.outside_state, {len(self.runs) - 1: ()})[0])
+        self._stretch = STRETCH * settings.worker_timeout
+        self._roles: dict[int, bytes] = {}  # what each actor has prepared for
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
-        calls = {i: (slots[rows] - self._runs[i].start, seeds[rows]) for i, rows in deal(slots, self._runs)}
+        calls = {i: (slots[rows] - self.runs[i].start, seeds[rows]) for i, rows in deal(slots, self.runs)}
         return _join(self._ask(SyncBatch.reset, calls))
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
-        self._before_step()
+        self._lookout.before_step()
         slots = np.arange(self.size) if slots is None else slots
-        parts = list(deal(slots, self._runs))
-        steps = self._ask(SyncBatch.step, {i: (actions[rows], slots[rows] - self._runs[i].start) for i, rows in parts})
+        parts = list(deal(slots, self.runs))
+        steps = self._ask(SyncBatch.step, {i: (actions[rows], slots[rows] - self.runs[i].start) for i, rows in parts})
         reward, terminated, truncated = (np.concatenate([step[field] for step in steps]) for field in (1, 2, 3))
         metrics = {rows.start + row: m for (_, rows), step in zip(parts, steps) for row, m in step.metrics.items()}
         return Step(_join([step.obs for step in steps]), reward, terminated, truncated, metrics)
+
+    def roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
+        try:
+            outcomes = self._roll_out(role, order, tape)
+        except BaseException:
+            self.close()
+            raise
+        self._lookout.after_rollout(len(tape.live), outcomes)
+        return outcomes
+
+    def _roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
+        """Rounds of calls, usually one. A lost actor's successor begins the rollout again."""
+        parts = [tape.columns(slice(run.start, run.stop)) for run in self.runs]
+        outcomes: dict[int, Outcome] = {}
+        begun, losses = set[int](), Counter[int]()
+
+        def call(number: int) -> Any:
+            actor = self.actors[number]
+            if number in begun:
+                return actor.submit(_Remote.resume, grace=self._stretch)
+            start = order.part(self.runs[number]), parts[number].map(lambda array: array[:1])
+            if self._roles.get(number) != role:
+                return actor.submit(_Remote.prepare, role, *start, grace=START_SECONDS)
+            begun.add(number)
+            return actor.submit(_Remote.start, *start, grace=self._stretch)
+
+        while pending := {number: call(number) for number in range(len(parts)) if number not in outcomes}:
+            for number, reference in pending.items():
+                try:
+                    reply = self.actors[number].result(reference)
+                except WorkerLostError as error:
+                    self._recover(number, error, losses)
+                    begun.discard(number)
+                    continue
+                self._roles[number] = role
+                if reply is not None:
+                    outcomes[number], filled = reply
+                    parts[number].copy_from(filled)
+        return [outcomes[number] for number in range(len(parts))]
 
     def close(self) -> None:
         while self.actors:
@@ -74,16 +133,24 @@ class _Shares:
             raise
 
     def _result(self, number: int, reference: Any, method: Callable[..., Any], args: tuple) -> Any:
-        actor = self.actors[number]
-        for attempt in range(ATTEMPTS):
+        actor, losses = self.actors[number], Counter[int]()
+        while True:
             try:
-                if attempt:
-                    self._rebuild(actor, self._runs[number])
-                    reference = actor.submit(method, *args)
                 return actor.result(reference)
             except WorkerLostError as error:
+                self._recover(number, error, losses)
+                reference = actor.submit(method, *args)
+
+    def _recover(self, number: int, loss: WorkerLostError, losses: Counter[int]) -> None:
+        """Rebuild a share, unless the work in hand has cost it too many actors, as `losses` counts."""
+        self._roles.pop(number, None)
+        while losses[number] + 1 < ATTEMPTS:
+            losses[number] += 1
+            try:
+                return self._rebuild(self.actors[number], self.runs[number])
+            except WorkerLostError as error:
                 loss = error
-        raise RunError(f"The same step has ended {ATTEMPTS} workers. {loss}")
+        raise RunError(f"The same work has ended {ATTEMPTS} workers. {loss}") from None
 
     def _rebuild(self, actor: RayWorker, run: range) -> None:
         """Bring a new actor to where the old one was. The journal has not yet recorded the call in progress."""

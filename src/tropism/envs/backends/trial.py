@@ -11,14 +11,19 @@ import psutil
 
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.recipe import Recipe
+from tropism.envs.stepping import WORTH_HANDING_OVER
 from tropism.errors import TropismError
+from tropism.settings import Settings
 from tropism.spaces import MASK, Actions, Obs
 from tropism.threads import cores
 from tropism.workers.process import Worker
 
 _TRIAL_STEPS = 16
 _SHORT_RUN = 5_000  # steps; a run this short is not worth a trial
-_ROUND_TRIP = 200e-6  # seconds that workers add to each step of the batch, with a margin
+_ROUND_TRIP = 200e-6  # seconds that workers add to each step of the batch where the parent acts, with a margin
+_HANDOVER = 3e-3  # seconds that they add to each rollout where they act for themselves
+_LOOP = 100e-6  # seconds of acting, checking and recording in each step, which every worker that acts repeats
+_MOST_EXTRA_WORK = 0.4  # as a share of the work of `sync`. It is all loss if other work takes the cores in mid-run
 _WORTH_STARTING = 5.0  # seconds that workers must save over the run
 _TIME_SLICE = 4e-3  # seconds that a worker may wait for a core that other work holds
 
@@ -57,8 +62,21 @@ def idle_cores() -> float:
     return sum(1 - percent / 100 for core, percent in enumerate(used) if core in ours)
 
 
-def workers_pay(recipe: Recipe) -> bool:
+def _worth_it(seconds: float, settings: Settings, workers: int, rollout_steps: int) -> bool:
+    """Whether workers gain much on idle cores and lose little on busy ones, if one environment steps in `seconds`."""
+    stepping, acting = seconds * settings.num_envs, rollout_steps >= WORTH_HANDING_OVER
+    waiting = _HANDOVER / rollout_steps if acting else _ROUND_TRIP
+    saved = (stepping * (1 - 1 / workers) - waiting) * settings.steps / settings.num_envs
+    if saved < _WORTH_STARTING or waiting + _LOOP * acting > _MOST_EXTRA_WORK * (stepping + _LOOP):
+        return False
+    # This is by the step even for workers that are to act, since the policy may yet turn out to have no twin.
+    return stepping >= _TIME_SLICE or idle_cores() >= workers - 0.5
+
+
+def workers_pay(recipe: Recipe, rollout_steps: int = 1) -> bool:
     """Whether `process` would be faster than `sync` over the whole run, and give the same results.
+
+    `rollout_steps` is how many steps at a time the workers are expected to take by themselves.
 
     It would not give the same where the environment cannot be pickled, or leans on state that only this process has,
     such as a module's variable that the user has set. So the trial is repeated in a worker, and must come out equal.
@@ -69,10 +87,7 @@ def workers_pay(recipe: Recipe) -> bool:
         return False
     try:
         seconds, checksum = _Trial(recipe).run()
-        saved_each_step = seconds * (1 - 1 / workers) - _ROUND_TRIP / settings.num_envs
-        if saved_each_step * settings.steps < _WORTH_STARTING:
-            return False
-        if seconds * settings.num_envs < _TIME_SLICE and idle_cores() < workers - 0.5:
+        if not _worth_it(seconds, settings, workers, rollout_steps):
             return False
         with closing(Worker(partial(_Trial, recipe), "The trial worker", settings.worker_timeout)) as worker:
             worker.started()

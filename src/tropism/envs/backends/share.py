@@ -1,0 +1,149 @@
+"""Workers that act for themselves: each takes its share of the slots through a whole rollout, with its own player.
+
+A row's action depends on no other row, the noise is drawn beforehand, and an episode's seed follows from its slot. So
+the rollout is the one that a single process would have made.
+"""
+
+import copy
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.batch import Watch, unwatched
+from tropism.envs.recipe import Recipe
+from tropism.envs.sharing import Sharing
+from tropism.envs.stepping import Endings, Ongoing, Stepper, Tape
+from tropism.spaces import Actions, Obs
+
+if TYPE_CHECKING:
+    from tropism.kernels.acting import Statistics
+    from tropism.kernels.player import Design
+
+STRETCH = 0.1
+"""The heartbeat. A worker answers once it has played for this part of `worker_timeout`, and is told to go on."""
+
+Snapshot = dict[str, str]
+
+
+class Role(NamedTuple):
+    """What a worker needs in order to act, and is sent only once."""
+
+    design: "Design"
+    actions: Actions
+    categories: dict[str, list[tuple[int, int]]]  # the start and size of each entry of the categorical leaves
+
+
+class Order(NamedTuple):
+    """What changes from one rollout to the next."""
+
+    weights: np.ndarray
+    statistics: "Statistics"
+    ongoing: Ongoing
+    noise: np.ndarray  # [T, B, size]
+
+    def part(self, run: range) -> "Order":
+        slots = slice(run.start, run.stop)
+        return self._replace(ongoing=self.ongoing.part(slots), noise=self.noise[:, slots])
+
+
+class UnfitError(Exception):
+    """Stops a worker before it acts on a bad number. Its arguments are the observations, the rewards and the slots."""
+
+
+class Outcome(NamedTuple):
+    """How a share's rollout went."""
+
+    ongoing: Ongoing
+    endings: list[Endings]
+    snapshots: list[Snapshot]
+    unfit: tuple[Obs, np.ndarray | None, np.ndarray] | None  # what stopped it early, with slots of the whole batch
+
+
+class Crew(Protocol):
+    """A batch whose workers can act."""
+
+    runs: list[range]  # each worker's slots
+
+    def roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
+        """Fill `tape`, whose row 0 is set, and give each worker's outcome. `role` is a pickled `Role`."""
+
+
+class Share(SyncBatch):
+    """What a worker holds. Its slots count from 0."""
+
+    def __init__(self, recipe: Recipe, run: range, watched: bool) -> None:
+        """If `watched`, it takes snapshots at the steps at which the parent's `Lookout` would have asked for them."""
+        self._snapshots: list[Snapshot] = []
+        self._stretch = STRETCH * recipe.settings.worker_timeout
+
+        def watch(_: object) -> Callable[[], None]:
+            return Sharing(recipe.name).watch(recipe, self._take_snapshot)
+
+        super().__init__(recipe, len(run), recipe.name, run.start, watch if watched else unwatched)
+
+    def prepare(self, role: bytes, order: Order, tape: Tape) -> None:
+        """Make a player and load its kernels, which takes longer than a step is allowed."""
+        from tropism.kernels.player import Player  # Numba is slow to import, and a worker that only steps needs none
+
+        self._role: Role = pickle.loads(role)
+        self._player = Player(self._role.design, self.size)
+        order, first_row = copy.deepcopy((order, tape.seen(0)))
+        self._player.load(order.statistics, order.weights)
+        self._player(*first_row, order.noise[0])
+
+    def begin(self, order: Order, tape: Tape) -> Outcome | None:
+        """Fill `tape` in place. None means that the time for an answer came first: call `go_on`."""
+        # Ray's arrays are read-only, and for those Numba would compile the kernels again.
+        statistics, ongoing, noise = copy.deepcopy((order.statistics, order.ongoing, order.noise))
+        self._player.load(statistics, order.weights)
+        self._snapshots = []
+        self._outcome = Outcome(ongoing, [], self._snapshots, None)
+        stepper = Stepper(self, self._role.actions, ongoing, self._screen, self.first)
+        self._rest: Iterator[None] = stepper.fill(
+            tape, lambda t: self._player(*tape.seen(t), noise[t]), self._outcome.endings
+        )
+        return self.go_on()
+
+    def go_on(self) -> Outcome | None:
+        due = time.monotonic() + self._stretch
+        try:
+            for _ in self._rest:
+                if time.monotonic() > due:
+                    return None
+        except UnfitError as error:
+            return self._outcome._replace(unfit=error.args)
+        return self._outcome
+
+    def _screen(self, obs: Obs, reward: np.ndarray | None, slots: np.ndarray, _: np.ndarray) -> None:
+        """Only finds out that something is wrong. The parent says what."""
+        fit = reward is None or np.isfinite(reward).all()
+        for leaf in obs.values():
+            fit = fit and (leaf.dtype.kind != "f" or np.isfinite(leaf).all())
+        for path, entries in self._role.categories.items():
+            (start, n), values = np.array(entries).T, obs[path].reshape(len(slots), -1)
+            fit = fit and ((values >= start) & (values < start + n)).all()
+        if not fit:
+            raise UnfitError(obs, reward, self.first + slots)
+
+    def _take_snapshot(self) -> Snapshot:
+        self._snapshots.append(self.outside_state())
+        return {}  # comparing them is the parent's job
+
+
+class Lookout:
+    """Runs a batch's watch on shared state. It looks at the last share, which is the largest."""
+
+    def __init__(self, watch: Watch, ask: Callable[[], Any]) -> None:
+        self._taken = deque[Snapshot]()
+        self.before_step = watch(lambda: self._taken.popleft() if self._taken else ask())
+
+    def after_rollout(self, steps: int, outcomes: list[Outcome]) -> None:
+        self._taken = deque(outcomes[-1].snapshots)
+        for _ in range(steps):
+            self.before_step()
+        self._taken.clear()
