@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from tropism.nets.images import ImageEncoder, image_layout
 from tropism.nets.normalizer import steadied
-from tropism.nets.observer import ordered_leaves
+from tropism.nets.observer import is_id, ordered_leaves
+from tropism.seeding import episode_seeds
 from tropism.settings import Settings
 from tropism.spaces import Obs, Observations
 
@@ -27,6 +28,7 @@ WIDTH = 128
 """Units in each hidden layer of a bonus's networks."""
 
 _CLIP = 5.0
+_CODE_BITS = 128  # that stand for an id
 
 
 class RunningMoments(nn.Module):
@@ -52,8 +54,9 @@ class RunningMoments(nn.Module):
 
 
 class Whitener(nn.Module):
-    """Observations [N, ...] as float tensors of running mean 0 and variance 1, clipped to 5. Choices are one-hot.
+    """Observations [N, ...] as float tensors of running mean 0 and variance 1, clipped to 5.
 
+    A choice is one-hot, or, if it has too many values for that, a fixed code of random bits.
     An image has a mean for each pixel but one spread for all, so that a corner that seldom changes does not outweigh
     the scene (Burda et al. 2018).
     """
@@ -61,6 +64,7 @@ class Whitener(nn.Module):
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__()
         self._leaves, self._version = ordered_leaves(Observations(space), settings), settings.observer_version
+        self._settings = settings
         self._layouts = {path: image_layout(leaf, settings.image_layout) for path, leaf in self._leaves.items()}
         blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}
         self.shapes: Shapes = [tuple(self._floats(path, blank[path], "cpu").shape[1:]) for path in self._leaves]
@@ -70,9 +74,10 @@ class Whitener(nn.Module):
         leaf, layout = self._leaves[path], self._layouts[path]
         if isinstance(leaf, Discrete | MultiDiscrete):
             sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).astype(np.int64)
-            indices = (array.astype(np.int64) - leaf.start).reshape(len(array), len(sizes)) + sizes.cumsum() - sizes
-            ones = torch.as_tensor(indices, device=device).long()
-            return torch.zeros(len(array), sizes.sum(), device=device).scatter_(1, ones, 1.0)
+            values = (array.astype(np.int64) - leaf.start).reshape(len(array), len(sizes))
+            coded = is_id(sizes, self._settings)
+            one_hot = _one_hot(values[:, ~coded], sizes[~coded], device)
+            return torch.cat([_codes(values[:, coded], device), one_hot], 1) if coded.any() else one_hot
         x = torch.from_numpy(array.astype(np.float32)).to(device)
         if layout is None:
             return x.reshape(len(x), math.prod(leaf.shape))
@@ -90,6 +95,17 @@ class Whitener(nn.Module):
             variance = steadied(moments.mean, variance, self._version, rounding=1e-5, tiny=1e-36)  # in float32
             whitened.append(x.sub_(moments.mean).mul_(variance.rsqrt()).clamp_(-_CLIP, _CLIP))
         return whitened
+
+
+def _one_hot(values: np.ndarray, sizes: np.ndarray, device: torch.device | str) -> Tensor:
+    ones = torch.as_tensor(values + sizes.cumsum() - sizes, device=device).long()
+    return torch.zeros(len(values), sizes.sum(), device=device).scatter_(1, ones, 1.0)
+
+
+def _codes(values: np.ndarray, device: torch.device | str) -> Tensor:
+    """Bits hashed from each of values [N, K], end to end, so that two values are equally unlike however near."""
+    bits = episode_seeds(0, values[..., None], np.arange(_CODE_BITS)) & 1
+    return torch.as_tensor(bits, dtype=torch.float32, device=device).flatten(1)
 
 
 def mlp(*sizes: int, last_gain: float = math.sqrt(2)) -> nn.Sequential:

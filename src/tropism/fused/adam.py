@@ -1,5 +1,7 @@
 """The twin of PyTorch's Adam."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -7,18 +9,48 @@ from torch import nn
 
 from tropism.errors import DivergenceError, UsageError
 from tropism.fused.flat import Shared
-from tropism.kernels.adam import Adam, adam_step
+from tropism.fused.layers import kind_of
+from tropism.fused.marks import marks_of
+from tropism.kernels.adam import Adam, adam_step, finder_address
+from tropism.kernels.lookup import find_rows
+from tropism.nets.lookup import Lookup
 
 
 class FlatAdam:
-    """Adam in one kernel call. It serves the autograd path too, where it spares a dispatch for every tensor."""
+    """Adam in one kernel call. It serves the autograd path too, where it spares a dispatch for every tensor.
 
-    def __init__(self, rates: dict[nn.Parameter, float], lr: float, max_norm: float, epsilon: float) -> None:
+    The tables of `lookups` learn at `lr`, and only in the rows that have a gradient, as in PyTorch's SparseAdam.
+    """
+
+    def __init__(
+        self,
+        rates: dict[nn.Parameter, float],
+        lr: float,
+        max_norm: float,
+        epsilon: float,
+        lookups: Sequence[Lookup] = (),
+    ) -> None:
         self.memory = Shared(rates)
         self.weights, self.gradient = self.memory.weights, self.memory.gradient
         self.lr, self.moments = lr, np.zeros((2, len(self.weights)), np.float32)
-        schedule = self.memory.edges, np.array([*rates.values()], float), np.zeros(1, np.int64)
-        self.adam = Adam(self.weights, self.gradient, self.moments, *schedule, float(epsilon), float(max_norm))
+        lookups = [lookup for lookup in lookups if kind_of(lookup) is not None]
+        stretches = dict(zip(rates, pairwise(self.memory.edges)))
+        self._marks = [marks_of(lookup) for lookup in lookups]  # the kernel has only their addresses
+        tables = [(stretches.pop(each.table)[0], len(each.table), marks_of(each).ctypes.data) for each in lookups]
+        rows = sum(len(lookup.table) for lookup in lookups)
+        self.adam = Adam(
+            self.weights,
+            self.gradient,
+            self.moments,
+            stretches=np.pad(np.array([*stretches.values()], np.int64).reshape(-1, 2), ((0, rows), (0, 0))),
+            rates=np.append([rates[parameter] for parameter in stretches], np.full(rows, float(lr))),
+            steps=np.zeros(1, np.int64),
+            epsilon=float(epsilon),
+            max_norm=float(max_norm),
+            tables=np.array(tables, np.int64).reshape(-1, 3),
+            find_rows=finder_address(find_rows) if lookups else 0,
+            found=np.zeros(2),
+        )
 
     @property
     def steps(self) -> int:

@@ -10,6 +10,7 @@ from tropism.fused.layers import kind_of
 from tropism.nets.cores import Core
 from tropism.nets.encoder import Encoder
 from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
@@ -36,7 +37,9 @@ def applies(*networks: nn.Module, wanted: bool = True, optimizers: Iterable[obje
 def _has_twin(part: nn.Module) -> bool:
     """Types are compared exactly, since a subclass may compute anything."""
     if type(part) is MLP:
-        return all(kind_of(layer) is not None for layer in part) and (not len(part) or type(part[0]) is nn.Linear)
+        kinds = [type(layer) for layer in part]
+        in_order = kinds[:1] in ([], [nn.Linear], [Lookup]) and Lookup not in kinds[1:]
+        return in_order and all(kind_of(layer) is not None for layer in part)
     if type(part) is Observer:
         return not part.images
     if type(part) in (Encoder, Memory, nn.ModuleList):

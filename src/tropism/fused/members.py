@@ -12,6 +12,7 @@ from tropism.fused.memory import with_feedback
 from tropism.fused.observer import FusedObserver
 from tropism.kernels import members, recurrence
 from tropism.kernels.layers import Layer
+from tropism.kernels.lookup import WIDTH
 from tropism.kernels.operations import LINEAR
 from tropism.kernels.vectors import LINE, aligned
 from tropism.nets.memory import Inputs
@@ -42,16 +43,38 @@ class Stack:
         self.layers = members.Layers(np.array(operations, members.PACKED_LAYER), inputs, sizes[-1], max(sizes))
         self.order = np.concatenate(blocks).astype(np.uint32)
 
-    @classmethod
-    def of(cls, mlp: nn.Module, places: Places) -> "Stack":
+    @staticmethod
+    def of(mlp: nn.Module, places: Places) -> "Stack":
         assert isinstance(mlp, MLP)
-        return cls(layers_of(mlp), mlp.sizes[0], ([*map(places, layer.parameters())] for layer in mlp))
+        layers, own = layers_of(mlp), [[*map(places, layer.parameters())] for layer in mlp]
+        if mlp.lookup is None:
+            return Stack(layers, mlp.sizes[0], own)
+        return _StackAfterLookup(mlp.lookup.count, own[0][0], layers[1:], mlp.sizes[1], own[1:])
 
     def load(self, vectors: np.ndarray) -> None:
         self._packed = pack(self.order, vectors)
 
     def __call__(self, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
         return members.forward_each(self.layers, self._packed, rows, x)
+
+
+class _StackAfterLookup(Stack):
+    """Each member's table is read where it lies, since an episode uses too little of it to repay packing."""
+
+    def __init__(
+        self, ids: int, table: np.ndarray, layers: list[Layer], inputs: int, places: Iterable[list[np.ndarray]]
+    ) -> None:
+        """`table` has the places of the table's entries, and the rest describe the layers that follow it."""
+        super().__init__(layers, inputs, places)
+        self._ids, self._table = ids, slice(table.min(), table.max() + 1)
+
+    def load(self, vectors: np.ndarray) -> None:
+        super().load(vectors)
+        self._tables = vectors[:, self._table].reshape(len(vectors), -1, WIDTH)
+
+    def __call__(self, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
+        found = self._tables[rows[:, None], x[:, : self._ids].astype(np.int64)].reshape(len(x), -1)
+        return super().__call__(rows, np.concatenate([found, x[:, self._ids :]], 1, dtype=np.float32))
 
 
 def pack(order: np.ndarray, vectors: np.ndarray) -> np.ndarray:

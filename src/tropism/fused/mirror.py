@@ -10,8 +10,10 @@ from tropism.fused.choice import head_of
 from tropism.fused.layers import layers_of
 from tropism.fused.observer import FusedObserver
 from tropism.kernels import recurrence
+from tropism.kernels.lookup import WIDTH
 from tropism.kernels.player import CoreDesign, Design, Player
 from tropism.kernels.vectors import gather_changes
+from tropism.spaces import Obs
 
 if TYPE_CHECKING:
     from tropism.policy import Policy
@@ -52,8 +54,11 @@ class Mirror:
     def _present_parts(self) -> list[Any]:
         return list(chain.from_iterable(self._registries))
 
-    def catch_up(self) -> bool:
-        """Copy any weights or statistics that have changed. False if the policy is no longer one that this can copy."""
+    def catch_up(self, only: Obs | None = None) -> bool:
+        """Copy any weights or statistics that have changed. False if the policy is no longer one that this can copy.
+
+        Given the `only` observation that it will act on, it copies no more of a lookup's table than that needs.
+        """
         parts = self._present_parts()
         if len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
             return False
@@ -62,11 +67,21 @@ class Mirror:
         if moved and not self._look_up(addresses):
             return False
         statistics = self._views[-2].tobytes(), self._views[-1].tobytes()
-        changed = gather_changes(self._sources, self._edges, self.player.weights)
+        if only is not None and self._observer.senses.ids:
+            self._copy_rows(only)
+            changed = gather_changes(self._sources[1:], self._edges[1:], self.player.weights)
+        else:
+            changed = gather_changes(self._sources, self._edges, self.player.weights)
         if moved or changed or statistics != self._statistics:
             self._statistics = statistics
             self.player.load(self._observer.statistics())
         return True
+
+    def _copy_rows(self, obs: Obs) -> None:
+        """The table is the first of the weights, and `obs` is within its space."""
+        for path, entry, start, _, first_row in self._observer.senses.ids:
+            row = first_row + obs[path].item(entry) - start
+            self.player.weights[row * WIDTH : (row + 1) * WIDTH] = self._views[0][row]
 
     def _look_up(self, addresses: list[int]) -> bool:
         """The views keep their memory alive, so that an address is not used again for something else."""

@@ -5,7 +5,9 @@ from torch import nn
 
 from tropism.fused.flat import Shared
 from tropism.fused.layers import layers_of
+from tropism.fused.marks import marks_of
 from tropism.kernels import layers
+from tropism.kernels.lookup import keep_marks
 from tropism.nets.mlp import MLP
 
 
@@ -16,12 +18,15 @@ class FusedMLP:
         assert isinstance(module, MLP)
         self._layers, self._inputs = layers_of(module), module.sizes[0]
         self._vectors = shared.weights_of(module.parameters()), shared.gradient_of(module.parameters())
+        self._marks = marks_of(module.lookup) if module.lookup else None
         self._net: layers.Net | None = None
 
     def net(self, rows: int) -> layers.Net:
         """The network, with room for this many rows."""
         if self._net is None or rows > self._net.rows:
             self._net = layers.make_net(self._layers, self._inputs, rows, *self._vectors)
+            if self._marks is not None:
+                keep_marks(self._net.work[self._net.operations[0]["kept"] :], self._marks)
         return self._net
 
     def forward(self, x: np.ndarray) -> np.ndarray:

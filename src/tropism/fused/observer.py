@@ -11,8 +11,9 @@ from tropism.spaces import Obs
 
 class FusedObserver:
     def __init__(self, module: Observer) -> None:
-        self.senses, self.size = Senses(module.numbers, module.bits, module.categories), module.vector_size
-        self._normalizer = module.normalizer
+        ids = tuple(each[:] for each in module.ids)  # plain tuples, which unpickle without PyTorch
+        self.senses = Senses(module.numbers, module.bits, module.categories, ids)
+        self.size, self._normalizer = module.vector_size, module.normalizer
 
     def statistics(self) -> Statistics:
         """A copy of the normaliser's, as they are now."""

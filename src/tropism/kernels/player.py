@@ -25,9 +25,22 @@ class Senses(NamedTuple):
     numbers: dict[str, int]
     bits: dict[str, int]
     categories: dict[str, list[tuple[int, int]]]
+    ids: tuple[tuple[str, int, int, int, int], ...] = ()  # each `Id`'s fields. They come first, and are not one-hot
 
     def read(self, obs: Obs, statistics: Statistics, out: np.ndarray) -> None:
         """Fill `out` [N, F] from leaves whose leading dimensions hold N observations."""
+        if not self.ids:
+            self._read_rest(obs, statistics, out)
+            return
+        for column, (path, entry, start, n, first_row) in enumerate(self.ids):
+            values = obs[path].reshape(len(out), -1)[:, entry].astype(np.int64) - start
+            out[:, column] = np.where((values >= 0) & (values < n), values + first_row, 0)
+        if out.shape[1] > len(self.ids):
+            rest = np.empty((len(out), out.shape[1] - len(self.ids)), np.float32)
+            self._read_rest(obs, statistics, rest)
+            out[:, len(self.ids) :] = rest
+
+    def _read_rest(self, obs: Obs, statistics: Statistics, out: np.ndarray) -> None:
         rows, column = len(out), len(statistics.mean)
         if self.numbers:
             parts = [obs[path].reshape(rows, size) for path, size in self.numbers.items()]
@@ -36,12 +49,15 @@ class Senses(NamedTuple):
         for path, size in self.bits.items():
             out[:, column : column + size] = obs[path].reshape(rows, size)
             column += size
-        if self.categories:
-            out[:, column:] = 0
+        if not self.categories:
+            return
+        out[:, column:] = 0
+        looked_up = {each[:2] for each in self.ids}
         for path, entries in self.categories.items():
-            for values, (start, n) in zip(obs[path].reshape(rows, len(entries)).T, entries):
-                out[np.arange(rows), values.astype(np.int64) + (column - start)] = 1
-                column += n
+            for entry, (values, (start, n)) in enumerate(zip(obs[path].reshape(rows, len(entries)).T, entries)):
+                if (path, entry) not in looked_up:
+                    out[np.arange(rows), values.astype(np.int64) + (column - start)] = 1
+                    column += n
 
 
 class CoreDesign(NamedTuple):

@@ -15,6 +15,7 @@ from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.protocol import OptimizerFactory
 from tropism.nets.cores import Core
 from tropism.nets.encoder import set_training
+from tropism.nets.lookup import Lookup
 
 
 class TorchOptimizer:
@@ -102,7 +103,8 @@ def make_optimizer(
             raise UsageError("optimizer= cannot be LBFGS, which needs to evaluate the loss again within a step.")
         return TorchOptimizer(optimizer, max_norm)
     if all(map(_kernels_reach, rates)):
-        return FlatAdam(rates, lr, max_norm, epsilon)
+        lookups = [part for part in everything.modules() if isinstance(part, Lookup) and part.table.requires_grad]
+        return FlatAdam(rates, lr, max_norm, epsilon, lookups)
     return DeviceAdam(rates, max_norm, epsilon)
 
 

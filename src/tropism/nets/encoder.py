@@ -9,23 +9,29 @@ from torch import Tensor, nn
 
 from tropism.errors import UsageError
 from tropism.nets.images import ImageEncoder
+from tropism.nets.lookup import Id
 from tropism.nets.observer import Observer
 from tropism.settings.policy import PolicySettings
 
 
 class Encoder(nn.Module):
-    """The built-in encoder: the observer's vector beside a convolutional network's features for each image."""
+    """The built-in encoder: the observer's vector beside a convolutional network's features for each image.
 
-    def __init__(self, observer: Observer, settings: PolicySettings) -> None:
+    The features begin with its `ids`, which only a `Lookup` can read. Without them, every category is one-hot.
+    """
+
+    def __init__(self, observer: Observer, settings: PolicySettings, with_ids: bool = True) -> None:
         super().__init__()
+        self.ids = observer.ids if with_ids else ()
         example = observer.example(1)
         shapes = [_channels_first(example[path], layout).shape[1:] for path, layout in observer.images.items()]
         cnns = [ImageEncoder((c, h, w), settings.cnn, settings.bfloat16) for c, h, w in shapes]
         self.cnns = nn.ModuleList(cnns)
-        self.features = observer.vector_size + sum(cnn.features for cnn in cnns)
+        size = observer.vector_size if with_ids else observer.one_hot_size
+        self.features = size + sum(cnn.features for cnn in cnns)
 
     def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
-        parts = [observer.vector(obs)] if observer.vector_size else []
+        parts = [observer.vector(obs, with_ids=bool(self.ids))] if observer.vector_size else []
         for cnn, (path, layout) in zip(self.cnns, observer.images.items()):
             parts.append(cnn(_channels_first(observer.image(obs, path), layout)))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -33,6 +39,8 @@ class Encoder(nn.Module):
 
 class UserEncoder(nn.Module):
     """A user's module from observations to features."""
+
+    ids: tuple[Id, ...] = ()
 
     def __init__(self, observer: Observer, module: nn.Module, keyword: str) -> None:
         super().__init__()

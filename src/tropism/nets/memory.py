@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism.nets.cores import Core, Probe
+from tropism.nets.lookup import Id
 from tropism.nets.mlp import MLP
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Actions
@@ -32,20 +33,21 @@ class Inputs(NamedTuple):
 class Memory(nn.Module):
     """Features [T, B, F] to features that also know the episode so far. With no core it passes them on unchanged."""
 
-    def __init__(self, features: int, actions: Actions, settings: PolicySettings) -> None:
+    def __init__(self, features: int, actions: Actions, settings: PolicySettings, ids: tuple[Id, ...] = ()) -> None:
         super().__init__()
         self.actions, self.settings = actions, settings
         self.core: Core | None = None
         self.features, self.state_size = features, 0
         self.later_layers = settings.hidden  # the hidden sizes left for the MLP that follows
+        self.ids = ids  # those left for it to look up
         if settings.core != "none":
             size = features + settings.action_input * actions.width + settings.reward_input
-            self.input_layer = MLP([size, *settings.hidden[:1]], settings, gain=None)
+            self.input_layer = MLP([size, *settings.hidden[:1]], settings, gain=None, ids=ids)
             size = self.input_layer.sizes[-1]
             self.core = Core(settings.core, size, settings.core_size)
             self.features = settings.core_size + settings.core_skip * size
             self.state_size = self.core.state_size
-            self.later_layers = settings.hidden[1:]
+            self.later_layers, self.ids = settings.hidden[1:], ()
 
     def forward(
         self, features: Tensor, inputs: Inputs, state: Tensor, probe: Probe | None = None

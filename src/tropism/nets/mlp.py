@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from torch import nn
 
+from tropism.nets.lookup import Id, Lookup
 from tropism.settings.policy import PolicySettings
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
@@ -16,13 +17,23 @@ class MLP(nn.Sequential):
 
     `gain` scales the last layer's initial weights; without one, the last layer is a hidden layer like the others.
     Weights start orthogonal (Saxe et al. 2014), or as PyTorch draws them, which is smaller, if not `orthogonal`.
+    If the input begins with `ids`, a `Lookup` comes before the rest.
     """
 
     def __init__(
-        self, sizes: Sequence[int], settings: PolicySettings, gain: float | None, orthogonal: bool = True
+        self,
+        sizes: Sequence[int],
+        settings: PolicySettings,
+        gain: float | None,
+        orthogonal: bool = True,
+        ids: Sequence[Id] = (),
     ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
+        if ids:
+            self.append(lookup := Lookup(ids, sizes[0]))
+            sizes = [lookup.out_features, *sizes[1:]]
+            self.sizes = (lookup.in_features, *sizes)
         hidden_layers = len(sizes) - 1 - (gain is not None)
         for index, (inputs, outputs) in enumerate(pairwise(sizes)):
             linear = nn.Linear(inputs, outputs)
@@ -35,3 +46,8 @@ class MLP(nn.Sequential):
                 self.append(nn.LayerNorm(outputs))
             if hidden:
                 self.append(_ACTIVATIONS[settings.activation]())
+
+    @property
+    def lookup(self) -> Lookup | None:
+        first = next(iter(self), None)
+        return first if isinstance(first, Lookup) else None

@@ -12,13 +12,19 @@ from torch import Tensor, nn
 
 from tropism.maths.moments import Moments
 from tropism.nets.images import image_layout
+from tropism.nets.lookup import Id
 from tropism.nets.normalizer import Normalizer
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
 
+_MOST_ONE_HOT = 1000  # values of a category
+
 
 class Observer(nn.Module):
-    """Sorts a space's leaves into numbers (normalised), bits, categories (one-hot) and images (scaled to [0, 1])."""
+    """Sorts a space's leaves into numbers (normalised), bits, categories (one-hot) and images (scaled to [0, 1]).
+
+    A large category is an id: it is passed on as the number of a row, for a `Lookup`.
+    """
 
     like: Tensor
 
@@ -42,18 +48,25 @@ class Observer(nn.Module):
         self._ranges = {path: intensity_range(self.observations.leaves[path]) for path in self.images}
         self.normalizer = Normalizer(sum(self.numbers.values()), settings.normalize_obs, settings.observer_version)
         self.register_buffer("like", torch.zeros(0), persistent=False)  # it has the dtype that networks are given
+        self.ids = _ids_among(self.categories, settings)
         one_hot = sum(n for entries in self.categories.values() for _, n in entries)
-        self.vector_size = sum(self.numbers.values()) + sum(self.bits.values()) + one_hot
+        self.one_hot_size = sum(self.numbers.values()) + sum(self.bits.values()) + one_hot  # if nothing were an id
+        self.vector_size = self.one_hot_size - sum(each.n - 1 for each in self.ids)
 
-    def vector(self, obs: Mapping[str, Tensor]) -> Tensor:
-        """Every leaf but the images, as float32 [N, vector_size]: numbers, then bits, then categories."""
-        parts = [self._normalized(obs)] if self.numbers else []
+    def vector(self, obs: Mapping[str, Tensor], with_ids: bool = True) -> Tensor:
+        """Every leaf but the images, as float32 [N, vector_size]: ids, numbers, bits, and then the other categories.
+
+        Without ids every category is one-hot, and it is [N, one_hot_size].
+        """
+        ids = self.ids if with_ids else ()
+        parts = [self._rows(obs, each) for each in ids]
+        parts += [self._normalized(obs)] if self.numbers else []
         parts += [obs[path].reshape(-1, size).to(self.like.dtype) for path, size in self.bits.items()]
         for path, entries in self.categories.items():
             for column, (start, n) in zip(obs[path].reshape(-1, len(entries)).long().unbind(1), entries):
-                parts.append(
-                    (column[:, None] == torch.arange(start, start + n, device=column.device)).to(self.like.dtype)
-                )
+                if n <= _MOST_ONE_HOT or not ids:
+                    values = torch.arange(start, start + n, device=column.device)
+                    parts.append((column[:, None] == values).to(self.like.dtype))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def image(self, obs: Mapping[str, Tensor], path: str) -> Tensor:
@@ -91,10 +104,31 @@ class Observer(nn.Module):
             obs[path] = torch.as_tensor(values, device=self.normalizer.mean.device)
         return obs
 
+    def _rows(self, obs: Mapping[str, Tensor], which: Id) -> Tensor:
+        """An id's rows of the table, [N, 1]."""
+        path, entry, start, n, first_row = which
+        values = obs[path].reshape(-1, len(self.categories[path]))[:, entry, None].long() - start
+        return torch.where((values >= 0) & (values < n), values + first_row, 0).to(self.like.dtype)
+
     def _normalized(self, obs: Mapping[str, Tensor]) -> Tensor:
         parts = [obs[path].reshape(-1, size) for path, size in self.numbers.items()]
         raw = torch.cat([part.double() for part in parts], 1) if len(parts) > 1 else parts[0]
         return self.normalizer(raw).to(self.like.dtype)
+
+
+def is_id(n: Any, settings: PolicySettings) -> Any:
+    """Whether a category with `n` values is too large to be one-hot. `n` may be an array."""
+    return (n > _MOST_ONE_HOT) & (settings.observer_version > 1)
+
+
+def _ids_among(categories: Mapping[str, list[tuple[int, int]]], settings: PolicySettings) -> tuple[Id, ...]:
+    ids, first_row = [], 1
+    for path, entries in categories.items():
+        for entry, (start, n) in enumerate(entries):
+            if is_id(n, settings):
+                ids.append(Id(path, entry, start, n, first_row))
+                first_row += n
+    return tuple(ids)
 
 
 def ordered_leaves(observations: Observations, settings: PolicySettings) -> dict[str, Any]:

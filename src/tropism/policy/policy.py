@@ -17,6 +17,7 @@ from tropism.errors import UsageError
 from tropism.nets.cores import Probe
 from tropism.nets.encoder import Encoder, UserEncoder, evaluating, output_size
 from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
@@ -80,13 +81,13 @@ class Policy(nn.Module):
             self.encoder = UserEncoder(self.observer, network, "network")
         else:
             self.encoder = Encoder(self.observer, settings)
-        self.memory = Memory(self.encoder.features, self.actions, self.settings)
+        self.memory = Memory(self.encoder.features, self.actions, self.settings, self.encoder.ids)
 
         self.mlp: nn.Module
         if network is None:
             outputs = self.actions.width * (2 if self.squash else 1)
             sizes = [self.memory.features, *self.memory.later_layers, outputs]
-            self.mlp = MLP(sizes, settings, gain=0.01, orthogonal=not self.squash)
+            self.mlp = MLP(sizes, settings, gain=0.01, orthogonal=not self.squash, ids=self.memory.ids)
         else:
             self.mlp = nn.Identity() if encoder is None else network
             outputs = output_size(self.mlp, "network", torch.zeros(2, self.memory.features))
@@ -130,9 +131,16 @@ class Policy(nn.Module):
         return params if inputs.starts.ndim == 2 else params[0]
 
     def features(self, inputs: Inputs) -> Tensor:
-        """For a learner's critic: the encoder's features, [T, B, F] or [N, F], on a rollout's inputs or some."""
+        """For a learner's critic: the encoder's features, [T, B, F] or [N, F], on a rollout's inputs or some.
+
+        A large category is given as the policy's own vector for it, which takes no gradient from here.
+        """
         sequences = (inputs if inputs.starts.ndim == 2 else inputs.select(None)).tensors(self.device)
-        return self.encode(sequences).reshape(*inputs.starts.shape, self.encoder.features)
+        features = self.encode(sequences).reshape(*inputs.starts.shape, self.encoder.features)
+        if not self.encoder.ids:
+            return features
+        lookup = next(part for part in self.modules() if isinstance(part, Lookup))
+        return torch.cat([lookup.vectors(features).detach(), features[..., lookup.count :]], -1)
 
     def update_statistics(self, rollout: "Rollout") -> None:
         """For a learner: move the observations' running statistics by those that a rollout acted on."""
@@ -173,7 +181,7 @@ class Policy(nn.Module):
                 'tried. Pass mask=info["action_mask"], or mask=env.action_masks(), on every call.',
                 stacklevel=2,
             )
-        player = _player_of(self)
+        player = _player_of(self, leaves)
         if player is None:
             hidden, raw = self._act_by_autograd(leaves, state, greedy, float(reward))
         else:
@@ -224,14 +232,14 @@ class Policy(nn.Module):
             raise UsageError(f"The saved policy does not fit this task or these settings. {error}") from error
 
 
-def _player_of(policy: Policy) -> fused.Player | None:
-    """The kernels that act for a policy on this thread, if any do. One of format 1 keeps to its own exact bits."""
+def _player_of(policy: Policy, obs: Obs) -> fused.Player | None:
+    """The kernels that act on `obs` for a policy on this thread, if any do. One of format 1 keeps to its exact bits."""
     if policy.user_modules or policy.settings.observer_version == 1:
         return None
     if not hasattr(_threads_own, "mirrors"):
         _threads_own.mirrors = WeakKeyDictionary()
     mirror = _threads_own.mirrors.get(policy)
-    if not (mirror and mirror.catch_up()):
+    if not (mirror and mirror.catch_up(obs)):
         mirror = _threads_own.mirrors[policy] = fused.Mirror.of(policy, 1) if fused.applies(policy) else None
     return mirror.player if mirror else None
 

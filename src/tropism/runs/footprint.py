@@ -17,6 +17,7 @@ from tropism.experience.replay import least_rows
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.off_policy.loop import OffPolicySettings
+from tropism.nets import lookup
 from tropism.nets.observer import Observer
 from tropism.runs.agent import Objects
 from tropism.settings import Settings
@@ -154,7 +155,7 @@ class Footprint:
         """The features that the encoder gives, and its weights. `nets/images.py` has the strides."""
         if self.objects.encoder is not None or self.objects.network is not None:
             return 1, 0
-        features, weights = self.observer.vector_size, 0
+        features, weights = self.observer.vector_size + len(self.observer.ids) * (lookup.WIDTH - 1), 0
         for path, layout in self.observer.images.items():
             shape = self.observer.observations.leaves[path].shape
             height, width = shape[:2] if layout == "hwc" else shape[-2:]
@@ -173,7 +174,13 @@ class Footprint:
             before, units = sizes[:first], settings.core_size
             recurrent = _dense(before) + _GATES[settings.core] * units * (before[-1] + units)
             sizes = [units + settings.core_skip * before[-1], *sizes[first:]]
-        return recurrent + _dense(sizes)
+        return self._table() + recurrent + _dense(sizes)
+
+    def _table(self) -> int:
+        """The weights with which a network looks ids up."""
+        if not self.observer.ids or self.objects.encoder is not None:
+            return 0
+        return lookup.table_rows(self.observer.ids) * lookup.WIDTH
 
     def _curiosity(self) -> Iterator[Part]:
         settings = self.settings

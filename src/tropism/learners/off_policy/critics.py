@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm
 
 from tropism.errors import UsageError
 from tropism.experience.replay import Windows
-from tropism.nets.encoder import Encoder, frozen, output_size
+from tropism.nets.encoder import Encoder, UserEncoder, frozen, output_size
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
@@ -31,19 +31,21 @@ class Critics(nn.Module):
         super().__init__()
         observer, size = policy.observer, policy.actions.size
         self.custom, self._joined = custom is not None, custom is None or _takes_one_argument(custom)
-        self.encoder: nn.Module | None = None  # None: the twins read the observations themselves
+        self.encoder: Encoder | UserEncoder | None = None  # None: the twins read the observations themselves
         features = 0
         if "encoder" in policy.user_modules:
             self.encoder, features = deepcopy(policy.encoder), policy.encoder.features
         elif self._joined:
-            self.encoder = encoder = Encoder(observer, settings)
+            self.encoder = encoder = Encoder(observer, settings, with_ids=not self.custom)
             features = encoder.features
         if self.custom:
             settings = settings.model_copy(update={"core": "none"})
-        self.memory = Memory(features, policy.actions, settings)
+        self.memory = Memory(features, policy.actions, settings, self.encoder.ids if self.encoder else ())
         if custom is None:
             sizes = [self.memory.features + size, *self.memory.later_layers, 1]
-            self.twins = nn.ModuleList(MLP(sizes, settings, gain=1.0, orthogonal=False) for _ in range(2))
+            self.twins = nn.ModuleList(
+                MLP(sizes, settings, gain=1.0, orthogonal=False, ids=self.memory.ids) for _ in range(2)
+            )
             return
         self.twins = nn.ModuleList([custom])
         self.to(policy.device)

@@ -39,9 +39,11 @@ class Critic(nn.Module):
                 self.encoder = Encoder(policy.observer, settings)
         if custom is not None:
             settings = settings.model_copy(update={"core": "none"})
-        self.memory = Memory((self.encoder or policy.encoder).features, policy.actions, settings)
+        encoder = self.encoder or policy.encoder
+        self.memory = Memory(encoder.features, policy.actions, settings, encoder.ids)
         if custom is None:
-            self.mlp: nn.Module = MLP([self.memory.features, *self.memory.later_layers, streams], settings, gain=1.0)
+            sizes = [self.memory.features, *self.memory.later_layers, streams]
+            self.mlp: nn.Module = MLP(sizes, settings, gain=1.0, ids=self.memory.ids)
             return
         self.mlp = custom
         example = torch.zeros(2, self.memory.features, device=policy.device)
