@@ -28,7 +28,7 @@ COMMANDS = {
     "watch": "see a policy act, in a window or as a video",
     "check": "find what is wrong with an environment before training on it",
     "report": "put runs' curves and settings on one HTML page",
-    "export": "write a policy as ONNX",
+    "export": "write a policy as ONNX or as a C header",
     "analyze": "open a policy up to show how it works",
     "compare": "train several algorithms over several seeds",
     "tune": "search for good settings",

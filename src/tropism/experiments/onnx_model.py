@@ -1,0 +1,209 @@
+"""A policy as one ONNX file, which acts as `policy.act` does and needs nothing else."""
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropism import __version__, storage
+from tropism.errors import RunError, require
+from tropism.nets.images import ImageEncoder
+from tropism.policy import Inputs, Policy
+from tropism.spaces import MASK
+from tropism.threads import limited
+
+_OPSET = 18
+_MEANINGS = {
+    MASK: "True where an action is legal, with the groups of a MultiDiscrete end to end. Optional: all are.",
+    "state": "Zeros at an episode's start, and after that the last step's next_state.",
+    "reward": "The last step's reward. It is ignored at an episode's start.",
+    "action": "The greedy action, in the environment's own units and dtype.",
+    "next_state": "The next step's state.",
+}
+
+
+class _Step(nn.Module):
+    """One greedy step for a batch, from the environment's observations to the environment's actions.
+
+    The state is the core's, then the last raw action, then a 1 that says the episode has begun. So zeros start one.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
+        for module in self.policy.modules():
+            if isinstance(module, ImageEncoder):
+                module.bfloat16_inside = False
+        actions = policy.actions
+        self.sizes = [policy.memory.state_size, actions.size, 1]
+        self.outputs = ["action", "next_state"] if policy.recurrent else ["action"]
+        self.dtype = torch.from_numpy(np.zeros(0, actions.space.dtype)).dtype
+        for name in ("offset", "scale", "low", "high") if actions.continuous else ("offset",):
+            self.register_buffer(name, torch.tensor(getattr(actions, name)))
+
+    def example(self, batch: int) -> dict[str, np.ndarray]:
+        """Random inputs, by name."""
+        policy, rng, inputs = self.policy, np.random.default_rng(batch), {}
+        for path, leaf in copy.deepcopy(policy.observer.observations.leaves).items():
+            leaf.seed(batch)
+            values = np.array([leaf.sample() for _ in range(batch)], leaf.dtype)
+            inputs[path] = values.clip(-10, 10) if values.dtype.kind == "f" else values
+        if not policy.actions.continuous:
+            inputs[MASK] = np.ones((batch, policy.actions.width), bool)
+        if policy.recurrent:
+            inputs["state"] = rng.random((batch, sum(self.sizes)), np.float32).round()
+            if policy.settings.reward_input:
+                inputs["reward"] = rng.standard_normal(batch, np.float32)
+        return inputs
+
+    def forward(self, given: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        obs = {name: value[None] for name, value in given.items() if name not in ("state", "reward")}
+        zeros = torch.zeros(next(iter(given.values())).shape[0], sum(self.sizes))
+        hidden, last_action, begun = given.get("state", zeros).split(self.sizes, 1)
+        inputs = Inputs(obs, begun.T == 0, last_action[None], given.get("reward", zeros[:, 0])[None])
+        params, _, hidden = self.policy(inputs, hidden)
+        raw = self.policy.head.mode(params[0])
+        if not self.policy.recurrent:
+            return (self._decode(raw),)
+        return self._decode(raw), torch.cat([hidden, raw, torch.ones_like(begun)], 1)
+
+    def _decode(self, raw: Tensor) -> Tensor:
+        """`Actions.decode`, on tensors."""
+        actions, buffer = self.policy.actions, self.get_buffer
+        if actions.continuous:
+            values = (raw.double() * buffer("scale") + buffer("offset")).maximum(buffer("low")).minimum(buffer("high"))
+            values = values if self.dtype.is_floating_point else values.round()
+        else:
+            values = raw.long() + buffer("offset")
+        return values.reshape(-1, *actions.space.shape).to(self.dtype)
+
+
+def write_onnx(policy: Policy, path: Path) -> None:
+    """Write a file that takes a batch of observations and gives their greedy actions, once onnxruntime has tried it."""
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require(module, "onnx")
+    step = _Step(policy).eval()
+    with limited(1), torch.no_grad():
+        model = _trace(step)
+        if not policy.actions.continuous:
+            _make_mask_optional(model.graph, policy.actions.width)
+        _describe(model, policy)
+        content = model.SerializeToString()
+        _verify(content, step)
+    with storage.replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def _trace(step: _Step) -> Any:
+    example = _tensors(step.example(2))
+    batch = torch.export.Dim("batch", max=2**31)  # PyTorch 2.6 and 2.7 cannot prove a slice right for an unbounded size
+    try:
+        with _quietly():
+            # Traced apart, since older exporters fall back on a trace that fixes the batch size and every branch.
+            shapes = ({name: {0: batch} for name in example},)
+            traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
+            if torch.__version__ < "2.8":  # they also need batch normalisation spelt out
+                aten = torch.ops.aten
+                batch_norm = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
+                traced = traced.run_decompositions(torch._decomp.get_decompositions(batch_norm))
+            program = torch.onnx.export(
+                traced,
+                input_names=list(example),
+                output_names=step.outputs,
+                dynamic_shapes=shapes,
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # tracing's errors have no base class of their own
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        hint = " Your own module must pass torch.export at any batch size." if step.policy.user_modules else ""
+        raise RunError(f"PyTorch could not export the policy: {cause}.{hint}") from error
+    assert program is not None
+    return program.model_proto
+
+
+def _make_mask_optional(graph: Any, width: int) -> None:
+    """PyTorch cannot export an optional input. A default value would do, but onnxruntime warns of one at each load."""
+    onnx = require("onnx", "onnx")
+    choice = onnx.parser.parse_graph(f"""choose () => () {{
+        masked = OptionalHasElement({MASK})
+        legal = If(masked) <
+            then_branch = given () => (bool[batch, {width}] some) {{ some = OptionalGetElement({MASK}) }},
+            else_branch = absent () => (bool[batch, {width}] every) {{
+                columns = Constant<value_ints = [{width}]>()
+                extent = Concat<axis = 0>(rows, columns)
+                every = ConstantOfShape<value = bool[1] {{1}}>(extent)
+            }}>
+    }}""")
+    for node in graph.node:
+        node.input[:] = ["legal" if name == MASK else name for name in node.input]
+    for node in reversed([onnx.helper.make_node("Shape", [graph.input[0].name], ["rows"], end=1), *choice.node]):
+        graph.node.insert(0, node)
+    mask = next(value for value in graph.input if value.name == MASK)
+    mask.type.CopyFrom(onnx.helper.make_optional_type_proto(mask.type))
+
+
+def _describe(model: Any, policy: Policy) -> None:
+    """Say how the file is used, and take out what the exporter notes about this machine, such as source paths."""
+    onnx, graph = require("onnx", "onnx"), model.graph
+    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del part.metadata_props[:]
+    for value in (*graph.input, *graph.output):
+        value.doc_string = _MEANINGS.get(value.name, "An observation, as the environment gave it in training.")
+    facts = {
+        "format": storage.FORMAT,
+        **{name: policy.notes.get(name) for name in ("algo", "env", "steps", "task")},
+        "observation_space": str(policy.observation_space),
+        "action_space": str(policy.action_space),
+        "observations": policy.observer.observations.routes,
+    }
+    model.producer_name, model.producer_version = "tropism", __version__
+    model.doc_string = "A greedy policy. The first axis of every input and output is the batch.\n" + "\n".join(
+        f"{value.name}: {value.doc_string}" for value in (*graph.input, *graph.output)
+    )
+    onnx.helper.set_model_props(model, {"tropism": json.dumps(facts, default=str)})
+
+
+def _verify(content: bytes, step: _Step) -> None:
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    for batch in (1, 5):
+        example = step.example(batch)
+        try:
+            found = runtime.InferenceSession(content, options, ["CPUExecutionProvider"]).run(None, example)
+        except Exception as error:  # its errors have no base class of their own
+            raise RunError(f"onnxruntime cannot run the exported policy, so it was not written: {error}") from error
+        for name, ours, theirs in zip(step.outputs, step(_tensors(example)), found):
+            tolerance = 1e-3 * max(ours.double().abs().max().item(), 1) if ours.is_floating_point() else 0
+            if ours.shape != theirs.shape or not np.allclose(ours.numpy(), theirs, rtol=0, atol=tolerance):
+                raise RunError(
+                    f"The exported policy gives another {name} than the live one, so it was not written. "
+                    "Does a module of yours draw random numbers, or keep a state of its own?"
+                )
+
+
+def _tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages that we do not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
