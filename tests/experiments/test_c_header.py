@@ -198,7 +198,9 @@ def test_a_part_that_a_header_cannot_hold_is_refused_by_name(change, message, tm
     assert not list(tmp_path.iterdir())
 
 
-def test_images_and_a_users_modules_are_sent_to_onnx(tmp_path):
+def test_images_lookups_and_a_users_modules_are_sent_to_onnx(tmp_path):
+    with pytest.raises(tp.UsageError, match=r"Lookup at policy\.mlp\.0.*ONNX"):
+        tp.export(lively(Discrete(5000), Discrete(2)), tmp_path / "policy.h")
     with pytest.raises(tp.UsageError, match=r"image at obs\.eye.*ONNX"):
         tp.export(lively(Dict(eye=Box(0, 255, (36, 36, 3), np.uint8)), Discrete(2)), tmp_path / "policy.h")
     with pytest.raises(tp.UsageError, match=r"network=.*ONNX"):
