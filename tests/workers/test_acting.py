@@ -1,5 +1,7 @@
 """Workers that act for themselves over a whole rollout."""
 
+import os
+import signal
 import time
 import warnings
 from contextlib import closing
@@ -64,6 +66,25 @@ def test_the_time_out_is_for_a_step_and_not_for_a_rollout():
         assert slow.collect(8).steps == 8
         with pytest.raises(RunError, match=r"(?s)Worker 0 \(environment 0\) has hung.*test_acting.py.* in step"):
             slow.collect(8)
+
+
+class Interrupts(Counter):
+    """Presses Ctrl-C in the process that it works for, in the middle of a rollout."""
+
+    def step(self, action):
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+
+
+def test_an_interrupt_does_not_wait_for_the_rollout_and_leaves_no_worker():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with collector(Interrupts, num_envs=1) as interrupted:
+            with pytest.raises(KeyboardInterrupt):
+                interrupted.collect(8)
+            assert not psutil.pid_exists(interrupted.batch.batch.workers[0].process.pid)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 class Spoils(Counter):

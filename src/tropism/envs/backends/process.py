@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
@@ -136,6 +137,7 @@ class ProcessBatch:
         self._timeout, last = recipe.settings.worker_timeout, len(self.runs) - 1
         self._lookout = Lookout(watch, lambda: self._ask("outside_state", [(last,)])[0])
         self._tape_file, self._role = _nameless_file(), b""
+        self._close_tape_file = weakref.finalize(self, self._tape_file.close)
         self._tape: Tape | None = None
         try:
             with _nameless_file() as file:
@@ -194,8 +196,7 @@ class ProcessBatch:
         return self._tape
 
     def close(self) -> None:
-        self._tape = None
-        self._tape_file.close()
+        self._close_tape_file()
         for worker in self.workers:
             worker.dismiss()
         for worker in self.workers:
