@@ -12,6 +12,7 @@ from tropism.tasks.registry import register_tasks as _register_tasks
 
 if TYPE_CHECKING:
     from tropism import analysis, learners, search
+    from tropism.envs.compiled.env import compiled_env
     from tropism.experiments.export import export
     from tropism.policy import Policy
     from tropism.runs.api import evaluate, load, make_env, resume, train
@@ -26,6 +27,7 @@ __all__ = [
     "TropismError",
     "UsageError",
     "analysis",
+    "compiled_env",
     "evaluate",
     "export",
     "learners",
@@ -41,6 +43,7 @@ _HOMES = {
     "Policy": "policy",
     "Report": "runs.run",
     "Run": "runs.run",
+    "compiled_env": "envs.compiled.env",
     "evaluate": "runs.api",
     "export": "experiments.export",
     "load": "runs.api",

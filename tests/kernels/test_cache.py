@@ -9,7 +9,7 @@ import tropism
 from tropism.kernels import jit
 
 PACKAGE = Path(tropism.__file__).parent
-COMPILERS = {"exact", "kernel", "lean", "reduction"}
+COMPILERS = {"exact", "kernel", "lean", "reduction", "addressed", "inlined", "exact_lean", "exact_inlined"}
 CALL = """
 from tropism.kernels.members import draw
 print(draw(1, 2, False), sum(draw.stats.cache_hits.values()))

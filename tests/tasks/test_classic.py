@@ -4,7 +4,6 @@ import pytest
 
 from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.task import Task
-from tropism.kernels.pcg import fill_uniform
 from tropism.settings import Settings
 from tropism.tasks import classic as tasks
 
@@ -29,13 +28,6 @@ def pumping(env, rng):
     if isinstance(env.action_space, gym.spaces.Discrete):
         return np.int64(2 * forward)
     return env.action_space.high if forward else env.action_space.low
-
-
-@pytest.mark.parametrize("seed", [0, 1, 12345, 2**31 - 1, 2**32, 2**63 - 1])
-def test_the_generator_draws_what_numpy_draws(seed):
-    drawn = np.empty(20)
-    fill_uniform(seed, drawn)
-    assert np.array_equal(drawn, np.random.default_rng(seed).random(20))
 
 
 def test_sine_and_cosine_are_right_to_the_last_bits():

@@ -32,6 +32,16 @@ from tropism.threads import cores
 Source = str | Factory | VectorEnv
 
 _MAZE = "tropism.tasks.maze:Maze"
+_CLASSIC = "gymnasium.envs.classic_control"
+_TWINS = {  # the compiled functions that do just what an entry point does. What counts is the code, not the id
+    f"{_CLASSIC}.cartpole:CartPoleEnv": "tropism.tasks.classic:CARTPOLE",
+    f"{_CLASSIC}.acrobot:AcrobotEnv": "tropism.tasks.classic:ACROBOT",
+    f"{_CLASSIC}.pendulum:PendulumEnv": "tropism.tasks.classic:PENDULUM",
+    f"{_CLASSIC}.mountain_car:MountainCarEnv": "tropism.tasks.classic:MOUNTAIN_CAR",
+    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": "tropism.tasks.classic:MOUNTAIN_CAR_CONTINUOUS",
+    "tropism.tasks.memory:CartPoleNoVel": "tropism.tasks.classic:CARTPOLE_NO_VEL",
+    "tropism.tasks.memory:PendulumNoVel": "tropism.tasks.classic:PENDULUM_NO_VEL",
+}
 
 
 class Task:
@@ -46,12 +56,17 @@ class Task:
         self._vector = source if isinstance(source, VectorEnv) else None
         self.recipe = Recipe(self._resolve(source), self.settings, self.name)
         self._sharing = Sharing(self.name)
+        self._compiled: Callable[[int, int | None], Batch] | None = None  # opens a user's compiled environment
         if self._vector is None:
             with closing(self.recipe()) as env:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps = time_limit(env)
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
                 self._kinds = kinds(env)
+                if hasattr(env.unwrapped, "_definition"):
+                    from tropism.envs.compiled import native  # Numba is slow to import
+
+                    self._compiled = native.users(env, self.recipe)
                 pools = self.recipe.source
                 # Whether episodes start with masks. Those that first come later are noticed in training.
                 self.masked: bool = pools.masked if isinstance(pools, Pools) else gives_masks(env)
@@ -79,7 +94,9 @@ class Task:
         if wanted == "native" and self._native is None:
             raise UsageError(
                 f"backend='native' cannot step {self.name}. It has CartPole, Acrobot, Pendulum, both MountainCars and "
-                "the two NoVel tasks, by id and with no env_args or wrappers, and the maze. Use backend='auto'."
+                "the two NoVel tasks, by id and with no env_args or wrappers, and the maze. It takes a class from "
+                "compiled_env that has no wrappers, no step or reset of its own, and the same params in every copy. "
+                "Use backend='auto'."
             )
         if wanted == "ale" and not_ale:
             raise UsageError(f"backend='ale' cannot step {self.name}: {not_ale}. Use backend='auto'.")
@@ -180,14 +197,18 @@ class Task:
     def _native(self) -> Callable[[int], Batch] | None:
         """What opens a native batch of a given size, if there is one that is the same as this task."""
         spec, limit = self.recipe.source, self.max_episode_steps
+        if compiled := self._compiled:
+            return lambda size: compiled(size, limit)
         if not isinstance(spec, EnvSpec) or spec.additional_wrappers or pixels.requested(self.settings):
             return None
         if spec.entry_point == _MAZE:
             return lambda size: self.make().get_wrapper_attr("batch")(size, limit)
-        from tropism.envs.backends.compiled import NativeBatch, compiled_task  # Numba is slow to import
+        if spec.kwargs or self.settings.env_args or str(spec.entry_point) not in _TWINS:
+            return None
+        from tropism.envs.compiled import native  # Numba is slow to import
 
-        task = None if self.settings.env_args else compiled_task(spec)
-        return None if task is None else lambda size: NativeBatch(task, size, limit)
+        twin = _TWINS[str(spec.entry_point)]
+        return lambda size: native.built_in(twin, self.name, self.observation_space, self.action_space)(size, limit)
 
 
 def _common(settings: Settings) -> Settings:

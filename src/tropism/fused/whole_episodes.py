@@ -5,21 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.envs.backends.compiled import NativeBatch, Units, decode
+from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.batch import Batch
 from tropism.fused.members import Packed, pack
 from tropism.kernels.acting import Head, Statistics, normalize
-from tropism.kernels.jit import exact, lean
+from tropism.kernels.driver import FAULT, GOING, STEP
+from tropism.kernels.jit import inlined, lean
 from tropism.kernels.members import Layers, draw, forward, workspace
+from tropism.kernels.slots import NO_FAULT, Slots, Units, advance, decode
 from tropism.maths.moments import Moments
-from tropism.tasks import classic
 
 
 class Rules(NamedTuple):
     """What every member's episodes have in common."""
 
-    task: int
-    limit: int
     statistics: Statistics
     layers: Layers
     head: Head
@@ -27,83 +26,103 @@ class Rules(NamedTuple):
     units: Units
 
 
+class Room(NamedTuple):
+    """What one call works in."""
+
+    obs: np.ndarray  # [1, O]
+    legal: np.ndarray  # [W], where W is 0 if there is no mask
+    x: np.ndarray  # [1, O]: the observation, normalised
+    outputs: np.ndarray
+    work: tuple[np.ndarray, np.ndarray]
+
+
+class Totals(NamedTuple):
+    returns: np.ndarray  # [K, E]
+    lengths: np.ndarray  # [K, E]
+    # Observations are summed as differences from the first, so that one far from zero keeps its variance. Each is [O].
+    origin: np.ndarray
+    sums: np.ndarray
+    squares: np.ndarray
+
+
 class WholeEpisodes:
     """The twin of playing members in lockstep. Threads may call it at the same time."""
 
     def __init__(self, networks: Packed, batch: NativeBatch, limit: int, greedy: bool) -> None:
-        self._networks, self._task, self._limit, self._greedy = networks, batch.slots.task, limit, greedy
+        self._networks, self._batch, self._limit, self._greedy = networks, batch, limit, greedy
 
     @classmethod
     def of(cls, networks: object, batch: Batch, limit: int, greedy: bool) -> "WholeEpisodes | None":
         """None unless one kernel can run both the members and the environments."""
         if isinstance(networks, Packed) and not networks.recurrent and isinstance(batch, NativeBatch):
-            return cls(networks, batch, limit, greedy)
+            return cls(networks, batch, limit, greedy) if batch.fits_kernels else None
         return None
 
     def __call__(self, vectors: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray, Moments]:
         """The returns and lengths of K members' episodes from seeds [K, E], and the moments of what they saw."""
-        networks, choose = self._networks, self._networks.choose
-        network = networks.observer.statistics(), networks.mlp.layers, choose.head
-        rules = Rules(self._task, self._limit, *network, self._greedy, Units.of(choose.actions))
-        returns, lengths = np.empty(seeds.shape), np.empty(seeds.shape, np.int64)
-        mean, var = _play(rules, pack(networks.mlp.order, vectors), seeds, returns, lengths)
-        return returns, lengths, Moments(int(lengths.sum()), mean, var)
+        networks, shared, layers = self._networks, self._batch, self._networks.mlp.layers
+        batch = NativeBatch(shared.program, shared.params, shared.name, 1, self._limit)  # this thread's own
+        rules = Rules(networks.observer.statistics(), layers, networks.choose.head, self._greedy, batch.units)
+        obs, x = np.empty((2, 1, layers.inputs), np.float32)
+        legal, outputs = np.empty(batch.definition.mask_size, bool), np.empty(layers.outputs, np.float32)
+        totals = Totals(np.empty(seeds.shape), np.empty(seeds.shape, np.int64), *np.zeros((3, layers.inputs)))
+        room = Room(obs, legal, x, outputs, workspace(layers))
+        batch.check(_play(rules, batch.slots, pack(networks.mlp.order, vectors), seeds, room, totals))
+        count = int(totals.lengths.sum())
+        shift = totals.sums / count
+        moments = Moments(count, totals.origin + shift, np.maximum(totals.squares / count - shift**2, 0.0))
+        return totals.returns, totals.lengths, moments
 
 
-@exact
-def _play(
-    rules: Rules, packed: np.ndarray, seeds: np.ndarray, returns: np.ndarray, lengths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Play member i from each of seeds[i], and fill `returns` and `lengths`, all [K, E].
-
-    Returns the mean and variance of the observations acted on.
-    """
-    size, work = rules.layers.inputs, workspace(rules.layers)
-    obs, x = np.empty((1, size), np.float32), np.empty((1, size), np.float32)
-    outputs, state, sums = np.empty(rules.layers.outputs, np.float32), np.empty(classic.STATE_SIZE), np.zeros((2, size))
+@lean
+def _play(rules: Rules, slots: Slots, packed: np.ndarray, seeds: np.ndarray, room: Room, totals: Totals) -> int:
+    """Play member i from each of seeds[i] in the one slot, and fill in the totals. Gives that slot if it failed."""
+    obs, x = room.obs[0], room.x[0]
     for member in range(len(seeds)):
-        for episode, seed in enumerate(seeds[member]):
-            classic.reset(rules.task, seed, state)
-            played = _episode(rules, packed[member], seed, state, sums, (obs, x, outputs, work))
-            returns[member, episode], lengths[member, episode] = played
-    mean = sums[0] / lengths.sum()  # these tasks' observations lie near zero, so plain sums lose nothing
-    return mean, np.maximum(sums[1] / lengths.sum() - mean**2, 0.0)
+        for episode in range(seeds.shape[1]):
+            seed, total, steps = seeds[member, episode], 0.0, 0
+            outcome = advance(slots, 0, seed, obs, room.legal)[1]
+            for j in range(len(obs) if member == episode == 0 else 0):
+                totals.origin[j] = obs[j]
+            while outcome == GOING and steps < slots.limit:
+                for j in range(len(obs)):
+                    difference = obs[j] - totals.origin[j]
+                    totals.sums[j] += difference
+                    totals.squares[j] += difference * difference
+                normalize(rules.statistics, room.obs, room.x)
+                forward(rules.layers, packed[member], x, room.outputs, room.work)
+                for j in range(len(slots.action)):
+                    counter = steps * len(slots.action) + j
+                    noise = np.float32(0) if rules.greedy else draw(seed, counter, len(rules.head.edges) == 1)
+                    raw = _choose(rules.head, rules.greedy, room.outputs, room.legal, j, noise)
+                    slots.action[j] = decode(rules.units, j, raw)
+                reward, outcome = advance(slots, 0, STEP, obs, room.legal)
+                total, steps = total + reward, steps + 1
+            if outcome == FAULT:
+                slots.elapsed[0] = steps
+                return 0
+            totals.returns[member, episode], totals.lengths[member, episode] = total, steps
+    return NO_FAULT
 
 
-@lean
-def _episode(
-    rules: Rules, weights: np.ndarray, seed: int, state: np.ndarray, sums: np.ndarray, buffers: tuple
-) -> tuple[float, int]:
-    obs, x, outputs, work = buffers
-    total, steps, terminated = 0.0, 0, False
-    while steps < rules.limit and not terminated:
-        classic.observe(rules.task, state, obs[0])
-        for j in range(obs.shape[1]):
-            sums[0, j] += obs[0, j]
-            sums[1, j] += np.float64(obs[0, j]) ** 2
-        normalize(rules.statistics, obs, x)
-        forward(rules.layers, weights, x[0], outputs, work)
-        reward, terminated = classic.step(rules.task, state, _act(rules, outputs, seed, steps))
-        total, steps = total + reward, steps + 1
-    return total, steps
-
-
-@lean
-def _act(rules: Rules, outputs: np.ndarray, seed: int, step: int) -> float:
-    """What `choose` and `Actions.decode` give for one unmasked action dimension. It overwrites `outputs`."""
-    gaussian = len(rules.head.log_std) > 0
-    noise = np.float32(0) if rules.greedy else draw(seed, step, gaussian)
-    if gaussian:
-        return decode(rules.units, np.float32(outputs[0] + math.exp(rules.head.log_std[0]) * noise))
-    chosen = 0
-    for k in range(len(outputs)):
-        chosen = k if outputs[k] > outputs[chosen] else chosen
-    if not rules.greedy:
+@inlined
+def _choose(head: Head, greedy: bool, outputs: np.ndarray, legal: np.ndarray, j: int, noise: np.float32) -> np.float32:
+    """What `choose` gives for dimension j of the action. It overwrites that group's `outputs`."""
+    if len(head.edges) == 1:
+        low, high = head.log_std_range
+        log_std = head.log_std[j] if len(head.log_std) else min(max(outputs[len(outputs) // 2 + j], low), high)
+        drawn = outputs[j] + np.float32(math.exp(log_std)) * noise
+        return np.float32(math.tanh(drawn) if head.squash else drawn)
+    first, last, chosen = head.edges[j], head.edges[j + 1], -1
+    for k in range(first, last):
+        if (not len(legal) or legal[k]) and (chosen < 0 or outputs[k] > outputs[chosen]):
+            chosen = k
+    if not greedy:
         peak, total = outputs[chosen], np.float32(0)
-        for k in range(len(outputs)):
-            total += math.exp(outputs[k] - peak)
-            outputs[k] = total
-        chosen = 0
-        for k in range(len(outputs) - 1):
-            chosen += outputs[k] <= noise * total
-    return np.float64(chosen)
+        for k in range(first, last):
+            weight = math.exp(outputs[k] - peak) if not len(legal) or legal[k] else np.float32(0)
+            outputs[k] = total if weight > 0 else np.inf  # the weight below it, unless it cannot be drawn
+            total += weight
+        for k in range(first, last):
+            chosen = k if outputs[k] <= noise * total else chosen
+    return np.float32(chosen - first)

@@ -5,26 +5,28 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tropism import seeding
-from tropism.envs.backends.compiled import NativeBatch, Slots, Units, decode
+from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.batch import Batch
 from tropism.kernels.acting import normalize
-from tropism.kernels.jit import exact
-from tropism.kernels.player import Network, Player, call_decide, call_remember
+from tropism.kernels.driver import FAULT, GOING, STEP, TERMINATED
+from tropism.kernels.jit import exact_inlined, exact_lean
+from tropism.kernels.player import NO_MASK, Network, Player, call_decide, call_remember
+from tropism.kernels.slots import NO_FAULT, Slots, Units, advance, decode
 from tropism.kernels.vectors import matrix
-from tropism.spaces import ROOT, Actions
-from tropism.tasks import classic
+from tropism.spaces import MASK, ROOT, Actions
 
 if TYPE_CHECKING:
     from tropism.experience.collector import Ongoing
     from tropism.experience.rollout import Rollout
 
-_episode_seed = exact(seeding.mix)
+_episode_seed = exact_inlined(seeding.mix)
 
 
 class Arrays(NamedTuple):
     """A rollout's arrays, as `Rollout` describes them."""
 
-    obs: np.ndarray
+    obs: np.ndarray  # flat float32
+    legal: np.ndarray  # [T + 1, B, W], where W is 0 if there is no mask
     starts: np.ndarray
     last_action: np.ndarray
     last_reward: np.ndarray
@@ -34,6 +36,14 @@ class Arrays(NamedTuple):
     truncated: np.ndarray
 
 
+class Finished(NamedTuple):
+    """Room for the last observation, return and length of as many episodes as could end."""
+
+    obs: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+
+
 def fill_rollout(
     player: Player | None, actions: Actions, batch: Batch, ongoing: "Ongoing", noise: np.ndarray, rollout: "Rollout"
 ) -> list[tuple[float, int]] | None:
@@ -41,55 +51,74 @@ def fill_rollout(
 
     Gives None, having done nothing, unless one kernel can run both the policy and the environments.
     """
-    if player is None or not isinstance(batch, NativeBatch):
+    if player is None or not isinstance(batch, NativeBatch) or not batch.fits_kernels:
         return None
     obs, starts, last_action, last_reward = rollout.inputs
-    arrays = Arrays(obs[ROOT], starts, last_action, last_reward, rollout.states, rollout.log_probs, *rollout.ends)
-    rollout.final_obs[ROOT], returns, lengths = _roll_out(
-        player.network(), Units.of(actions), batch.slots, ongoing, noise, arrays
-    )
-    return list(zip(returns.tolist(), lengths.tolist()))
+    flat = obs[ROOT].reshape(*starts.shape, -1)
+    seen, legal = flat, obs.get(MASK, np.empty((*starts.shape, 0), bool))
+    if flat.dtype != np.float32:
+        seen = np.empty(flat.shape, np.float32)
+        seen[0] = flat[0]
+    out = Arrays(seen, legal, starts, last_action, last_reward, rollout.states, rollout.log_probs, *rollout.ends)
+    most = rollout.log_probs.size
+    finished = Finished(np.empty((most, seen.shape[2]), np.float32), np.empty(most), np.empty(most, np.int64))
+    batch.check(_roll_out(player.network(), batch.units, batch.slots, ongoing, noise, NO_MASK, out, finished))
+    if seen is not flat:
+        flat[:] = seen
+    ended = np.count_nonzero(starts[1:])
+    rollout.final_obs[ROOT] = batch.in_space(finished.obs[:ended])
+    if MASK in obs:
+        rollout.final_obs[MASK] = np.ones((ended, actions.width), bool)
+    return list(zip(finished.returns[:ended].tolist(), finished.lengths[:ended].tolist()))
 
 
-@exact
+@exact_lean
 def _roll_out(
-    network: Network, units: Units, slots: Slots, ongoing: "Ongoing", noise: np.ndarray, out: Arrays
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Take len(noise) steps in every slot. Returns the last observation, return and length of each ended episode."""
-    steps, size, width = len(noise), len(slots.states), out.obs.shape[2]
-    mlp, no_mask = network.mlp, np.empty((0, 0), np.bool_)
-    final_obs = np.empty((steps * size, width), np.float32)
-    final_returns, final_lengths, ended = np.empty(steps * size), np.empty(steps * size, np.int64), 0
-    for t in range(steps):
+    network: Network,
+    units: Units,
+    slots: Slots,
+    ongoing: "Ongoing",
+    noise: np.ndarray,
+    no_mask: np.ndarray,
+    out: Arrays,
+    finished: Finished,
+) -> int:
+    """Take len(noise) steps in every slot. Gives the slot that failed, if any."""
+    size, mlp, ended = len(slots.states), network.mlp, 0
+    elapsed, returns, lengths, begun = slots.elapsed, ongoing.returns, ongoing.lengths, ongoing.begun
+    for t in range(len(noise)):
         normalize(network.statistics, out.obs[t], network.features)
         if network.remember:
+            old, new = out.states[t], out.states[t + 1]
             for b in range(size):
-                for j in range(out.states.shape[2]):
-                    out.states[t + 1, b, j] = out.states[t, b, j]
+                for j in range(new.shape[1]):
+                    new[b, j] = old[b, j]
             before = network.features, out.starts[t], out.last_action[t], out.last_reward[t]
-            call_remember(
-                network.remember,
-                (network.memory, *before, out.states[t + 1], matrix(mlp.work, mlp.x, size, mlp.inputs)),
-            )
-        call_decide(network.decide, (mlp, network.head, no_mask, noise[t], out.last_action[t + 1], out.log_probs[t]))
+            call_remember(network.remember, (network.memory, *before, new, matrix(mlp.work, mlp.x, size, mlp.inputs)))
+        mask, actions = out.legal[t] if out.legal.shape[2] else no_mask, out.last_action[t + 1]
+        call_decide(network.decide, (mlp, network.head, mask, noise[t], actions, out.log_probs[t]))
         for b in range(size):
-            state, seen = slots.states[b], out.obs[t + 1, b]
-            reward, terminated = classic.step(slots.task, state, decode(units, out.last_action[t + 1, b, 0]))
-            classic.observe(slots.task, state, seen)
-            slots.elapsed[b] += 1
-            ongoing.lengths[b] += 1
-            ongoing.returns[b] += reward
-            truncated = slots.elapsed[b] >= slots.limit and not terminated
-            out.last_reward[t + 1, b], out.starts[t + 1, b] = reward, terminated or truncated
-            out.terminated[t, b], out.truncated[t, b] = terminated, truncated
-            if terminated or truncated:
-                for j in range(width):
-                    final_obs[ended, j] = seen[j]
-                final_returns[ended], final_lengths[ended] = ongoing.returns[b], ongoing.lengths[b]
+            seen, legal = out.obs[t + 1, b], out.legal[t + 1, b]
+            for j in range(actions.shape[1]):
+                slots.action[j] = decode(units, j, actions[b, j])
+            elapsed[b] += 1
+            reward, outcome = advance(slots, b, STEP, seen, legal)
+            if outcome == FAULT:
+                return b
+            lengths[b] += 1
+            returns[b] += reward
+            truncated = outcome == GOING and elapsed[b] >= slots.limit
+            over = truncated or outcome == TERMINATED
+            out.last_reward[t + 1, b], out.starts[t + 1, b] = reward, over
+            out.terminated[t, b], out.truncated[t, b] = outcome == TERMINATED, truncated
+            if over:
+                for j in range(len(seen)):
+                    finished.obs[ended, j] = seen[j]
+                finished.returns[ended], finished.lengths[ended] = returns[b], lengths[b]
                 ended += 1
-                seed = _episode_seed(np.uint64(ongoing.key), np.uint64(b), np.uint64(ongoing.begun[b]))
-                classic.reset(slots.task, np.int64(seed).item(), state)
-                classic.observe(slots.task, state, seen)
-                ongoing.begun[b] += 1
-                slots.elapsed[b], ongoing.lengths[b], ongoing.returns[b] = 0, 0, 0.0
-    return final_obs[:ended], final_returns[:ended], final_lengths[:ended]
+                seed = _episode_seed(np.uint64(ongoing.key), np.uint64(b), np.uint64(begun[b]))
+                begun[b] += 1
+                elapsed[b], lengths[b], returns[b] = 0, 0, 0.0
+                if advance(slots, b, seed, seen, legal)[1] == FAULT:
+                    return b
+    return NO_FAULT

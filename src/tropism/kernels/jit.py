@@ -13,12 +13,12 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from numba import njit
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parents[1]
-_PATTERNS = ("kernels/*.py", "fused/whole_*.py", "envs/backends/compiled.py", "tasks/classic.py", "seeding.py")
+_PATTERNS = ("kernels/*.py", "fused/whole_*.py", "envs/compiled/program.py", "tasks/classic.py", "seeding.py")
 SOURCES = sorted(path for pattern in _PATTERNS for path in _PACKAGE.glob(pattern))
 """Every file that holds a kernel, or a function or a constant that one uses. A test checks that none is missing."""
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:12]
@@ -40,7 +40,7 @@ def _compiler(fastmath: set[str] | bool, **extra: bool) -> Callable[[F], F]:
     return compile_lazily
 
 
-def _helper(fastmath: set[str]) -> Callable[[F], F]:
+def _helper(fastmath: set[str] | bool) -> Callable[[F], F]:
     return register_jitable(error_model="numpy", fastmath=fastmath, _nrt=False, no_cfunc_wrapper=True)
 
 
@@ -65,3 +65,16 @@ inlined = _helper({"contract"})
 reduction = _helper({"contract", "reassoc"})
 """Also reorders sums so that they vectorise. Only for loops that store nothing: whether a loop that stores takes its
 vector form can depend on addresses, and the rounding would then differ between runs."""
+exact_lean = _compiler(False, _nrt=False)
+exact_addressed = _compiler(False, no_cpython_wrapper=True)
+exact_inlined = _helper(False)
+"""`lean`, `addressed` (though it may allocate) and `inlined`, with IEEE arithmetic."""
+
+instructions: Callable[[Callable[..., Any]], Any] = intrinsic
+"""For a function that writes LLVM's instructions itself. Kernels call it without its first argument."""
+
+_USERS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+uncached = njit(**_USERS)
+"""For code that includes a user's, which the digest does not cover. It is only called by address."""
+checked = njit(boundscheck=True, forceinline=True, **_USERS)
+"""For an environment's own functions: an index that is out of bounds raises an error."""

@@ -1,18 +1,15 @@
-"""The dynamics, as functions that other kernels can call. None allocates, and a state is float64 [4].
+"""Classic control, as the plain functions that `compiled_env` takes.
 
 The equations and constants are those of `gymnasium.envs.classic_control`.
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
-from tropism.kernels.jit import exact
-from tropism.kernels.pcg import fill_uniform
-
-CARTPOLE, CARTPOLE_NO_VEL, ACROBOT, PENDULUM, PENDULUM_NO_VEL, MOUNTAIN_CAR, MOUNTAIN_CAR_CONTINUOUS = range(7)
-STATE_SIZE = 4
-OBSERVATION_SIZES = (4, 2, 6, 3, 2, 2, 2)  # by task
+STATE_SIZE = 4  # in every task, as checkpoints have it
 
 _Four = tuple[float, float, float, float]
 _HALF_PI_HEAD, _HALF_PI_TAIL = 1.5707963267341256, 6.077100506506192e-11  # the head's last 20 bits are zero
@@ -22,19 +19,14 @@ _COSINE = (4.16666666666666019037e-02, -1.38888888888741095749e-03, 2.4801587289
            -2.75573143513906633035e-07, 2.08757232129817482790e-09, -1.13596475577881948265e-11)  # fmt: skip
 
 
-@exact
-def _polynomial(c: tuple[float, ...], z: float) -> float:
-    square = z * z
-    return (c[0] + c[1] * z) + square * (c[2] + c[3] * z) + square * square * (c[4] + c[5] * z)
-
-
-@exact
 def _sincos(angle: float) -> tuple[float, float]:
     """Sine and cosine to the last bit or two, by fdlibm's polynomials. Unlike the C library's, this inlines."""
     quarters = np.rint(angle * (2 / math.pi))
     x = angle - quarters * _HALF_PI_HEAD - quarters * _HALF_PI_TAIL
     z = x * x
-    sin, cos = x + x * z * _polynomial(_SINE, z), 1 - 0.5 * z + z * z * _polynomial(_COSINE, z)
+    s, c, zz = _SINE, _COSINE, z * z
+    sin = x + x * z * ((s[0] + s[1] * z) + zz * (s[2] + s[3] * z) + zz * zz * (s[4] + s[5] * z))
+    cos = 1 - 0.5 * z + zz * ((c[0] + c[1] * z) + zz * (c[2] + c[3] * z) + zz * zz * (c[4] + c[5] * z))
     quadrant = int(quarters)
     odd = float(quadrant & 1)  # arithmetic rather than branches, which a swinging link would mispredict
     sin, cos = sin * (1 - odd) + cos * odd, cos * (1 - odd) - sin * odd
@@ -42,17 +34,15 @@ def _sincos(angle: float) -> tuple[float, float]:
     return sign * sin, sign * cos
 
 
-@exact
 def _clip(x: float, low: float, high: float) -> float:
     return min(max(x, low), high)
 
 
-@exact
-def _cartpole(state: np.ndarray, action: float) -> tuple[float, bool]:
+def _cartpole_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
     gravity, pole_mass, total_mass, length, dt = 9.8, 0.1, 1.1, 0.5, 0.02
     x, x_dot, theta, theta_dot = state[0], state[1], state[2], state[3]
     sin, cos = _sincos(theta)
-    push = (20.0 * action - 10.0 + pole_mass * length * theta_dot**2 * sin) / total_mass
+    push = (20.0 * action[0] - 10.0 + pole_mass * length * theta_dot**2 * sin) / total_mass
     theta_acc = (gravity * sin - cos * push) / (length * (4 / 3 - pole_mass * cos**2 / total_mass))
     x_acc = push - pole_mass * length * theta_acc * cos / total_mass
     state[0], state[1] = x + dt * x_dot, x_dot + dt * x_acc
@@ -60,7 +50,6 @@ def _cartpole(state: np.ndarray, action: float) -> tuple[float, bool]:
     return 1.0, abs(state[0]) > 2.4 or abs(state[2]) > 12 * 2 * math.pi / 360
 
 
-@exact
 def _acrobot_slope(y: _Four, torque: float) -> _Four:
     """Sutton and Barto's equations of motion, with their unit masses and lengths multiplied out."""
     theta1, theta2, speed1, speed2 = y
@@ -74,19 +63,16 @@ def _acrobot_slope(y: _Four, torque: float) -> _Four:
     return speed1, speed2, (1.25 * force1 - d2 * force2) * inverse, (d1 * force2 - d2 * force1) * inverse
 
 
-@exact
 def _along(y: _Four, slope: _Four, dt: float) -> _Four:
     return y[0] + dt * slope[0], y[1] + dt * slope[1], y[2] + dt * slope[2], y[3] + dt * slope[3]
 
 
-@exact
 def _wrap(angle: float) -> float:
     return angle - 2 * math.pi * np.rint(angle * (0.5 / math.pi))
 
 
-@exact
-def _acrobot(state: np.ndarray, action: float) -> tuple[float, bool]:
-    torque, dt = action - 1.0, 0.2
+def _acrobot_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
+    torque, dt = action[0] - 1.0, 0.2
     y = (state[0], state[1], state[2], state[3])
     k1 = _acrobot_slope(y, torque)  # one step of fourth-order Runge-Kutta
     k2 = _acrobot_slope(_along(y, k1, dt / 2), torque)
@@ -99,71 +85,78 @@ def _acrobot(state: np.ndarray, action: float) -> tuple[float, bool]:
     return (0.0 if terminated else -1.0), terminated
 
 
-@exact
-def _pendulum(state: np.ndarray, action: float) -> tuple[float, bool]:
+def _pendulum_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
     theta, speed, dt = state[0], state[1], 0.05
-    torque = np.float32(_clip(action, -2.0, 2.0))  # Gymnasium works on the action in its own precision
+    torque = np.float32(_clip(action[0], -2.0, 2.0))  # Gymnasium works on the action in its own precision
     cost = _wrap(theta) ** 2 + 0.1 * speed**2 + np.float32(0.001) * (torque * torque)
     speed = _clip(speed + (15.0 * _sincos(theta)[0] + np.float32(3.0) * torque) * dt, -8.0, 8.0)
     state[0], state[1] = theta + speed * dt, speed
     return -cost, False
 
 
-@exact
-def _mountain_car(state: np.ndarray, push: float, goal: float) -> bool:
+def _drive_car(state: np.ndarray, push: float, goal: float) -> bool:
     speed = _clip(state[1] + (push - 0.0025 * _sincos(3 * state[0])[1]), -0.07, 0.07)
     position = _clip(state[0] + speed, -1.2, 0.6)
     state[0], state[1] = position, 0.0 if position == -1.2 and speed < 0 else speed
     return position >= goal and speed >= 0
 
 
-@exact
-def reset(task: int, seed: int, state: np.ndarray) -> None:
-    """Write the state that Gymnasium's `reset(seed=seed)` gives."""
-    fill_uniform(seed, state)
-    if task in (CARTPOLE, CARTPOLE_NO_VEL):
-        for i in range(STATE_SIZE):
-            state[i] = -0.05 + 0.1 * state[i]
-    elif task == ACROBOT:
-        for i in range(STATE_SIZE):
-            state[i] = np.float32(-0.1 + 0.2 * state[i])
-    elif task in (PENDULUM, PENDULUM_NO_VEL):
-        state[0], state[1], state[2], state[3] = -math.pi + 2 * math.pi * state[0], -1 + 2 * state[1], 0.0, 0.0
-    else:
-        state[0], state[1], state[2], state[3] = -0.6 + (-0.4 + 0.6) * state[0], 0.0, 0.0, 0.0
+def _mountain_car_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
+    return -1.0, _drive_car(state, 0.001 * (action[0] - 1), 0.5)
 
 
-@exact
-def step(task: int, state: np.ndarray, action: float) -> tuple[float, bool]:
-    """Advance `state` by an action in the environment's own units. Returns the reward and whether it terminated."""
-    action = np.float64(action)
-    if task in (CARTPOLE, CARTPOLE_NO_VEL):
-        return _cartpole(state, action)
-    if task == ACROBOT:
-        return _acrobot(state, action)
-    if task in (PENDULUM, PENDULUM_NO_VEL):
-        return _pendulum(state, action)
-    if task == MOUNTAIN_CAR:
-        return -1.0, _mountain_car(state, 0.001 * (action - 1), 0.5)
-    terminated = _mountain_car(state, 0.0015 * _clip(action, -1.0, 1.0), 0.45)
+def _continuous_car_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
+    terminated = _drive_car(state, 0.0015 * _clip(action[0], -1.0, 1.0), 0.45)
     state[0], state[1] = np.float32(state[0]), np.float32(state[1])  # as Gymnasium stores them
-    return 100.0 * terminated - 0.1 * action**2, terminated
+    return 100.0 * terminated - 0.1 * action[0] ** 2, terminated
 
 
-@exact
-def observe(task: int, state: np.ndarray, out: np.ndarray) -> None:
-    """Write the observation into the start of the float32 row `out`."""
-    if task == CARTPOLE:
-        out[0], out[1], out[2], out[3] = state[0], state[1], state[2], state[3]
-    elif task == CARTPOLE_NO_VEL:
-        out[0], out[1] = state[0], state[2]
-    elif task == ACROBOT:
-        out[1], out[0] = _sincos(state[0])
-        out[3], out[2] = _sincos(state[1])
-        out[4], out[5] = state[2], state[3]
-    elif task in (PENDULUM, PENDULUM_NO_VEL):
-        out[1], out[0] = _sincos(state[0])
-        if task == PENDULUM:
-            out[2] = state[1]
-    else:
-        out[0], out[1] = state[0], state[1]
+def _cartpole_reset(state: np.ndarray, params: Any, rng: Generator) -> None:
+    for i in range(4):
+        state[i] = -0.05 + 0.1 * rng.random()
+
+
+def _acrobot_reset(state: np.ndarray, params: Any, rng: Generator) -> None:
+    for i in range(4):
+        state[i] = np.float32(-0.1 + 0.2 * rng.random())
+
+
+def _pendulum_reset(state: np.ndarray, params: Any, rng: Generator) -> None:
+    state[0], state[1] = -math.pi + 2 * math.pi * rng.random(), -1 + 2 * rng.random()
+
+
+def _mountain_car_reset(state: np.ndarray, params: Any, rng: Generator) -> None:
+    state[0] = -0.6 + (-0.4 + 0.6) * rng.random()
+
+
+def _observe_state(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
+    for i in range(len(obs)):
+        obs[i] = state[i]
+
+
+def _observe_positions(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
+    obs[0], obs[1] = state[0], state[2]
+
+
+def _observe_acrobot(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
+    obs[1], obs[0] = _sincos(state[0])
+    obs[3], obs[2] = _sincos(state[1])
+    obs[4], obs[5] = state[2], state[3]
+
+
+def _observe_angle(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
+    obs[1], obs[0] = _sincos(state[0])
+
+
+def _observe_pendulum(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
+    obs[1], obs[0] = _sincos(state[0])
+    obs[2] = state[1]
+
+
+CARTPOLE = {"reset": _cartpole_reset, "step": _cartpole_step, "observe": _observe_state}
+CARTPOLE_NO_VEL = CARTPOLE | {"observe": _observe_positions}
+ACROBOT = {"reset": _acrobot_reset, "step": _acrobot_step, "observe": _observe_acrobot}
+PENDULUM = {"reset": _pendulum_reset, "step": _pendulum_step, "observe": _observe_pendulum}
+PENDULUM_NO_VEL = PENDULUM | {"observe": _observe_angle}
+MOUNTAIN_CAR = {"reset": _mountain_car_reset, "step": _mountain_car_step, "observe": _observe_state}
+MOUNTAIN_CAR_CONTINUOUS = MOUNTAIN_CAR | {"step": _continuous_car_step}

@@ -1,111 +1,111 @@
-"""The `native` backend: a batch of compiled environments, whose whole state is two arrays."""
+"""The `native` backend: a batch of compiled environments, whose whole state is a few arrays."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
 
 from tropism.envs.batch import Step
-from tropism.kernels.jit import exact
-from tropism.spaces import ROOT, Actions, Obs
-from tropism.tasks import classic
+from tropism.envs.compiled.faults import explain
+from tropism.envs.compiled.functions import place_of
+from tropism.envs.compiled.params import Params
+from tropism.envs.compiled.program import Program
+from tropism.errors import RunError, in_slot
+from tropism.kernels.pcg import WORDS
+from tropism.kernels.slots import AS_IT_IS, NO_FAULT, TO_FLOAT32, TO_WHOLE, Results, Slots, Units, advance_each
+from tropism.spaces import MASK, ROOT, Actions, Obs
 
-_CLASSIC = "gymnasium.envs.classic_control"
-_BY_ENTRY_POINT = {
-    f"{_CLASSIC}.cartpole:CartPoleEnv": classic.CARTPOLE,
-    f"{_CLASSIC}.acrobot:AcrobotEnv": classic.ACROBOT,
-    f"{_CLASSIC}.pendulum:PendulumEnv": classic.PENDULUM,
-    f"{_CLASSIC}.mountain_car:MountainCarEnv": classic.MOUNTAIN_CAR,
-    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": classic.MOUNTAIN_CAR_CONTINUOUS,
-    "tropism.tasks.memory:CartPoleNoVel": classic.CARTPOLE_NO_VEL,
-    "tropism.tasks.memory:PendulumNoVel": classic.PENDULUM_NO_VEL,
-}
 NO_LIMIT = np.iinfo(np.int64).max
-
-
-def compiled_task(spec: EnvSpec) -> int | None:
-    """The task that does just what `spec` does, if any. What counts is the code that an id names, not the id."""
-    if spec.kwargs or spec.additional_wrappers or not isinstance(spec.entry_point, str):
-        return None
-    return _BY_ENTRY_POINT.get(spec.entry_point)
-
-
-class Slots(NamedTuple):
-    task: int
-    limit: int
-    states: np.ndarray  # [B, STATE_SIZE]
-    elapsed: np.ndarray  # [B]
-
-
-class Units(NamedTuple):
-    """A raw action is `raw * scale + offset`, within [low, high], in the task's own units."""
-
-    scale: float = 1.0
-    offset: float = 0.0
-    low: float = -np.inf
-    high: float = np.inf
-
-    @classmethod
-    def of(cls, actions: Actions) -> "Units":
-        if not actions.continuous:
-            return cls()
-        return cls(actions.scale.item(), actions.offset.item(), actions.low.item(), actions.high.item())
-
-
-@exact
-def decode(units: Units, raw: np.float32) -> float:
-    """The twin of `Actions.decode`."""
-    action: Any = raw * units.scale + units.offset
-    return np.float64(np.float32(min(max(action, units.low), units.high)))
-
-
-@exact
-def _reset(slots: Slots, chosen: np.ndarray, seeds: np.ndarray, obs: np.ndarray) -> None:
-    for row, slot in enumerate(chosen):
-        classic.reset(slots.task, seeds[row], slots.states[slot])
-        classic.observe(slots.task, slots.states[slot], obs[row])
-        slots.elapsed[slot] = 0
-
-
-@exact
-def _step(slots: Slots, chosen: np.ndarray, actions: np.ndarray, out: Any) -> None:
-    obs, rewards, terminated, truncated = out
-    for row, slot in enumerate(chosen):
-        rewards[row], terminated[row] = classic.step(slots.task, slots.states[slot], actions[row])
-        classic.observe(slots.task, slots.states[slot], obs[row])
-        slots.elapsed[slot] += 1
-        truncated[row] = slots.elapsed[slot] >= slots.limit and not terminated[row]
+_NO_SEEDS, _NO_ACTIONS = np.zeros(0, np.int64), np.zeros((0, 0))
 
 
 class NativeBatch:
     independent = True
 
-    def __init__(self, task: int, size: int, limit: int | None) -> None:
-        self.size = size
-        self.slots = Slots(task, limit or NO_LIMIT, np.zeros((size, classic.STATE_SIZE)), np.zeros(size, np.int64))
-        self._width = classic.OBSERVATION_SIZES[task]
-        self._all = np.arange(size)
+    def __init__(self, program: Program, params: Params, name: str, size: int, limit: int | None) -> None:
+        self.program, self.name, self.size, self._all = program, name, size, np.arange(size)
+        self.definition = definition = program.definition
+        self.params = params.changed({})  # a copy of its own
+        self.slots = Slots(
+            address=program.address(params),
+            limit=limit or NO_LIMIT,
+            states=np.zeros((size, definition.state_size)),
+            generators=np.zeros((size, WORDS), np.int64),
+            params=self.params.packed,
+            action=np.zeros(definition.actions.size),
+            last=np.zeros(definition.state_size + definition.actions.size),
+            last_generator=np.zeros(WORDS, np.int64),
+            elapsed=np.zeros(size, np.int64),
+        )
+        self.units = _units(definition.actions)
+
+    @property
+    def fits_kernels(self) -> bool:
+        """Whether a kernel that plays it too can read its observations, and round its actions, as they are."""
+        seen, taken = self.definition.observation_space, self.definition.action_space
+        return isinstance(seen, Box) and seen.dtype in (np.float32, np.float64) and taken.dtype != np.float16
+
+    def set_params(self, **changes: Any) -> None:
+        """Change parameters in every slot, from the next step on. A new type or shape compiles the functions again."""
+        params = self.params.changed(changes)
+        self.slots = self.slots._replace(address=self.program.address(params), params=params.packed)
+        self.params = params
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
-        obs = np.empty((len(slots), self._width), np.float32)
-        _reset(self.slots, np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(seeds, np.int64), obs)
-        return {ROOT: obs}
+        return self._advance(slots, np.ascontiguousarray(seeds, np.int64), _NO_ACTIONS).obs
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Step:
-        slots = self._all if slots is None else np.ascontiguousarray(slots, np.int64)
-        n = len(slots)
-        out = np.empty((n, self._width), np.float32), np.empty(n), np.empty(n, bool), np.empty(n, bool)
-        _step(self.slots, slots, actions.astype(np.float64).reshape(n), out)
-        return Step({ROOT: out[0]}, out[1], out[2], out[3], {})
+        slots = self._all if slots is None else slots
+        flat = np.array(actions, np.float64, order="C").reshape(len(slots), len(self.slots.action))
+        return self._advance(slots, _NO_SEEDS, flat)
+
+    def _advance(self, slots: np.ndarray, seeds: np.ndarray, actions: np.ndarray) -> Step:
+        n, definition = len(slots), self.definition
+        seen, legal = np.empty((n, definition.obs_size), np.float32), np.empty((n, definition.mask_size), bool)
+        out = Results(seen, legal, np.empty(n), np.empty(n, bool), np.empty(n, bool))
+        self.check(advance_each(self.slots, np.ascontiguousarray(slots, np.int64), seeds, actions, out))
+        obs = {ROOT: self.in_space(seen)}
+        if definition.mask_size:
+            obs[MASK] = legal | out.truncated[:, None]  # an episode's last observation rules nothing out
+        return Step(obs, out.rewards, out.terminated, out.truncated, {})
+
+    def in_space(self, seen: np.ndarray) -> np.ndarray:
+        """Flat observations [N, O] in their space's shape and dtype."""
+        space = self.definition.observation_space
+        obs = seen.astype(space.dtype, copy=False)
+        if obs.dtype.kind != "f" and (lost := obs != seen).any():
+            raise RunError(
+                f"{self.name}: observe() wrote {seen[lost][0]}, which its space's dtype, {obs.dtype}, cannot hold. "
+                f"Write whole numbers, or use a Box of float32.{place_of(self.program.functions['observe'])}"
+            )
+        return obs.reshape(len(seen), *space.shape)
+
+    def check(self, failed: int) -> None:
+        """Given what a kernel returned, raise an error that names the line at fault if a slot failed."""
+        if failed != NO_FAULT:
+            steps = self.slots.elapsed[failed]
+            which = f", environment {failed}," if self.size > 1 else ""
+            where = f"{self.name}{which} at {f'step {steps} of its episode' if steps else 'its reset'}"
+            raise in_slot(RunError(f"{where}: {explain(self.program, self.params, self.slots, failed)}"), failed)
 
     def state(self) -> dict[str, Any]:
-        return {"states": self.slots.states, "elapsed": self.slots.elapsed}
+        return {"states": self.slots.states, "elapsed": self.slots.elapsed, "generators": self.slots.generators}
 
     def restore(self, state: dict[str, Any]) -> bool:
         if "states" not in state or state["states"].shape != self.slots.states.shape:
             return False
         self.slots.states[:], self.slots.elapsed[:] = state["states"], state["elapsed"]
+        self.slots.generators[:] = state.get("generators", 0)  # format 1's tasks draw only when they are reset
         return True
 
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def _units(actions: Actions) -> Units:
+    if not actions.continuous:
+        ones = np.ones(actions.size)
+        return Units(ones, actions.offset.astype(np.float64), -np.inf * ones, np.inf * ones, AS_IT_IS)
+    dtype = actions.space.dtype
+    rounding = TO_FLOAT32 if dtype == np.float32 else AS_IT_IS if dtype.kind == "f" else TO_WHOLE
+    return Units(actions.scale, actions.offset, actions.low, actions.high, rounding)

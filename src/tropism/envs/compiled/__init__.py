@@ -1,0 +1,1 @@
+"""Environments written as plain functions, which are compiled so that kernels can step them."""

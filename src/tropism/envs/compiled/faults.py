@@ -1,0 +1,95 @@
+"""Finding the line at fault. Compiled code knows only that a call failed, so the call is made again in plain Python."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from tropism.envs.compiled.definition import ROLES
+from tropism.envs.compiled.functions import place, place_of
+from tropism.envs.compiled.params import Params
+from tropism.envs.compiled.program import Program
+from tropism.kernels.pcg import as_numpy
+from tropism.kernels.slots import Slots
+
+
+def explain(program: Program, params: Params, slots: Slots, slot: int) -> str:
+    """What went wrong in the latest call, which was on `slot`, and where."""
+    definition, first = program.definition, "step" if slots.elapsed[slot] else "reset"
+    state, action = np.split(slots.last.copy(), [definition.state_size])
+    obs, legal = np.zeros(definition.obs_size, np.float32), np.ones(definition.mask_size, bool)
+    if first == "step" and not np.isfinite(action).all():
+        return f"step() was given the action {action}. If a policy chose it, that has diverged: try a lower lr."
+    given: dict[str, Any] = {"state": state, "action": action, "obs": obs, "legal": legal}
+    given |= {"params": params.as_tuple(), "rng": as_numpy(slots.last_generator)}
+    for role in (role for role in (first, "observe", "mask") if role in program.functions):
+        function, tracer = program.functions[role], _Tracer(program.files, obs)
+        try:
+            result = tracer.call(function, *(given[name] for name in ROLES[role]))
+        except Exception as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in program.files]
+            where = place(frames[-1].filename, frames[-1].lineno or 0) if frames else place_of(function)
+            return f"{role}() raised {type(error).__name__}: {error}{_meaning(error)}{where}"
+        outputs = {"the reward": result[0] if role == "step" else 0.0, "state": state, "obs": obs}
+        for name, values in outputs.items():
+            wrong = np.flatnonzero(np.isnan(values) if name == "state" else ~np.isfinite(values))
+            if len(wrong):
+                nan = np.isnan(np.ravel(values)[wrong[0]])
+                entry = f"{name}[{wrong[0]}]" if np.ndim(values) else name
+                where = (tracer.first_nan if nan else tracer.first_infinity) or place_of(function)
+                return f"{role}() gave {'NaN' if nan else 'infinity'} in {entry}.{where}"
+    if len(legal) and not np.logical_or.reduceat(legal, definition.actions.edges[:-1]).all():
+        return f"mask() leaves no legal action. Allow at least one, or end the episode.{place_of(function)}"
+    where = place_of(program.functions[first])
+    return (
+        f"{first}() or observe() raised an error or gave NaN when compiled, but not in plain Python. Look for an "
+        f"integer that overflows 64 bits, or an np.empty that is read before it is filled.{where}"
+    )
+
+
+def _meaning(error: Exception) -> str:
+    """Python raises where compiled arithmetic carries on."""
+    arithmetic = isinstance(error, ZeroDivisionError | OverflowError) or str(error).startswith(("math ", "expected a"))
+    return " (compiled, that gives NaN or infinity)" if arithmetic else ""
+
+
+class _Tracer:
+    """Watches a call line by line, for where NaN first appears in any variable, and infinity in a result."""
+
+    def __init__(self, files: set[str], obs: np.ndarray) -> None:
+        self._files, self._obs, self._lines = files, obs, dict[FrameType, int]()
+        self.first_nan = self.first_infinity = ""
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        previous = sys.gettrace()
+        sys.settrace(self._see)
+        try:
+            with np.errstate(all="ignore"):
+                return function(*arguments)
+        finally:
+            sys.settrace(previous)
+
+    def _see(self, frame: FrameType, event: str, returned: Any) -> Any:
+        code = frame.f_code
+        if code.co_filename not in self._files:
+            return None
+        running = frame.f_back if event == "call" else frame  # the frame whose line has just had its effect
+        if running in self._lines:
+            results = [self._obs, *(returned if isinstance(returned, tuple) else [returned])]
+            unfilled = {"empty", "empty_like"} & set(code.co_names)  # such an array may hold anything at first
+            variables = [
+                v for v in frame.f_locals.values() if not (unfilled and isinstance(v, np.ndarray) and v.base is None)
+            ]
+            if not self.first_nan and _any(np.isnan, results + variables):
+                self.first_nan = place(running.f_code.co_filename, self._lines[running])
+            if not self.first_infinity and _any(np.isinf, results):
+                self.first_infinity = place(running.f_code.co_filename, self._lines[running])
+        self._lines[frame] = frame.f_lineno
+        return self._see
+
+
+def _any(test: np.ufunc, values: list[Any]) -> bool:
+    return any(test(value).any() for value in values if isinstance(value, float | np.floating | np.ndarray))

@@ -1,0 +1,100 @@
+"""Copies of a compiled environment as kernels see them. It is called by address, so no kernel depends on its code."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from tropism.kernels.driver import ARGUMENTS, FAULT, RESULT, STEP, TERMINATED
+from tropism.kernels.jit import exact_inlined, exact_lean, instructions
+
+NO_FAULT = -1
+"""What a kernel returns in place of the slot that failed."""
+AS_IT_IS, TO_FLOAT32, TO_WHOLE = range(3)
+
+
+class Slots(NamedTuple):
+    address: int  # of the environment's driver
+    limit: int
+    states: np.ndarray  # [B, S]
+    generators: np.ndarray  # [B, pcg.WORDS]
+    params: np.ndarray  # the bytes of a record
+    action: np.ndarray  # [A]: the next step's, whichever slot takes it
+    last: np.ndarray  # [S + A]: the state and action that the latest call began with
+    last_generator: np.ndarray  # [pcg.WORDS]
+    elapsed: np.ndarray  # [B]: counted before a step is taken, so it is 0 only if a reset failed
+
+
+class Units(NamedTuple):
+    """A raw action is `raw * scale + offset`, within [low, high], in the space's own units. Each array is [A]."""
+
+    scale: np.ndarray
+    offset: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    rounding: int
+
+
+@exact_inlined
+def decode(units: Units, j: int, raw: np.float32) -> float:
+    """The twin of `Actions.decode`, for dimension j."""
+    action: Any = raw * units.scale[j] + units.offset[j]
+    action = units.low[j] if action < units.low[j] else units.high[j] if action > units.high[j] else action
+    if units.rounding == TO_FLOAT32:
+        return np.float64(np.float32(action))
+    return np.rint(action) if units.rounding == TO_WHOLE else action
+
+
+@instructions
+def advance(_: Any, slots: Any, slot: Any, seed: Any, obs: Any, legal: Any) -> Any:
+    """Reset a slot from a seed, or given `STEP` step it by `slots.action`, and fill the rows `obs` and `legal`.
+
+    Gives the reward and an outcome from `driver`. An exception is a `FAULT`.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        fields = dict(zip(slots.fields, zip(slots, cgutils.unpack_tuple(builder, values[0]))))
+
+        def start(kind: Any, value: Any) -> Any:
+            """Where an array begins, or the slot's row if it has rows."""
+            array = context.make_array(kind)(context, builder, value)
+            if kind.ndim == 1:
+                return array.data
+            return builder.gep(array.data, [builder.mul(values[1], builder.extract_value(array.shape, 1))])
+
+        names = "states", "generators", "params", "action", "last", "last_generator"
+        given = [values[2], *(start(*fields[name]) for name in names), start(obs, values[3]), start(legal, values[4])]
+        convention = context.call_conv
+        function = builder.inttoptr(fields["address"][1], convention.get_function_type(RESULT, ARGUMENTS).as_pointer())
+        status, result = convention.call_function(builder, function, RESULT, ARGUMENTS, given)
+        failed = builder.insert_value(result, context.get_constant(types.int64, FAULT), 1)
+        return builder.select(status.is_error, failed, result)
+
+    return RESULT(slots, types.intp, types.int64, obs, legal), emit
+
+
+class Results(NamedTuple):
+    """A row for each of N slots that were reset or stepped."""
+
+    obs: np.ndarray  # float32 [N, O]
+    legal: np.ndarray  # [N, W], where W is 0 if there is no mask
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+@exact_lean
+def advance_each(slots: Slots, chosen: np.ndarray, seeds: np.ndarray, actions: np.ndarray, out: Results) -> int:
+    """Reset the chosen slots, or with no seeds step them by actions [N, A]. Gives the slot that failed, if any."""
+    for row in range(len(chosen)):
+        slot, seed = chosen[row], seeds[row] if len(seeds) else STEP
+        slots.elapsed[slot] = slots.elapsed[slot] + 1 if seed == STEP else 0
+        for j in range(actions.shape[1]):
+            slots.action[j] = actions[row, j]
+        out.rewards[row], outcome = advance(slots, slot, seed, out.obs[row], out.legal[row])
+        if outcome == FAULT:
+            return slot
+        out.terminated[row] = outcome == TERMINATED
+        out.truncated[row] = outcome != TERMINATED and slots.elapsed[slot] >= slots.limit
+    return NO_FAULT
