@@ -11,6 +11,7 @@ PROMISES = {  # what each example's own variables must show when it ends
     "own_learner": lambda found: found["score"] > 400,
     "own_loop": lambda found: not found["run"].finished and found["score"] > 400,
     "own_network": lambda found: found["score"] > 400,
+    "quadrotor": lambda found: max(found["distances"]) < 0.2 and found["run"].settings.backend == "native",
 }
 
 

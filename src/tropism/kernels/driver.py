@@ -60,14 +60,15 @@ def _drive(
     for i in range(OBS_SIZE):
         sound &= math.isfinite(obs_at[i])
     if MASK_SIZE:
+        legal = carray(flags, MASK_SIZE)
         for i in range(MASK_SIZE):
-            flags[i] = True
+            legal[i] = True
         if sound and outcome == GOING:
-            mask(state, params, carray(flags, MASK_SIZE))
+            mask(state, params, legal)
             for group in range(ACTION_SIZE):
                 any_legal = False
                 for i in range(EDGES[group], EDGES[group + 1]):
-                    any_legal |= flags[i]
+                    any_legal |= legal[i]
                 sound &= any_legal
     return reward, outcome if sound else FAULT
 

@@ -197,7 +197,7 @@ def faulty(state, action, params, rng):
         if params.far == 6:
             state[FAR_AWAY] = 0.0  # fault: 6
         if params.far == 7:
-            state.flat[2] = 0.0  # fault: 7
+            state[FAR_AWAY[:1]] = state[FAR_AWAY].sum()  # fault: 7
     return 0.0, False
 
 
@@ -247,7 +247,19 @@ def writes_to_params(state, action, params, rng):
     return 1.0, False
 
 
-@pytest.mark.parametrize("wrong", [calls_unknown, forgets_the_ending, draws_globally, imports, writes_to_params, root])
+def renames(state, action, params, rng):
+    state = state + 1  # here
+    return state[0], False
+
+
+def indexes_unchecked(state, action, params, rng):
+    return state.flat[2], False  # here
+
+
+WRONG = [calls_unknown, forgets_the_ending, draws_globally, imports, writes_to_params, renames, indexes_unchecked, root]
+
+
+@pytest.mark.parametrize("wrong", WRONG)
 def test_a_function_that_cannot_be_compiled_is_refused_with_its_line(wrong):
     with pytest.raises(tp.UsageError, match=r'test_compiled_env.py", line \d+\n.*(# here|def root)'):
         tp.train("ppo", make(step=wrong))

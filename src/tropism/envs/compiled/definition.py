@@ -1,17 +1,19 @@
 """What defines a compiled environment, apart from the values of its parameters."""
 
+import dis
 import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from numbers import Integral
 from types import FunctionType
 from typing import Any
 
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from tropism.envs.compiled.functions import place_of, plain
+from tropism.envs.compiled.functions import line_of, place, place_of, plain
 from tropism.errors import UsageError
 from tropism.spaces import Actions, Observations
 
@@ -22,6 +24,7 @@ ROLES = {
     "mask": ("state", "params", "legal"),
 }
 """The arguments of each function."""
+WRITTEN = {"reset": "state", "step": "state", "observe": "obs", "mask": "legal"}
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,19 @@ def _check_function(role: str, function: Any) -> None:
         inspect.signature(plain(function)).bind(*ROLES[role])
     except TypeError as error:
         raise UsageError(f"{role} is called as {form}, which does not fit: {error}.{place_of(function)}") from None
+    _refuse_renaming(role, plain(function).__code__)
+
+
+def _refuse_renaming(role: str, code: Any) -> None:
+    """`state = new` would change nothing. `state += x` and `state = state.reshape(...)` are sound."""
+    index = ROLES[role].index(WRITTEN[role])
+    name = code.co_varnames[index] if index < code.co_argcount else None
+    steps = list(dis.get_instructions(code))
+    reshaping = {line_of(step) for step in steps if step.argval == "reshape"}
+    for before, step in pairwise(steps):
+        in_place = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+        if (step.opname, step.argval) == ("STORE_FAST", name) and not in_place and line_of(step) not in reshaping:
+            raise UsageError(
+                f"In {role}(), `{name} = ...` only renames, and leaves the array as it was. Write `{name}[:] = ...`."
+                + place(code.co_filename, line_of(step))
+            )

@@ -37,6 +37,10 @@ def place_of(function: Any) -> str:
     return place(code.co_filename, code.co_firstlineno)
 
 
+def line_of(instruction: Any) -> int:
+    return instruction.positions.lineno
+
+
 class Copier:
     """Call it on a function. Each function that it copies is passed through `wrap`."""
 
@@ -95,6 +99,7 @@ class Copier:
             with suppress(ValueError):  # it has not been assigned yet, which Numba will say
                 cell.cell_contents = self(original.cell_contents, attributes)
         _refuse_global_generators(copy)
+        _refuse_unchecked_indexing(code)
         return self._copies[function]
 
     def _note(self, *facts: Any) -> None:
@@ -121,10 +126,20 @@ def _names(code: CodeType) -> tuple[list[str], frozenset[str]]:
 
 
 @lru_cache(maxsize=1024)
+def _refuse_unchecked_indexing(code: CodeType) -> None:
+    for owner, read in (pair for part in _nest(code) for pair in pairwise(dis.get_instructions(part))):
+        if (read.opname, read.argval) == ("LOAD_ATTR", "flat") and owner.argval != "params":
+            raise UsageError(
+                f"{code.co_name}() uses `.flat`, whose bounds Numba does not check. Index the array itself, or its "
+                f"`.ravel()`.{place(code.co_filename, line_of(read))}"
+            )
+
+
+@lru_cache(maxsize=1024)
 def _reads(code: CodeType) -> list[tuple[str, Any, int]]:
     """Each read of an outside variable: its name, any attribute that is then taken, and the line."""
     return [
-        (read.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else None, read.positions.lineno)  # type: ignore[union-attr, misc]
+        (read.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else None, line_of(read))
         for part in _nest(code)
         for read, then in pairwise(dis.get_instructions(part))
         if read.opname == "LOAD_GLOBAL" or (read.opname == "LOAD_DEREF" and read.argval in code.co_freevars)

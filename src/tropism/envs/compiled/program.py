@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import typeof, types
 
-from tropism.envs.compiled.definition import ROLES, Definition
+from tropism.envs.compiled.definition import ROLES, WRITTEN, Definition
 from tropism.envs.compiled.functions import Copier, place, place_of
 from tropism.envs.compiled.params import Params
 from tropism.errors import UsageError
@@ -72,7 +72,7 @@ class Program:
             problem = f"step() must return two numbers, `reward, terminated`, on every path, but returns {result}."
             raise UsageError(problem + place_of(function))
         if role != "step" and result != types.none:
-            written = "state" if role == "reset" else ROLES[role][-1]
+            written = WRITTEN[role]
             problem = f"{role}() must write into `{written}`, as in `{written}[:] = ...`, and return nothing."
             raise UsageError(f"{problem} It returns {result}.{place_of(function)}")
 
