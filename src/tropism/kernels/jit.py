@@ -72,9 +72,5 @@ exact_inlined = _helper(False)
 
 instructions: Callable[[Callable[..., Any]], Any] = intrinsic
 """For a function that writes LLVM's instructions itself. Kernels call it without its first argument."""
-
-_USERS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-uncached = njit(**_USERS)
+uncached = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """For code that includes a user's, which the digest does not cover. It is only called by address."""
-checked = njit(boundscheck=True, forceinline=True, **_USERS)
-"""For an environment's own functions: an index that is out of bounds raises an error."""

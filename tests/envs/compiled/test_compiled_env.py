@@ -198,12 +198,14 @@ def faulty(state, action, params, rng):
             state[FAR_AWAY] = 0.0  # fault: 6
         if params.far == 7:
             state[FAR_AWAY[:1]] = state[FAR_AWAY].sum()  # fault: 7
+        if params.far == 8:
+            state += state[:0]  # fault: 8
     return 0.0, False
 
 
 FAR_AWAY = np.array([0, 2])
 FAULTS = {1: "IndexError", 2: r"NaN in state\[1\]", 3: "sunk", 4: "infinity in the reward", 5: "NaN", 6: "IndexError"}
-FAULTS[7] = "IndexError"
+FAULTS |= {7: "IndexError", 8: "broadcast"}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

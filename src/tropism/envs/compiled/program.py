@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numba import typeof, types
 
+from tropism.envs.compiled.bounds import checked
 from tropism.envs.compiled.definition import ROLES, WRITTEN, Definition
 from tropism.envs.compiled.functions import Copier, place, place_of
 from tropism.envs.compiled.params import Params
@@ -41,7 +42,7 @@ class Program:
         return Program, (self.definition,)
 
     def _compile(self, params: Params) -> Any:
-        definition, copy, kind = self.definition, Copier(jit.checked), typeof(params.as_tuple())
+        definition, copy, kind = self.definition, Copier(checked), typeof(params.as_tuple())
         functions = {role: copy(function) for role, function in self.functions.items()}
         if not definition.cached_as:
             for role, function in functions.items():
