@@ -72,5 +72,6 @@ exact_inlined = _helper(False)
 
 instructions: Callable[[Callable[..., Any]], Any] = intrinsic
 """For a function that writes LLVM's instructions itself. Kernels call it without its first argument."""
-uncached = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+uncached = njit(error_model="numpy", **_NO_WRAPPERS)
 """For code that includes a user's, which the digest does not cover. It is only called by address."""
