@@ -3,9 +3,11 @@
 Initialisers and users' modules ask for no generator, so `Draws` hands them one. It acts on its own thread alone.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ _MAY_DRAW = {
     *_functions(torch, f"{_DROPOUTS} feature_dropout lstm gru rnn_tanh rnn_relu"),
 }
 _RECURRENT = _functions(torch, "lstm gru rnn_tanh rnn_relu")
+_HANDLES_THE_GENERATOR = re.compile("checkpoint|_rng|manual_seed")
 
 _shared_generator = threading.RLock()
 _thread = threading.local()
@@ -114,12 +117,16 @@ def calls() -> int:
 
 @contextmanager
 def learning_thread(draws: Draws | None) -> Iterator[None]:
-    """Gradients on, and random numbers from `draws`, whatever the caller had. `callers_own` suspends both."""
+    """Gradients on, autocast off, and random numbers from `draws`, whatever the caller had.
+
+    `callers_own` gives back the caller's gradient mode and generator.
+    """
     outer = getattr(_thread, "callers_gradients", None)
     _thread.callers_gradients = torch.is_grad_enabled() if outer is None else outer
     paused, _thread.paused = getattr(_thread, "paused", False), False
+    precision = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
     try:
-        with torch.inference_mode(False), torch.enable_grad(), draws or nullcontext():
+        with torch.inference_mode(False), torch.enable_grad(), precision, draws or nullcontext():
             yield
     finally:
         _thread.callers_gradients, _thread.paused = outer, paused
@@ -144,5 +151,16 @@ class callers_own:
 
 
 def hides_draws(*modules: nn.Module) -> bool:
-    """Whether any part is TorchScript, inside which `Draws` sees nothing."""
-    return any(isinstance(part, torch.jit.ScriptModule) for module in modules for part in module.modules())
+    """Whether any part needs the shared generator itself.
+
+    `Draws` sees nothing inside TorchScript. And a part that saves or seeds the generator, as gradient checkpointing
+    does to repeat its dropout, must then draw from that same one.
+    """
+    return any(map(_hides_draws, {type(part) for module in modules for part in module.modules()}))
+
+
+def _hides_draws(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.")]
+    methods = [value for base in own for name, value in vars(base).items() if name != "__init__"]
+    names = [name for method in methods if isinstance(method, FunctionType) for name in method.__code__.co_names]
+    return issubclass(kind, torch.jit.ScriptModule) or any(map(_HANDLES_THE_GENERATOR.search, names))

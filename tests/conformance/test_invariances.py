@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tropism as tp
 from tests.conformance import tiny
@@ -55,6 +56,13 @@ def test_the_normaliser_gives_the_same_in_any_units_and_nothing_for_a_constant(e
     found = normalised(10 ** np.array(exponents))
     np.testing.assert_allclose(found[:, :2], normalised(1.0)[:, :2], atol=1e-6)
     assert np.abs(found[:, 2]).max() < 0.01
+
+
+@pytest.mark.parametrize("constant", [0.0, 9.81, 1e-9])
+def test_a_feature_that_never_varied_is_harmless_when_it_does(constant):
+    normalizer = Policy(Box(-1, 1, (1,)), Discrete(2), PolicySettings()).observer.normalizer
+    normalizer.update(Moments.of(np.full((50, 1), constant)))
+    assert normalizer(torch.tensor([[constant], [constant + 1]])).abs().max() < 1e-30
 
 
 @quick(max_examples=3)
@@ -152,6 +160,25 @@ def test_a_modules_draws_follow_from_the_seed_and_leave_the_callers_generator_al
         found.append(weights(tiny.start("ppo", "CartPole-v1", encoder=encoder).finish().policy))
         assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(*found)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_gradient_checkpointing_repeats_its_dropout():
+    plain, recomputed = (
+        weights(tiny.start("ppo", "CartPole-v1", encoder=kind(*dropping(0))).finish().policy)
+        for kind in (nn.Sequential, Checkpointed)
+    )
+    torch.testing.assert_close(plain, recomputed)
+
+
+def test_the_callers_autocast_changes_nothing():
+    with torch.autocast("cpu"):
+        inside = weights(tiny.start("ppo", "CartPole-v1", fused=False).finish().policy)
+    assert torch.equal(inside, weights(tiny.start("ppo", "CartPole-v1", fused=False).finish().policy))
 
 
 @pytest.mark.parametrize("gradients", [True, False])

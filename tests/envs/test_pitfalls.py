@@ -7,6 +7,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import tropism as tp
 from tests.envs import pitfalls
@@ -22,6 +23,7 @@ from tests.envs.pitfalls import (
     SharedDefault,
 )
 from tropism.envs.check import check
+from tropism.envs.outside import first_change, snapshot
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.settings import Settings
@@ -73,6 +75,13 @@ def test_a_shared_counter_is_no_fault_and_sees_no_extra_steps(monkeypatch):
 def test_check_finds_shared_state(env, shares):
     errors = [f.text for f in check(Task(env, Settings()), steps=50).findings if f.level == "error"]
     assert ["share state" in text for text in errors] == [True] * shares
+
+
+@pytest.mark.parametrize("state", [torch.zeros(3), bytearray(3)])
+def test_a_change_inside_a_tensor_or_a_buffer_is_seen(state):
+    before = snapshot([("state", state)])
+    state[1] += 1
+    assert first_change(before, snapshot([("state", state)])) == "state"
 
 
 def test_a_change_that_workers_cannot_follow_is_warned_of_once(monkeypatch):

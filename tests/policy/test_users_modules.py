@@ -20,6 +20,17 @@ class Softmaxed(nn.Linear):
         return super().forward(x).softmax(-1)
 
 
+class Bounded(nn.Linear):
+    def forward(self, x):
+        return torch.tanh(super().forward(x)).view(len(x), -1)
+
+
+def small_biases():
+    layer = nn.Linear(2, 2)
+    nn.init.uniform_(layer.bias, -3e-3, 3e-3)
+    return layer
+
+
 def taught():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 2))
@@ -56,6 +67,9 @@ def warned(algo="ppo", **options):
         ("es", "network", partial(Softmaxed, 2, 2), "softmax"),
         ("a2c", "network", lambda: nn.Sequential(nn.Linear(2, 2), nn.Sigmoid()), "sigmoid"),
         ("sac", "network", lambda: nn.Sequential(nn.Linear(2, 1), nn.Tanh()), "tanh"),
+        ("sac", "network", partial(Bounded, 2, 1), "tanh"),
+        ("sac", "network", lambda: nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), "upper half"),
+        ("ppo", "network", partial(Bounded, 2, 2), "logits"),
         ("ppo", "network", taught, "normalize_obs=False"),
         ("ppo", "network", loaded, "normalize_obs=False"),
         ("ars", "network", lambda: copy.deepcopy(taught()), "normalize_obs=False"),
@@ -73,6 +87,7 @@ def test_a_module_that_means_something_else_is_warned_of_once(algo, keyword, mak
         partial(nn.Linear, 2, 2),
         partial(nn.LazyLinear, 2),
         orthogonal,
+        small_biases,
         lambda: copy.deepcopy(nn.Linear(2, 2)),
         lambda: nn.Sequential(nn.Linear(2, 2), nn.LogSoftmax(-1)),
     ],

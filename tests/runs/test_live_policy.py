@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import tropism as tp
 from tests.conformance import tiny
@@ -64,9 +65,25 @@ def test_replacing_what_the_optimiser_holds_is_refused(replace):
             next(run)
 
 
-def test_a_hook_that_the_kernels_would_skip_is_warned_of_once():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda policy: policy.mlp.register_forward_hook(lambda *_: None),
+        lambda policy: policy.mlp[0].weight.register_hook(torch.zeros_like),
+        lambda policy: policy.mlp[0].requires_grad_(False),
+    ],
+)
+def test_what_the_kernels_would_skip_is_warned_of_once(change):
     with tiny.start("ppo", "CartPole-v1") as run, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run.policy.mlp.register_forward_hook(lambda *_: None)
+        change(run.policy)
         run.finish()
     assert ["fused=False" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_layer_may_be_pruned_under_autograd():
+    with tiny.start("ppo", "CartPole-v1", fused=False) as run:
+        layer = prune.l1_unstructured(run.policy.mlp[0], "weight", 0.5)
+        before = layer.weight_orig.detach().clone()
+        run.finish()
+    assert (layer.weight == 0).float().mean() == 0.5 and not torch.equal(layer.weight_orig, before)

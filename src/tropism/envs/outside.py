@@ -67,7 +67,10 @@ def first_change(before: dict[str, str], after: dict[str, str]) -> str | None:
 def _summary(value: Any) -> str:
     if isinstance(value, _PLAIN):
         return repr(value[:_MOST_NUMBERS] if isinstance(value, str | bytes) else value)
-    if isinstance(value, np.ndarray):
+    if type(value).__module__.startswith("torch") and hasattr(value, "detach"):  # a worker may never load PyTorch
+        value = value.detach().reshape(-1)[:: value.numel() // _MOST_NUMBERS + 1].cpu().double().numpy()
+    if isinstance(value, np.ndarray | bytearray):
+        value = np.asarray(value)
         return f"{value.shape} {zlib.crc32(value.flat[:: value.size // _MOST_NUMBERS + 1].tobytes())}"
     if isinstance(value, (dict, *_COLLECTIONS)):
         return f"{len(value)} items"

@@ -1,7 +1,7 @@
 """Notices copies of an environment that disturb one another, through state that they share.
 
 Training only looks at that state, so a sound environment is never built or stepped for this. If the state moves, it may
-be no more than a counter or a cache. So an experiment decides, in a process of its own, where it can spoil nothing.
+be no more than a counter or a cache. So an experiment decides, in a process of its own, which leaves that state alone.
 """
 
 import random

@@ -14,8 +14,12 @@ _TINY = 1e-300
 
 
 def steadied(mean: Any, var: Any, version: int, rounding: float = _ROUNDING, tiny: Any = _TINY) -> Any:
-    """The variance to divide by, for arrays or tensors. It is never 0, and yet no unit is too small for it."""
-    return var + 1e-8 if version == 1 else var + (rounding * mean) ** 2 + tiny
+    """The variance to divide by, for arrays or tensors. No unit is too small for it.
+
+    A feature that has never varied has no unit to go by, and nothing has been learnt of it. Its variance is made so
+    large that it reads as 0, whatever it holds later.
+    """
+    return var + 1e-8 if version == 1 else var + (var <= (rounding * mean) ** 2) / tiny
 
 
 class Normalizer(nn.Module):

@@ -2,14 +2,18 @@
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tropism.nets.encoder import evaluating, frozen
+from tropism.nets.encoder import eval_mode, frozen
 from tropism.policy.policy import Policy
 
 _WIDEST_INITIALISER = 2.5  # root mean square of weights, times the root of the layer's narrower side
+_MOST_INITIAL_WRITES = 8  # an optimiser writes to a weight at every step
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
 
 
 def warn_of_misuse(policy: Policy, pretrained_is_expected: bool) -> None:
@@ -32,38 +36,51 @@ def _wrong_ending(policy: Policy) -> str | None:
     generator = torch.Generator().manual_seed(0)
     for path in policy.observer.numbers:
         obs[path] = 30 * torch.randn(obs[path].shape, generator=generator).to(policy.device)
-    with evaluating(policy):
-        outputs = policy.mlp(policy.encoder(policy.observer, obs)).reshape(16, -1).float()
-    *_, last = (policy.mlp if "encoder" in policy.user_modules else policy.encoder).modules()
-    if policy.squash and isinstance(last, nn.Tanh):
+    with eval_mode(policy), torch.enable_grad():
+        outputs = policy.mlp(policy.encoder(policy.observer, obs))
+    last = _last_operation(outputs)
+    if policy.squash and last == "Tanh":
         return "ends in a tanh, and sac applies one of its own, so actions cannot reach their bounds"
-    if not policy.actions.continuous and _are_probabilities(outputs, last):
+    if policy.actions.continuous:
+        return "ends in a sigmoid, so it reaches only the upper half of the actions" if last == "Sigmoid" else None
+    if last in ("Sigmoid", "Tanh") or _are_probabilities(outputs.detach().reshape(16, -1).float()):
         return (
-            "gives probabilities, as a softmax or a sigmoid does, but its outputs are taken for logits, so the policy "
-            "can never be sure of an action"
+            "has bounded outputs, as after a softmax, a sigmoid or a tanh, but they are taken for logits, so the "
+            "policy can never be sure of an action"
         )
     return None
 
 
-def _are_probabilities(outputs: Tensor, last: nn.Module) -> bool:
-    """Whether rows sum to a whole number, one for each softmax, or come from a sigmoid that is known to be last."""
-    if not ((outputs >= 0) & (outputs <= 1)).all():
-        return False
-    sums = outputs.sum(1)
-    return isinstance(last, nn.Sigmoid) or bool(sums[0] > 0.5 and torch.allclose(sums, sums[0].round(), atol=1e-4))
+def _last_operation(outputs: Tensor) -> str:
+    """What autograd calls the operation that gave the outputs their values, be it a module or a function."""
+    node = outputs.grad_fn
+    while node is not None and node.name().startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    return node.name().partition("Backward")[0] if node else ""
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    """Whether rows sum to a whole number, one for each softmax."""
+    sums, bounded = outputs.sum(1), ((outputs >= 0) & (outputs <= 1)).all()
+    return bool(bounded and sums[0] > 0.5 and torch.allclose(sums, sums[0].round(), atol=1e-4))
 
 
 def _looks_trained(module: nn.Module) -> bool:
     """No initialiser freezes a layer, leaves a gradient, or gives such weights as these."""
     if any(map(frozen, module.modules())) or any(p.grad is not None and p.grad.any() for p in module.parameters()):
         return True
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear) and layer.in_features:
-            weight, bias = layer.weight.detach(), layer.bias
-            if weight.square().mean().sqrt() * math.sqrt(min(weight.shape)) > _WIDEST_INITIALISER:
-                return True
-            # A bias starts constant, or as PyTorch draws it: in one operation, within 1 / sqrt(inputs).
-            varies = bias is not None and (bias != bias[0]).any()
-            if varies and (bias._version > 1 or bias.abs().max() > 1.001 / math.sqrt(layer.in_features)):
-                return True
-    return False
+    return any(_layer_looks_trained(layer) for layer in module.modules() if isinstance(layer, _WEIGHTED))
+
+
+def _layer_looks_trained(layer: Any) -> bool:
+    weight, bias = layer.weight.detach().flatten(1), layer.bias
+    if not weight.numel():
+        return False
+    wide = weight.square().mean().sqrt() * math.sqrt(min(weight.shape)) > _WIDEST_INITIALISER
+    if wide or layer.weight._version > _MOST_INITIAL_WRITES:
+        return True
+    if bias is None or (bias == bias[0]).all():
+        return False
+    # A bias starts constant, tiny, or as PyTorch draws it: in one operation, within 1 / sqrt(inputs).
+    reach = bias.abs().max() * math.sqrt(weight.shape[1])
+    return bool(reach > 1.001 or (bias._version > 1 and reach > 0.2))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -14,7 +15,8 @@ class Guard:
     def __init__(self, policy: Policy, fused: bool) -> None:
         self.policy, self._device, self._fused = policy, policy.device, fused
         self._parts = {name: (part, _contents(part)) for name, part in policy.named_modules()}
-        self._weights = dict(policy.named_parameters())
+        self._weights, self._warned = dict(policy.named_parameters()), False
+        self._learning = [weights.requires_grad for weights in self._weights.values()]
 
     def before_iteration(self) -> None:
         """Undo a move or a conversion. Refuse what the optimiser or the kernels would not follow."""
@@ -24,15 +26,25 @@ class Guard:
                     f"A layer or a parameter of run.policy{name and '.'}{name} was replaced, and training would go on "
                     "with the old one. Change weights in place, or work on copy.deepcopy(run.policy)."
                 )
-            if self._fused and (part._forward_hooks or part._forward_pre_hooks):
-                self._fused = False
-                warnings.warn(
-                    f"run.policy{name and '.'}{name} has a hook, which the fused path does not call in training. "
-                    "If it should, start the run with fused=False.",
-                    stacklevel=1,
-                )
+        if self._fused and not self._warned and (change := next(self._unseen_by_kernels(), None)):
+            self._warned = True
+            warnings.warn(
+                f"{change}, which the fused path does not heed in training. "
+                "If it should, start the run with fused=False.",
+                stacklevel=1,
+            )
         if (self.policy.device, self.policy.dtype) != (self._device, torch.float32):
             self.policy.to(self._device, torch.float32)
+
+    def _unseen_by_kernels(self) -> Iterator[str]:
+        for name, (part, _) in self._parts.items():
+            if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks:
+                yield f"run.policy{name and '.'}{name} has a hook"
+        for (name, weights), learning in zip(self._weights.items(), self._learning):
+            if learning and not weights.requires_grad:
+                yield f"run.policy.{name} has been frozen"
+            if weights._backward_hooks:
+                yield f"run.policy.{name} has a hook"
 
     def first_bad_weight(self) -> tuple[str, float] | None:
         """The name and the sum of a parameter that is no longer finite."""
@@ -45,4 +57,5 @@ class Guard:
 
 
 def _contents(module: nn.Module) -> list[int]:
-    return [*map(id, module._modules.values()), *map(id, module._parameters.values())]
+    """Parameters are sorted, because pruning keeps them but changes their names and order."""
+    return [*map(id, module._modules.values()), *sorted(map(id, module._parameters.values()))]

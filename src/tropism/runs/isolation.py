@@ -27,7 +27,7 @@ class Sandbox:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.draws, self._device = Draws(seed), device
-        self._may_draw, self._scripted = True, False
+        self._may_draw, self._hidden = True, False
 
     @classmethod
     def to_play(cls, policy: Policy, seed: int) -> "Sandbox":
@@ -37,13 +37,13 @@ class Sandbox:
         return sandbox
 
     def expect(self, may_draw: bool, modules: list[nn.Module]) -> None:
-        """Say what will run inside. Watching for draws slows each PyTorch call, and cannot see into TorchScript."""
-        self._may_draw, self._scripted = may_draw, hides_draws(*modules)
+        """Say what will run inside. Watching for draws slows each PyTorch call, and some modules hide theirs."""
+        self._may_draw, self._hidden = may_draw, hides_draws(*modules)
 
     @contextmanager
     def entered(self, threads: int) -> Iterator[None]:
         with limited(threads):
-            if self._scripted:
+            if self._hidden:
                 with self.draws.lent(self._device), learning_thread(None):
                     yield
             else:
