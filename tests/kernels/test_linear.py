@@ -92,8 +92,8 @@ def test_a_row_has_the_same_bits_in_any_share_of_the_batch(linear, rows, inputs,
 @quick
 @given(rows, units, units)
 @example(300, 270, 301)
-@example(3, 200, 5000)
-@example(5000, 200, 33)
+@example(3, 200, 1100)
+@example(1100, 200, 33)
 def test_both_backward_passes_match_numpy_with_the_same_bits(linear, rows, inputs, outputs):
     it, wide = (make_layer(room, rows, inputs, outputs) for room in (linear.room, linear.wide_room))
     wide.x[:], wide.d[:] = it.x, it.d
@@ -102,8 +102,8 @@ def test_both_backward_passes_match_numpy_with_the_same_bits(linear, rows, input
         backward(layer.w, layer.x, layer.y, layer.kept, layer.d, layer.d_x[:0], layer.gradient)
         backward(layer.w, layer.x, layer.y, layer.kept, layer.d, layer.d_x, layer.gradient[:0])
         assert layer.intact()
-    np.testing.assert_allclose(it.gradient, gradient, atol=3e-4 + 2e-7 * max(rows, outputs))
-    np.testing.assert_allclose(it.d_x, it.d @ it.matrix, atol=3e-4 + 2e-7 * max(rows, outputs))
+    np.testing.assert_allclose(it.gradient, gradient, atol=3e-4)
+    np.testing.assert_allclose(it.d_x, it.d @ it.matrix, atol=3e-4)
     assert (wide.gradient.tobytes(), wide.d_x.tobytes()) == (it.gradient.tobytes(), it.d_x.tobytes())
 
 

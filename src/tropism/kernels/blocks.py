@@ -45,7 +45,7 @@ PANEL = LANES * _REGISTERS // 8
 A packed matrix is cut into panels of this many columns, which lie one below another: [panels * rows, PANEL].
 """
 _STRIP = min(8 * LANES, 64)  # columns in a block of one row, which needs more of them to keep the processor busy
-GROUP = 32_768
+GROUP = 65_536
 """Floats in the group of b's panels that every row meets before the next group. It stays in the second-level cache."""
 _ZERO, _ONE = INDEX(0), INDEX(1)
 
@@ -108,6 +108,8 @@ class _Product:
         with builder.if_then(self.add):
             for row, total in zip(rows, sums):
                 builder.store(self.c.load(row, j, vector, mask), total)
+                if self.packed:  # then c is large, and the block below will have to wait for it too
+                    self.c.prefetch(builder.add(row, INDEX(len(rows))), j, width)
         with loop(builder, _ZERO, self.depth, _ONE) as k:
             right = self.row_of_b(k, j, width, mask)
             for row, total in zip(rows, sums):
@@ -161,6 +163,7 @@ def _pack(_: Any, b: Any, panels: Any) -> Any:
         b, panels = matrices(context, builder, *arguments)
         depth, columns = b.shape
         with loop(builder, _ZERO, depth, _ONE) as k, loop(builder, _ZERO, columns, INDEX(PANEL)) as j:
+            b.prefetch(builder.add(k, INDEX(8)), j, PANEL)  # the processor does not foresee jumps between long rows
             line = b.load(k, j, ir.VectorType(FLOAT, PANEL), mask_from(builder, j, columns, PANEL))
             panels.store(builder.add(builder.mul(builder.udiv(j, INDEX(PANEL)), depth), k), _ZERO, line)
 

@@ -10,6 +10,7 @@ from tropism.kernels.matmul import ADD, SET, inner_of_rows, transposition
 from tropism.kernels.vectors import LINE, matrix
 
 _FEW = 2  # outputs, up to which each is an inner product
+_DEPTH = 512  # rows that are packed at once, so that a group has room for at least one of the widest panels
 
 
 def backward_for(inputs: int, outputs: int) -> Any:
@@ -25,17 +26,12 @@ def room(rows: int, inputs: int, outputs: int) -> int:
 
 def wide_room(rows: int, inputs: int, outputs: int) -> int:
     """After the matrix come a group of panels, and then d transposed."""
-    return _panels_size(inputs, outputs) + _group_size(rows, outputs) + rows * outputs
+    return _panels_size(inputs, outputs) + GROUP + rows * outputs
 
 
 @inlined
 def _panels_size(inputs: int, outputs: int) -> int:
     return inputs * (outputs + -outputs % PANEL)
-
-
-@inlined
-def _group_size(rows: int, outputs: int) -> int:
-    return max(GROUP, PANEL * rows, PANEL * outputs)
 
 
 @addressed
@@ -69,10 +65,12 @@ def backward(
 
 @inlined
 def _pack_and_multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool, panels: np.ndarray) -> None:
-    width = len(panels) // max(len(b), 1) * PANEL
-    for j in range(0, c.shape[1], width):
-        pack(b[:, j : j + width], panels)
-        packed_product(a, panels, c[:, j : j + width], add, None)
+    for k in range(0, len(b), _DEPTH):
+        end = min(k + _DEPTH, len(b))
+        width = len(panels) // (end - k) * PANEL
+        for j in range(0, c.shape[1], width):
+            pack(b[k:end, j : j + width], panels)
+            packed_product(a[:, k:end], panels, c[:, j : j + width], add or k > 0, None)
 
 
 @addressed
@@ -81,8 +79,8 @@ def wide_backward(
 ) -> None:
     """Long rows begin at addresses that compete for the same few places in the cache, so columns are copied first."""
     (rows, inputs), outputs = x.shape, d.shape[1]
-    start, size = _panels_size(inputs, outputs), _group_size(rows, outputs)
-    panels, transposed = matrix(kept, start, size // PANEL, PANEL), matrix(kept, start + size, outputs, rows)
+    start = _panels_size(inputs, outputs)
+    panels, transposed = matrix(kept, start, GROUP // PANEL, PANEL), matrix(kept, start + GROUP, outputs, rows)
     if len(gradient):
         for i in range(0, rows, LINE):  # so that each cache line is read once, and written once
             transposition(d[i : i + LINE], transposed[:, i:])
