@@ -56,7 +56,8 @@ def choose_threads(policy: "nn.Module") -> int:
 
 def worth_a_thread(threads: int | None, rows: int, network: "nn.Module") -> bool:
     """Whether a minibatch through a network takes long enough to hand half of it to a second thread."""
-    return (threads or cores()) > 1 and rows * sum(p.numel() for p in network.parameters()) > _WORTH_A_THREAD
+    weights = sum(p.numel() for name, p in network.named_parameters() if not name.endswith(".table"))  # of a lookup
+    return (threads or cores()) > 1 and rows * weights > _WORTH_A_THREAD
 
 
 @cache

@@ -49,6 +49,7 @@ class Task:
 
     def __init__(self, source: Source, settings: Settings) -> None:
         self.settings = _common(settings)
+        self._rollout_steps = _steps_unattended(settings)
         self.env_id = source if isinstance(source, str) else None
         self.name = _name(source)
         self.num_envs: int | None = None  # set where a ready vector environment fixes it
@@ -90,7 +91,7 @@ class Task:
         if wanted == "auto":
             if self._native is not None:
                 return "native"
-            return "ale" if not not_ale else "process" if workers_pay(self.recipe) else "sync"
+            return "ale" if not not_ale else "process" if workers_pay(self.recipe, self._rollout_steps) else "sync"
         if wanted == "native" and self._native is None:
             raise UsageError(
                 f"backend='native' cannot step {self.name}. It has CartPole, Acrobot, Pendulum, both MountainCars and "
@@ -148,7 +149,11 @@ class Task:
         """The task of the same source under other settings. No environment is built unless they would change it."""
         shaping = ("env_args", "max_episode_steps", "backend", "image_layout", *PixelSettings.model_fields)
         new, old = ([getattr(each, name) for name in shaping] for each in (settings, self.settings))
-        return self._under(_common(settings)) if new == old else Task(source, settings)
+        if new != old:
+            return Task(source, settings)
+        task = self._under(_common(settings))
+        task._rollout_steps = _steps_unattended(settings)
+        return task
 
     def local(self) -> "Task":
         """The same task on the fastest backend that starts no workers, for use inside a worker."""
@@ -214,6 +219,11 @@ class Task:
 def _common(settings: Settings) -> Settings:
     """Only the common settings are kept: a learner's own class would bring PyTorch into every worker."""
     return Settings.model_construct(**{name: value for name, value in settings if name in Settings.model_fields})
+
+
+def _steps_unattended(settings: Settings) -> int:
+    """How many steps workers could take by themselves. They can only act for a policy on the fused path."""
+    return getattr(settings, "rollout_steps", 1) if settings.fused and settings.device == "cpu" else 1
 
 
 def _no_single_environment(**_: Any) -> gym.Env:

@@ -32,7 +32,7 @@ class PolicySettings(Group):
     normalize_obs: bool = True
     """Standardise vector observations by running statistics."""
     observer_version: Annotated[Count, Field(le=2)] = 2
-    """1 reads observations as runs of format 1 do: a Dict's parts in its own order, and 1e-8 added to each variance."""
+    """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
     cnn: Literal["nature", "small"] = "nature"
     """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
     image_layout: Literal["auto", "chw", "hwc", "flat"] = "auto"
