@@ -7,10 +7,11 @@ import numpy as np
 from tropism import seeding
 from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.batch import Batch
-from tropism.kernels.acting import normalize
+from tropism.kernels.acting import Head, Statistics, normalize
 from tropism.kernels.driver import FAULT, GOING, STEP, TERMINATED
 from tropism.kernels.jit import exact_inlined, exact_lean
-from tropism.kernels.player import NO_MASK, Network, Player, call_decide, call_remember
+from tropism.kernels.layers import Net
+from tropism.kernels.player import Memory, Player, call_decide, call_remember
 from tropism.kernels.slots import NO_FAULT, Slots, Units, advance, decode
 from tropism.kernels.vectors import matrix
 from tropism.spaces import MASK, ROOT, Actions
@@ -30,10 +31,27 @@ class Arrays(NamedTuple):
     starts: np.ndarray
     last_action: np.ndarray
     last_reward: np.ndarray
-    states: np.ndarray
     log_probs: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+
+
+class Acting(NamedTuple):
+    """The parts of a `Network` that every policy has."""
+
+    statistics: Statistics
+    features: np.ndarray
+    decide: int
+    mlp: Net
+    head: Head
+
+
+class Core(NamedTuple):
+    """The rest. A policy with no core gives None for it, and then none of it is compiled."""
+
+    remember: int
+    memory: Memory
+    states: np.ndarray  # the rollout's
 
 
 class Finished(NamedTuple):
@@ -59,10 +77,13 @@ def fill_rollout(
     if flat.dtype != np.float32:
         seen = np.empty(flat.shape, np.float32)
         seen[0] = flat[0]
-    out = Arrays(seen, legal, starts, last_action, last_reward, rollout.states, rollout.log_probs, *rollout.ends)
+    out = Arrays(seen, legal, starts, last_action, last_reward, rollout.log_probs, *rollout.ends)
     most = rollout.log_probs.size
     finished = Finished(np.empty((most, seen.shape[2]), np.float32), np.empty(most), np.empty(most, np.int64))
-    batch.check(_roll_out(player.network(), batch.units, batch.slots, ongoing, noise, NO_MASK, out, finished))
+    network = player.network()
+    acting = Acting(network.statistics, network.features, network.decide, network.mlp, network.head)
+    core = Core(network.remember, network.memory, rollout.states) if network.remember else None
+    batch.check(_roll_out(acting, core, batch.units, batch.slots, ongoing, noise, out, finished))
     if seen is not flat:
         flat[:] = seen
     ended = np.count_nonzero(starts[1:])
@@ -74,29 +95,29 @@ def fill_rollout(
 
 @exact_lean
 def _roll_out(
-    network: Network,
+    acting: Acting,
+    core: Core | None,
     units: Units,
     slots: Slots,
     ongoing: "Ongoing",
     noise: np.ndarray,
-    no_mask: np.ndarray,
     out: Arrays,
     finished: Finished,
 ) -> int:
     """Take len(noise) steps in every slot. Gives the slot that failed, if any."""
-    size, mlp, ended = len(slots.states), network.mlp, 0
+    size, mlp, ended = len(slots.states), acting.mlp, 0
     elapsed, returns, lengths, begun = slots.elapsed, ongoing.returns, ongoing.lengths, ongoing.begun
     for t in range(len(noise)):
-        normalize(network.statistics, out.obs[t], network.features)
-        if network.remember:
-            old, new = out.states[t], out.states[t + 1]
+        normalize(acting.statistics, out.obs[t], acting.features)
+        if core is not None:
+            old, new = core.states[t], core.states[t + 1]
             for b in range(size):
                 for j in range(new.shape[1]):
                     new[b, j] = old[b, j]
-            before = network.features, out.starts[t], out.last_action[t], out.last_reward[t]
-            call_remember(network.remember, (network.memory, *before, new, matrix(mlp.work, mlp.x, size, mlp.inputs)))
-        mask, actions = out.legal[t] if out.legal.shape[2] else no_mask, out.last_action[t + 1]
-        call_decide(network.decide, (mlp, network.head, mask, noise[t], actions, out.log_probs[t]))
+            before = acting.features, out.starts[t], out.last_action[t], out.last_reward[t]
+            call_remember(core.remember, (core.memory, *before, new, matrix(mlp.work, mlp.x, size, mlp.inputs)))
+        mask, actions = out.legal[t][: size if out.legal.shape[2] else 0], out.last_action[t + 1]
+        call_decide(acting.decide, (mlp, acting.head, mask, noise[t], actions, out.log_probs[t]))
         for b in range(size):
             seen, legal = out.obs[t + 1, b], out.legal[t + 1, b]
             for j in range(actions.shape[1]):
