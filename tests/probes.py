@@ -16,7 +16,7 @@ class Probe(gym.Env):
 
     def __init__(self, length=1, action_space=None, observation_space=None, ending="terminated", masks=False):
         self.length, self.ending, self.masks = length, ending, masks
-        self.action_space = action_space or Discrete(2)
+        self.action_space = Discrete(2) if action_space is None else action_space
         self.observation_space = observation_space or Box(-np.inf, np.inf, (2,), np.float32)
 
     def reset(self, *, seed=None, options=None):

@@ -26,8 +26,9 @@ ACTIONS = {
     "MultiDiscrete": MultiDiscrete([[2, 3], [3, 2]], start=[[0, 1], [-2, 0]]),
     "MultiBinary": MultiBinary(3),
 }
+PLAYERS = [algo for algo in LEARNERS if algo != "bc"]  # it steps no environment, and has its own tests
 FACTORS = {
-    "learner": list(LEARNERS),
+    "learner": PLAYERS,
     "core": ["none", "rnn", "gru", "lstm"],
     "observations": list(OBSERVATIONS),
     "actions": list(ACTIONS),
@@ -42,7 +43,7 @@ OWN_TASKS = {  # backends that step only their own environments: (observations, 
     "ale": {("image", "Discrete"): "ALE/Pong-v5"},
 }
 INEXACT = {
-    *((("learner", learner), ("backend", "envpool")) for learner in LEARNERS),
+    *((("learner", learner), ("backend", "envpool")) for learner in PLAYERS),
     *((("learner", learner), ("backend", "vector")) for learner in ("ppo", "a2c", "sac")),
 }
 """Pairs with which a run resumes from fresh episodes, and warns that it does."""

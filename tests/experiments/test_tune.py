@@ -86,7 +86,7 @@ def test_a_damaged_study_is_named(tmp_path, inline, capsys):
 
 @pytest.mark.parametrize("algo", LEARNERS)
 def test_every_learner_has_a_space_from_which_a_flag_takes_its_setting(algo):
-    base = settle(algo, DIAL, {}, None)
+    base = settle(algo, DIAL, {"demonstrations": "logged.npz"} if algo == "bc" else {}, None)
     first, *rest = read_space(base, None, ())
     assert len(rest) >= 3 and list(read_space(base, None, [first])) == rest
 

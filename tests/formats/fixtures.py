@@ -4,7 +4,10 @@
 """
 
 import json
+from contextlib import chdir
 from pathlib import Path
+
+import gymnasium as gym
 
 import tropism as tp
 from tests.conformance import tiny
@@ -15,6 +18,7 @@ VARIED = {
     "ppo": {},
     "a2c": {"core": "lstm"},
     "sac": {"core": "gru"},
+    "bc": {"steps": 512, "minibatch_size": 8, "demonstrations": "shown.npz"},
     "es": {"layer_norm": True},
     "ars": {"hidden": ()},
     "cem": {"backend": "sync"},
@@ -30,8 +34,19 @@ def actions(policy):
     return found
 
 
+def start(algo, folder):
+    settings = {"out": folder, "max_episode_steps": 5, **VARIED[algo]}
+    if algo != "bc":
+        return tiny.start(algo, "Pendulum-v1", **settings)
+    folder.mkdir(parents=True)
+    teacher = tp.load(folder.with_name("ppo"))
+    tp.analysis.record(teacher, gym.make("Pendulum-v1", max_episode_steps=5), 3).save(folder / "shown.npz")
+    with chdir(folder):
+        return tp.Run(algo, "Pendulum-v1", hidden=(8,), eval_every=0, **settings)
+
+
 def write(algo, folder):
-    with tiny.start(algo, "Pendulum-v1", out=folder, max_episode_steps=5, **VARIED[algo]) as run:
+    with start(algo, folder) as run:
         while run.steps < run.settings.steps / 2:
             next(run)
     for name in (".lock", "events.out.tfevents.tropism"):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import product
 
 import pytest
 
@@ -10,9 +11,10 @@ from tropism import storage
 from tropism.errors import FormatError
 from tropism.learners.registry import LEARNERS
 
+FIRST = ["ppo", "a2c", "sac", "es", "ars", "cem"]
 
-@pytest.mark.parametrize("algo", LEARNERS)
-@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
+
+@pytest.mark.parametrize(("version", "algo"), [*product([1], FIRST), *product(range(2, storage.FORMAT + 1), LEARNERS)])
 def test_a_run_of_every_released_format_acts_as_it_did_and_resumes(version, algo, tmp_path):
     folder = shutil.copytree(fixtures.HERE / f"format-{version}" / algo, tmp_path / "run")
     expected, before = json.loads((folder / "expected.json").read_text()), reports(folder)

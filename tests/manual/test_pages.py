@@ -6,7 +6,7 @@ from tropism.runs.validation import describe
 AGAIN = "run `python -m tests.manual.pages`"
 
 
-@pytest.mark.parametrize("path", ["docs/settings.md", "docs/combinations.md"])
+@pytest.mark.parametrize("path", ["docs/settings.md", "docs/combinations.md", "src/tropism/runs/options.py"])
 def test_a_generated_page_is_current(path):
     assert (pages.ROOT / path).read_text(encoding="utf-8") == pages.PAGES[path](), AGAIN
 

@@ -38,9 +38,8 @@ def main(args: argparse.Namespace) -> int:
         facts["speed"] = f"{diagnosis.steps_per_second:,.0f} steps a second, for one environment in Python"
     if task.settings.backend == "auto" and (compiled := task.local().backend) != "sync":
         facts["backend"] = f"{compiled}, which training uses in place of Python"
-    facts["learners"] = ", ".join(algo for algo in LEARNERS if algo not in diagnosis.unfit) + "".join(
-        f" (not {algo}: {reason})" for algo, reason in diagnosis.unfit.items()
-    )
+    fit = [algo for algo in LEARNERS if algo not in diagnosis.unfit and algo != "bc"]  # it needs data as well
+    facts["learners"] = ", ".join(fit) + "".join(f" (not {algo}: {reason})" for algo, reason in diagnosis.unfit.items())
     print(task.name)
     for name, fact in facts.items():
         print(f"  {name:14}{' '.join(str(fact).split())}")

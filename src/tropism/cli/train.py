@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win over them")
     parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that --out holds, unless it is live")
     flags.accept_settings(parser)
 
 
@@ -35,6 +36,7 @@ def main(args: argparse.Namespace) -> None:
         raise UsageError(f"--{name.replace('_', '-')} is not a setting. `tropism train --help` shows what it takes.")
     with nullcontext(args.out) if args.out else _fresh_folder(args.algo, args.env) as out:
         options = {"out": out, "config": args.config, "display": args.display, "progress": True}
+        options["overwrite"] = args.overwrite
         finish(Run(args.algo, args.env, **options, **args.settings), out)
 
 

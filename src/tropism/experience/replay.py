@@ -1,6 +1,7 @@
 """One replay for every off-policy need. It holds sequences, and a single transition is a sequence of length 1."""
 
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,23 @@ class Windows(NamedTuple):
     def transitions(self) -> Transitions:
         before, after = self.inputs.select(np.s_[:-1]), self.inputs.select(np.s_[1:])
         return Transitions(before.obs, after.last_action, after.obs, before.starts, self.valid)
+
+    def beside(self, other: "Windows", groups: int = 1) -> "Windows":
+        """Both sets of windows, padded to one length. Each is in `groups` equal runs, which then take turns."""
+        steps = max(len(self.valid), len(other.valid))
+        mine, theirs = len(self.state), len(other.state)
+        order = np.hstack([np.arange(mine).reshape(groups, -1), mine + np.arange(theirs).reshape(groups, -1)]).ravel()
+
+        def joined(first: np.ndarray, second: np.ndarray, mode: Any = "constant") -> np.ndarray:
+            lacking = steps - len(self.valid), steps - len(other.valid)
+            parts = [np.pad(x, [(0, n), *[(0, 0)] * (x.ndim - 1)], mode) for x, n in zip((first, second), lacking)]
+            return np.concatenate(parts, 1).take(order, 1)
+
+        obs = {path: joined(leaf, other.inputs.obs[path], "edge") for path, leaf in self.inputs.obs.items()}
+        inputs = Inputs(obs, *map(joined, self.inputs[1:], other.inputs[1:]))
+        state = np.concatenate([self.state, other.state])[order]
+        fields = ("ages", "valid", "trained", "terminated")
+        return Windows(inputs, state, *(joined(getattr(self, name), getattr(other, name)) for name in fields))
 
 
 def least_rows(capacity: int, columns: int, horizon: int) -> int:
@@ -194,6 +212,17 @@ class Replay:
         starts[0] = ages[0] == 0
         inputs = Inputs(obs, starts, gather("action", index), gather("reward", index))
         return Windows(inputs, gather("state", index[0]), ages, valid, valid.copy(), terminated & valid)
+
+    def checksum(self) -> int:
+        """Of all that it holds. Demonstrations are not saved with a run, and are known again by this."""
+        total, filled = 0, self._cursor.max()
+        for name in sorted(self._data.keys() - {"state"}):
+            total = zlib.crc32(self._data[name][:filled].data, total)
+        return total
+
+    def refuse_other(self, checksum: int) -> None:
+        if checksum != self.checksum():
+            raise UsageError("These are not the demonstrations that the run was started with. Give it the same again.")
 
     def state(self) -> dict[str, Any]:
         data = {name: array[: self._cursor.max() + 1] for name, array in self._data.items()}

@@ -15,11 +15,9 @@ import numpy as np
 from tropism import storage
 from tropism.errors import FormatError, UsageError
 from tropism.runs.config import Config
-from tropism.runs.layout import CONFIG, METRICS
+from tropism.runs.layout import CONFIG, METRICS, SCORE
 from tropism.runs.logs import read_metrics
 from tropism.runs.plan import MOVABLE
-
-SCORE = "score.json"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ sac:
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
   tau: {low: 0.002, high: 0.05, log: true}
   minibatch_size: [64, 128, 256]
+bc:
+  lr: {low: 1e-4, high: 1e-2, log: true}
+  minibatch_size: [64, 128, 256, 512]
 es:
   lr: {low: 0.003, high: 0.3, log: true}
   sigma: {low: 0.01, high: 0.5, log: true}

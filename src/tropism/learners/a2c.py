@@ -38,7 +38,7 @@ class A2C:
     def __init__(self, settings: A2CSettings, context: Context) -> None:
         self.settings = settings
         self.parts = ActorCritic(settings, context, settings.num_envs * settings.rollout_steps)
-        self.policy, self.fused = self.parts.policy, self.parts.fused
+        self.policy, self.fused, self.value = self.parts.policy, self.parts.fused, self.parts.value
 
     def step(self, remaining: float) -> Iteration:
         parts, rate = self.parts, scheduled(self.settings.lr_schedule, remaining)

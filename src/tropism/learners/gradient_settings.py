@@ -6,13 +6,7 @@ from tropism.settings import Settings
 from tropism.settings.fields import Count, Fraction, Positive, Sizes
 
 
-class GradientSettings(Settings):
-    rollout_steps: Count = 128
-    """Steps that each environment takes in an iteration."""
-    gamma: Fraction = 0.99
-    """The discount of future rewards."""
-    normalize_reward: bool = True
-    """Divide rewards by the running size of their discounted sum."""
+class OptimizerSettings(Settings):
     lr: Positive = 1e-3
     """The learning rate."""
     core_lr: Positive | None = None
@@ -21,6 +15,15 @@ class GradientSettings(Settings):
     """`linear` takes the learning rates to 0 at the horizon."""
     max_grad_norm: Positive | None = 0.5
     """Gradients longer than this are scaled down to it."""
+
+
+class GradientSettings(OptimizerSettings):
+    rollout_steps: Count = 128
+    """Steps that each environment takes in an iteration."""
+    gamma: Fraction = 0.99
+    """The discount of future rewards."""
+    normalize_reward: bool = True
+    """Divide rewards by the running size of their discounted sum."""
     critic_hidden: Sizes | None = None
     """The critic's layer sizes. None: the same as `hidden`."""
     critic_memory: bool = True

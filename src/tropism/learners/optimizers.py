@@ -11,7 +11,7 @@ from torch import nn
 
 from tropism.errors import DivergenceError, UsageError
 from tropism.fused import FlatAdam, views_like
-from tropism.learners.gradient_settings import GradientSettings
+from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.protocol import OptimizerFactory
 from tropism.nets.cores import Core
 from tropism.nets.encoder import set_training
@@ -82,7 +82,7 @@ class DeviceAdam(TorchOptimizer):
 
 
 def make_optimizer(
-    modules: Iterable[nn.Module], settings: GradientSettings, epsilon: float, factory: OptimizerFactory | None
+    modules: Iterable[nn.Module], settings: OptimizerSettings, epsilon: float, factory: OptimizerFactory | None
 ) -> FlatAdam | TorchOptimizer:
     """An optimiser of the modules' parameters, with `core_lr` (if given) for those of recurrent cores."""
     lr, core_lr, max_norm = settings.lr, settings.core_lr, settings.max_grad_norm or math.inf

@@ -58,7 +58,7 @@ class PPO:
     def __init__(self, settings: PPOSettings, context: Context) -> None:
         self.settings = settings
         self.parts = ActorCritic(settings, context, settings.minibatch_size)
-        self.policy, self.fused = self.parts.policy, self.parts.fused
+        self.policy, self.fused, self.value = self.parts.policy, self.parts.fused, self.parts.value
         self._rng = stream(settings.seed, "minibatches")
 
     def step(self, remaining: float) -> Iteration:

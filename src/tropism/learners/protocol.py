@@ -13,6 +13,7 @@ from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.bonus import Bonus
 from tropism.experience.collector import Collector
+from tropism.experience.demonstrations import Demonstration
 from tropism.experience.extra_loss import ExtraLoss
 from tropism.experience.rollout import Episode
 from tropism.policy import Policy
@@ -58,6 +59,7 @@ class Supplies:
     bonus: Bonus | None = None
     critic: nn.Module | None = None
     optimizer: OptimizerFactory | None = None
+    demonstrations: list[Demonstration] | None = None
     extra_losses: Callable[[Policy], list[ExtraLoss]] = field(default=lambda policy: [])
 
 

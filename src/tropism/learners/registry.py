@@ -13,12 +13,24 @@ LEARNERS = {
     "ppo": "tropism.learners.ppo:PPO",
     "a2c": "tropism.learners.a2c:A2C",
     "sac": "tropism.learners.sac:SAC",
+    "bc": "tropism.learners.bc:BC",
     "es": "tropism.learners.es:ES",
     "ars": "tropism.learners.ars:ARS",
     "cem": "tropism.learners.cem:CEM",
 }
 
-KEYWORDS = ("out", "config", "display", "progress", "eval_env", "encoder", "network", "critic", "optimizer")
+KEYWORDS = (
+    "out",
+    "overwrite",
+    "config",
+    "display",
+    "progress",
+    "eval_env",
+    "encoder",
+    "network",
+    "critic",
+    "optimizer",
+)
 """What `train` takes that is no setting."""
 
 Algo = str | type

@@ -24,6 +24,7 @@ from tropism.maths.distributions import squashed_gaussian
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
 from tropism.nets.weights import load_weights, weights_of
+from tropism.policy import Inputs
 from tropism.settings.fields import Positive, Real
 from tropism.settings.penalties import PenaltySettings
 from tropism.threads import Pair, worth_a_thread
@@ -51,7 +52,7 @@ class SoftLosses(NamedTuple):
 
 class SAC:
     Settings = SACSettings
-    uses = ("critic", "optimizer", "curiosity")
+    uses = ("critic", "optimizer", "curiosity", "demonstrations")
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
         task, supplies = task_and_supplies(context)
@@ -124,12 +125,12 @@ class SAC:
         arrays = batch.actions, batch.returns, batch.discounts, *noise
         actions, returns, discounts, noise_now, noise_then = (torch.as_tensor(x, device=policy.device) for x in arrays)
         # Every state comes from a fresh unroll. Only the actor, which did the acting, has a stored one to start from.
-        actor_sees = reader(policy, policy.encoder, policy.memory, windows, windows.state)
-        critics_see = reader(policy, critics.encode, critics.memory, windows)
+        actor_sees = reader(policy, policy.encoder, policy.memory, windows.inputs, windows.state)
+        critics_see = reader(policy, critics.encode, critics.memory, windows.inputs)
 
         # The critics aim at the return plus the soft value of what follows: min Q'(s', a') - temperature log p(a').
         with evaluating(policy):
-            targets_see = reader(policy, targets.encode, targets.memory, windows)
+            targets_see = reader(policy, targets.encode, targets.memory, windows.inputs)
             next_actions, next_log_probs = self._sample_actions(actor_sees(batch.then), noise_then)
             next_values = targets(targets_see(batch.then), next_actions).amin(0) - temperature * next_log_probs
         seen = critics_see(batch.now)
@@ -162,6 +163,14 @@ class SAC:
         for batch, noise in self.loop.samples(count, (2, self.settings.minibatch_size, self.policy.actions.size)):
             reports += twin.updates(batch, noise, rate, self.settings.tau, self.target_entropy).tolist()
         return [dict(zip(SoftLosses._fields, report)) for report in reports]
+
+    def value(self, first: Inputs) -> float:
+        """The lesser twin's value of the greedy action, in the environment's units. It includes the entropy's worth."""
+        policy, critics = self.policy, self.critics
+        with evaluating(policy), evaluating(critics):
+            action = policy.head.mode(policy.outputs(first, policy.initial_state(1)))[0]
+            seen = reader(policy, critics.encode, critics.memory, first)(np.zeros(1, np.int64))
+            return critics(seen, action).min().item() / self.loop.reward_unit()
 
     def _optimizers(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("actor_optimizer", "critic_optimizer", "temperature_optimizer")}

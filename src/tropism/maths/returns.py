@@ -57,6 +57,12 @@ class RewardScale:
         self.squares += float(np.square(sums).sum())
         self.count += sums.size
 
+    def add_episode(self, rewards: np.ndarray) -> None:
+        """Count a whole episode's rewards, [T, 1], that belongs to none of the columns."""
+        alone = RewardScale(1, self.gamma)
+        alone.update(rewards, np.zeros(rewards.shape, bool))
+        self.squares, self.count = self.squares + alone.squares, self.count + alone.count
+
     def __call__(self, rewards: np.ndarray) -> np.ndarray:
         return rewards * (self.count / self.squares) ** 0.5 if self.squares > 0 else rewards
 

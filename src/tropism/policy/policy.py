@@ -1,29 +1,26 @@
 """The policy: observer, encoder, memory, MLP, head."""
 
 import copy
-import threading
-import warnings
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tropism import fused
 from tropism.errors import UsageError
 from tropism.nets.cores import Probe
-from tropism.nets.encoder import Encoder, UserEncoder, evaluating, output_size
+from tropism.nets.encoder import Encoder, UserEncoder, output_size
 from tropism.nets.heads import CategoricalHead, GaussianHead
 from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.nets.weights import load_weights, weights_of
+from tropism.policy import acting
 from tropism.settings.policy import PolicySettings
-from tropism.spaces import MASK, Actions, Obs
+from tropism.spaces import MASK, Actions
 
 if TYPE_CHECKING:
     from tropism.experience.rollout import Rollout
@@ -33,16 +30,6 @@ class Output(NamedTuple):
     params: Tensor  # [T, B, P]: masked logits, or means and then log standard deviations
     features: Tensor  # [T, B, F]: the encoder's output, which a critic may share
     state: Tensor  # [B, S], after the last step; S is 0 without a core
-
-
-class _ActingState(NamedTuple):
-    hidden: Tensor  # [1, S]
-    last_action: np.ndarray  # raw, [1, size]
-
-
-_NO_STATE = torch.zeros(1, 0)
-_NO_STATE_ARRAY = _NO_STATE.numpy()
-_threads_own = threading.local()
 
 
 class Policy(nn.Module):
@@ -165,49 +152,25 @@ class Policy(nn.Module):
         `info["action_mask"]` and `reward` is the last reward. With `greedy=False` the action is sampled, from
         PyTorch's global generator.
         """
-        observer = self.observer
-        leaves = observer.observations.flatten(obs)
-        for path, leaf in leaves.items():
-            if leaf.dtype.kind == "f" and np.count_nonzero(np.isfinite(leaf)) < leaf.size:
-                raise UsageError(f"The observation holds NaN or infinity at {path}.")
-            if path in observer.categories and not (space := observer.observations.leaves[path]).contains(leaf):
-                raise UsageError(f"The observation is {leaf} at {path}, which is outside its space, {space}.")
-        if mask is not None:
-            leaves[MASK] = self.actions.mask(mask)
-        elif self.notes.get("masked") and not self._warned_of_masks:
-            self._warned_of_masks = True
-            warnings.warn(
-                "This policy was trained with action masks, and without one it may choose actions that it has never "
-                'tried. Pass mask=info["action_mask"], or mask=env.action_masks(), on every call.',
-                stacklevel=2,
-            )
-        player = _player_of(self, leaves)
-        if player is None:
-            hidden, raw = self._act_by_autograd(leaves, state, greedy, float(reward))
-        else:
-            hidden, raw = self._act_by_kernels(player, leaves, state, greedy, float(reward))
-        action = self.actions.decode(raw)
-        return action[0, ...] if self.actions.continuous else action[0], _ActingState(hidden, raw)
+        return acting.act(self, obs, state, greedy, mask, reward)
 
-    def _act_by_autograd(self, leaves: Obs, state: Any, greedy: bool, reward: float) -> tuple[Tensor, np.ndarray]:
-        hidden, last_action = state or (self.initial_state(1), np.zeros((1, self.actions.size), np.float32))
-        leaves = {path: leaf[None, None] for path, leaf in leaves.items()}
-        inputs = Inputs(leaves, [[state is None]], last_action[None], [[reward]]).tensors(self.device)
-        with evaluating(self):
-            params, _, hidden = self(inputs, hidden)
-            raw = self.head.mode(params) if greedy else self.head.sample(params)
-        return hidden, raw[0].double().cpu().numpy()
+    def act_batch(
+        self, obs: Any, state: Any = None, starts: Any = None, greedy: bool = True, mask: Any = None, reward: Any = None
+    ) -> tuple[np.ndarray, Any]:
+        """`act` for many observations at once. They, `mask` and `reward` have a leading axis, as a vector env's do.
 
-    def _act_by_kernels(
-        self, player: fused.Player, leaves: Obs, state: Any, greedy: bool, reward: float
-    ) -> tuple[Tensor, np.ndarray]:
-        draw = torch.randn if self.actions.continuous else torch.rand
-        noise = fused.GREEDY if greedy else draw(1, self.actions.size).numpy()
-        if player.design.core is None:
-            return _NO_STATE, player(leaves, None, None, None, _NO_STATE_ARRAY, noise)[0]
-        hidden, last_action = state or (self.initial_state(1), np.zeros((1, self.actions.size), np.float32))
-        raw, _, after = player(leaves, state is None, last_action, reward, hidden.numpy(force=True), noise)
-        return torch.from_numpy(after), raw
+        `starts` marks the rows whose episodes begin with this observation. With `state=None`, they all do.
+        """
+        return acting.act_batch(self, obs, state, starts, greedy, mask, reward)
+
+    def distribution(self, obs: Any, state: Any = None, mask: Any = None, *, reward: float = 0.0) -> Any:
+        """What `act` samples from, for one observation.
+
+        Discrete gives each action's probability, MultiDiscrete a list of those, and MultiBinary each entry's of being
+        on. Box gives means and standard deviations, in the environment's units and before clipping. Under SAC's tanh
+        they are the median, and half the width of the central 68%.
+        """
+        return acting.distribution(self, obs, state, mask, reward)
 
     def adopt(self, other: "Policy") -> None:
         """Take the weights and statistics of a policy with the same architecture.
@@ -230,18 +193,6 @@ class Policy(nn.Module):
             load_weights(self, saved)
         except RuntimeError as error:
             raise UsageError(f"The saved policy does not fit this task or these settings. {error}") from error
-
-
-def _player_of(policy: Policy, obs: Obs) -> fused.Player | None:
-    """The kernels that act on `obs` for a policy on this thread, if any do. One of format 1 keeps to its exact bits."""
-    if policy.user_modules or policy.settings.observer_version == 1:
-        return None
-    if not hasattr(_threads_own, "mirrors"):
-        _threads_own.mirrors = WeakKeyDictionary()
-    mirror = _threads_own.mirrors.get(policy)
-    if not (mirror and mirror.catch_up(obs)):
-        mirror = _threads_own.mirrors[policy] = fused.Mirror.of(policy, 1) if fused.applies(policy) else None
-    return mirror.player if mirror else None
 
 
 def _sent_to_another_process(policy: Policy) -> Any:

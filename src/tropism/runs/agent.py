@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from torch import nn
 
@@ -17,13 +18,16 @@ from tropism.learners.protocol import Context, Iteration, Learner, OptimizerFact
 from tropism.learners.registry import LEARNERS
 from tropism.nets.weights import load_weights, weights_of
 from tropism.penalties import make_penalties
-from tropism.policy import Policy
+from tropism.policy import Inputs, Policy
+from tropism.policy.acting import checked_leaves
 from tropism.policy.meaning import warn_of_misuse
 from tropism.runs.compiling import working_time
 from tropism.runs.config import Config
 from tropism.runs.guard import Guard
 from tropism.runs.isolation import Sandbox, find_device
 from tropism.seeding import derive
+from tropism.settings import Settings
+from tropism.settings.demonstrations import DemonstrationSettings
 from tropism.spaces import describe, ordered_like
 from tropism.threads import choose_threads
 
@@ -37,6 +41,7 @@ class Objects:
     network: nn.Module | None = None
     critic: nn.Module | None = None
     optimizer: OptimizerFactory | None = None
+    demonstrations: Any = None  # where they are not named by the setting
 
     def __post_init__(self) -> None:
         for name in ("encoder", "network", "critic"):
@@ -67,7 +72,7 @@ class Agent:
         Either fixes the order in which a Dict's parts are read, whatever order the task has them in.
         """
         settings = config.settings
-        self._start = start
+        self._config, self._start = config, start
         _refuse_unused(learner, config, objects)
         self.device = find_device(settings.device)
         self._sandbox = Sandbox(derive(settings.seed, "torch"), self.device)
@@ -86,7 +91,8 @@ class Agent:
                 from tropism.curiosity import make_bonus
 
                 self._bonus = make_bonus(settings, *spaces)
-            supplies = Supplies(self._bonus, objects.critic, objects.optimizer, partial(make_penalties, settings, task))
+            extras = _demonstrations(settings, objects), partial(make_penalties, settings, task)
+            supplies = Supplies(self._bonus, objects.critic, objects.optimizer, *extras)
             self._context = Context(settings, task, make_policy, supplies)
             try:
                 self.learner = learner(settings, self._context)
@@ -122,6 +128,15 @@ class Agent:
             )
         return iteration, seconds
 
+    def value(self, obs: Any) -> float:
+        if not hasattr(self.learner, "value") or not self._config.settings.extrinsic_weight:
+            raise UsageError(f"{self._config.algo} has no critic of the environment's reward here, and so no value.")
+        self._guard.before_iteration()
+        leaves = {path: leaf[None, None] for path, leaf in checked_leaves(self.policy, obs).items()}
+        blank = np.zeros((1, 1, self.policy.actions.size), np.float32)
+        with Sandbox(0, self.device).entered(threads=1):
+            return self.learner.value(Inputs(leaves, np.ones((1, 1), bool), blank, np.zeros((1, 1))))
+
     def state(self) -> dict[str, Any]:
         return {
             "policy": weights_of(self.policy),
@@ -151,8 +166,19 @@ class Agent:
             self.learner.close()
 
 
+def _demonstrations(settings: Settings, objects: Objects) -> Any:
+    source = getattr(settings, "demonstrations", None) if objects.demonstrations is None else objects.demonstrations
+    if source is None or not isinstance(settings, DemonstrationSettings):
+        return None
+    from tropism.runs.sources import read_demonstrations  # not above, since few runs need the analysis package
+
+    return read_demonstrations(source)
+
+
 def _refuse_unused(learner: type[Learner], config: Config, objects: Objects) -> None:
     given = {"critic": objects.critic, "optimizer": objects.optimizer, "curiosity": config.settings.curiosity}
+    if objects.demonstrations is not None and "demonstrations" not in getattr(learner, "uses", ()):
+        raise UsageError(f"{config.algo} has no use for demonstrations=, which bc and sac take.")
     for name, value in given.items():
         if value is not None and name not in getattr(learner, "uses", ()):
             raise UsageError(f"{config.algo} has no use for {name}=, which ppo, a2c and sac take.")

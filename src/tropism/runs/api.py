@@ -1,7 +1,7 @@
 """The functions of the public interface."""
 
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import gymnasium as gym
 from torch import nn
@@ -21,7 +21,14 @@ from tropism.runs.validation import validate_common
 from tropism.seeding import derive
 from tropism.threads import choose_threads
 
+if TYPE_CHECKING:
+    from tropism.runs.options import Options
 
+
+@overload
+def train(algo: str, env: Any, **options: Unpack["Options"]) -> Run: ...
+@overload
+def train(algo: type, env: Any, **options: Any) -> Run: ...
 def train(algo: Algo, env: Any, **options: Any) -> Run:
     """Train to the end, and return the finished run. It takes what `Run` takes."""
     return Run(algo, env, **options).finish()

@@ -19,9 +19,10 @@ from filelock import FileLock, Timeout
 
 from tropism import storage
 from tropism.errors import RunError, UsageError
-from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
-from tropism.runs.logs import Logs
+from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SCORE, SNAPSHOTS
+from tropism.runs.logs import Logs, users_lines_after
 
+_OWN = (CONFIG, CHECKPOINT, POLICY, BEST, METRICS, EVENTS, SCORE)
 _UNFINISHED = (".*.partial", ".tmp??????")  # what a kill in mid-write leaves: `storage`'s file, and safetensors' own
 
 
@@ -89,8 +90,8 @@ class Folder:
                 raise UsageError(f"{self.path} is a file, and a run needs a folder.")
             if found := [name for name in (CONFIG, CHECKPOINT, POLICY, BEST, METRICS) if (self.path / name).exists()]:
                 raise UsageError(
-                    f"{self.path} already holds a run (it has {found[0]}), and a run is never overwritten. "
-                    f"Choose another folder, or go on with `tropism resume {self.path}`."
+                    f"{self.path} already holds a run (it has {found[0]}), and a run is never overwritten "
+                    f"unasked. Choose another folder, go on with `tropism resume {self.path}`, or pass overwrite=True."
                 )
 
     def make(self) -> list[Path]:
@@ -100,9 +101,14 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
         return missing
 
-    def create(self, config: str) -> None:
+    def create(self, config: str, overwrite: bool = False) -> None:
+        """With `overwrite`, an earlier run's own files go, unless that run is live. Any others stay."""
         missing = self.make()
         self.lock()
+        if overwrite:
+            with self._writing():
+                for path in (*(self.path / SNAPSHOTS).glob("*.safetensors"), *(self.path / name for name in _OWN)):
+                    path.unlink(missing_ok=True)
         self.refuse_if_used()  # again, now that nobody else can be starting one
         self._made = missing
         storage.write_text(self.path / CONFIG, config)
@@ -164,6 +170,16 @@ class Folder:
         self.claim.check()  # now, and not at the next checkpoint
         self._logs.write(values)
 
+    def log_at_checkpoint(self, values: Mapping[str, float]) -> None:
+        """Log at the step of the last checkpoint, whether or not the folder has been let go of since."""
+        released = self._logs is None
+        self.reclaim()
+        assert self._logs
+        self.log(values)
+        self._sizes = self._logs.sync()
+        if released:
+            self.release()
+
     def snapshot(self, steps: int) -> Path:
         with self._writing():
             (self.path / SNAPSHOTS).mkdir(exist_ok=True)
@@ -190,7 +206,10 @@ class Folder:
         """Put the logs, the best policy and the snapshots back as they were at a checkpoint, or at the start."""
         kept: dict[str, Any] = checkpoint["folder"] if checkpoint else {"logs": (0, 0), "best": None}
         self._sizes = kept["logs"]
+        users_own = users_lines_after(self.path, self._sizes[0], steps) if checkpoint else []
         self._logs = Logs(self.path, self._sizes)
+        for row in users_own:
+            self.log_at_checkpoint(row)
         with self._writing():
             if kept["best"] is None:
                 (self.path / BEST).unlink(missing_ok=True)

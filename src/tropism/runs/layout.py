@@ -8,3 +8,4 @@ BEST = "best.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 SNAPSHOTS = "snapshots"
 LOCK = ".lock"
+SCORE = "score.json"  # in a run of `compare`

@@ -25,7 +25,30 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
             whole = False
         if not whole:
             raise FormatError(f"{path}, line {number}: this is not a report that Tropism wrote.")
-    return rows
+    return merged(rows)
+
+
+def merged(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The reports, each with whatever the user logged at its step. Such a line has no count of episodes."""
+    reports: list[dict[str, Any]] = []
+    for row in rows:
+        if reports and "episodes" not in row and row["steps"] == reports[-1]["steps"]:
+            reports[-1] |= row
+        else:
+            reports.append(row)
+    return reports
+
+
+def users_lines_after(folder: Path, size: int, steps: int) -> list[dict[str, Any]]:
+    """What the user logged at a checkpoint's step, after it was saved. A resumed loop would not log that again."""
+    found = []
+    with suppress(OSError, ValueError, TypeError, KeyError), (folder / METRICS).open("rb") as file:
+        file.seek(size)
+        for row in map(json.loads, file):
+            if "episodes" in row or row["steps"] != steps:
+                break
+            found.append(row)
+    return found
 
 
 class Logs:

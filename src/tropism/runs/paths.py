@@ -20,7 +20,7 @@ from tropism.settings import Settings
 
 KEY = "relative_paths"
 """The note's name in `config.yaml`, and in a policy's notes."""
-HOLDERS = ("env_args", "init_from", "fit_rates")
+HOLDERS = ("env_args", "init_from", "fit_rates", "demonstrations")
 """The settings that can hold a path."""
 
 

@@ -1,5 +1,6 @@
 """The training loop: an iterator that owns the counters, evaluation, logging and checkpoints."""
 
+import os
 import time
 import weakref
 from collections.abc import Iterator
@@ -20,9 +21,12 @@ from tropism.runs import saved, watch
 from tropism.runs.agent import Agent, Objects
 from tropism.runs.folder import Folder
 from tropism.runs.foreign import refuse_foreign
+from tropism.runs.history import History
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
+from tropism.runs.logs import read_metrics
+from tropism.runs.notebook import curve_html
 from tropism.runs.paths import RelativePaths
 from tropism.runs.plan import Plan, plan_new, plan_resume
 from tropism.runs.progress import CompilingNotice, Progress
@@ -53,7 +57,8 @@ class Run:
     `algo` is a built-in learner's name, or your own learner as a class or as "module:Class".
     `env` is a Gymnasium id, a function that makes one environment, or a vector environment (which `eval_env` then
     stands in for at evaluation). Any setting is a keyword, and wins over the file `config`. Nothing is written unless
-    `out` names a folder. `encoder`, `network` and `critic` are your own modules, trained in place.
+    `out` names a folder, and a run that is already there is replaced only with `overwrite=True`. `encoder`, `network`
+    and `critic` are your own modules, trained in place.
 
     Breaking out of the loop saves a checkpoint, and iterating again goes on from there.
     """
@@ -75,9 +80,11 @@ class Run:
         **settings: Any,
     ) -> None:
         self._folder = None if out is None else Folder(Path(out))
-        if self._folder:
+        overwrite = bool(settings.pop("overwrite", False))
+        if self._folder and not overwrite:
             self._folder.refuse_if_used()
-        plan = plan_new(algo, env, settings, config, Objects(eval_env, encoder, network, critic, optimizer))
+        objects = Objects(eval_env, encoder, network, critic, optimizer, _demonstrations_among(settings))
+        plan = plan_new(algo, env, settings, config, objects)
         if plan.config.settings.snapshots and not self._folder:
             raise UsageError("snapshots are kept in the run's folder, so they need out=.")
         relative = RelativePaths.note(env, plan.config.settings, self._folder.path if self._folder else None)
@@ -86,7 +93,7 @@ class Run:
         self._build(plan, display, progress)
         if self._folder:
             with self._closing_on_failure():
-                self._folder.create(text)
+                self._folder.create(text, overwrite)
 
     @classmethod
     def resume(
@@ -117,7 +124,12 @@ class Run:
         folder.lock()
         try:
             plan = plan_resume(
-                folder, algo, env, steps, settings, Objects(eval_env, encoder, network, critic, optimizer)
+                folder,
+                algo,
+                env,
+                steps,
+                settings,
+                Objects(eval_env, encoder, network, critic, optimizer, _demonstrations_among(settings)),
             )
             run._build(plan, display, progress)
             with run._closing_on_failure():
@@ -149,7 +161,7 @@ class Run:
         opened.callback(self._agent.close)
         opened.callback(self._evaluation_envs.close)
         self._close_learner = weakref.finalize(self, opened.close)
-        self._tally, self._interrupts = Tally(), Interrupts()
+        self._tally, self._interrupts, self._history = Tally(), Interrupts(), History()
         self._progress: Progress | None = None
         self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
         self.policy.notes |= saved.notes(plan.config)
@@ -206,6 +218,34 @@ class Run:
     def out(self) -> Path | None:
         """The run's folder, if it has one."""
         return self._folder.name if self._folder else None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Every report's `steps`, `train_seconds` and metrics so far, with what you logged. NaN is left out."""
+        return read_metrics(self._folder.name) if self._folder else self._history.read()
+
+    def log(self, **values: float) -> None:
+        """Add numbers of your own to the latest report: in `history`, in metrics.jsonl and in TensorBoard."""
+        row = {"steps": self.steps} | {name: self._tally.users_metric(name, value) for name, value in values.items()}
+        if self._folder is None:
+            self._history.log(row)
+        elif self.steps == self._saved_steps:
+            self._folder.log_at_checkpoint(row)
+        elif self._close_learner.alive:
+            self._folder.log(row)
+        else:
+            raise UsageError("This run has failed, and its logs end at its last checkpoint.")
+
+    def value(self, obs: Any) -> float:
+        """The critic's estimate of the discounted return from an observation, in the environment's reward units.
+
+        A critic with memory takes it for the first of an episode.
+        """
+        return self._agent.value(obs)
+
+    def _repr_html_(self) -> str:
+        """In a notebook, a run shows its learning curve."""
+        return curve_html(repr(self), self.history)
 
     def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
@@ -266,9 +306,9 @@ class Run:
         metrics = tally.add(iteration, seconds)
         if self._eval_task and tally.evaluation_is_due(settings):
             metrics |= self._evaluate()
+        counters = {"steps": self.steps, "train_seconds": self.train_seconds}
+        (self._folder or self._history).log(counters | metrics)
         if self._folder:
-            counters = {"steps": self.steps, "train_seconds": self.train_seconds}
-            self._folder.log(counters | {name: value for name, value in metrics.items() if name not in counters})
             if settings.snapshots:
                 self._save_policy(self._folder.snapshot(self.steps))
             if self._checkpoint_is_due():
@@ -336,3 +376,9 @@ class Run:
             self._let_go()
             self._close_learner()
             raise
+
+
+def _demonstrations_among(settings: dict[str, Any]) -> Any:
+    """Take them out if they are an object. A name or a path is a setting like any other."""
+    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
+    return None if is_a_name else settings.pop("demonstrations")

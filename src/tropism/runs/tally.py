@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from tropism.envs.batch import SUCCESS_KEYS
+from tropism.errors import UsageError
 from tropism.experience.evaluation import Evaluation, mean_metrics
 from tropism.experience.rollout import Episode
 from tropism.learners.protocol import Iteration
@@ -59,6 +62,18 @@ class Tally:
         """A task that flags only its successes has a rate of 0 when it has had none of late."""
         self.flags += [name for name in SUCCESS_KEYS if name in means and name not in self.flags]
         return means | {name: 0.0 for name in self.flags if name not in means}
+
+    def users_metric(self, name: str, value: Any) -> float:
+        if name in (*_RUNS_OWN, *_AFTER_WARM_UP, *self.learners_own, *mean_metrics(self.recent)) or name.startswith(
+            "eval_"
+        ):
+            raise UsageError(f"The run reports {name!r} itself. Log yours under another name.")
+        try:
+            return float(
+                np.asarray(value.item() if hasattr(value, "item") else value).astype(float, casting="safe").item()
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"run.log takes one number for each name, and {name} is {value!r}.") from error
 
     def reached(self, mark: float | None) -> bool:
         return mark is not None and self.eval_return is not None and self.eval_return >= mark

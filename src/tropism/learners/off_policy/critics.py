@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from tropism.errors import UsageError
-from tropism.experience.replay import Windows
 from tropism.nets.encoder import Encoder, UserEncoder, frozen, output_size
-from tropism.nets.memory import Memory
+from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.policy import Policy
@@ -83,14 +82,14 @@ class Critics(nn.Module):
 
 
 def reader(
-    policy: Policy, encode: Callable[..., Any], memory: Memory, windows: Windows, state: np.ndarray | None = None
+    policy: Policy, encode: Callable[..., Any], memory: Memory, inputs: Inputs, state: np.ndarray | None = None
 ) -> Callable[[np.ndarray], Any]:
-    """A function from the windows' row numbers to a network's features there, with its memory unrolled from `state`.
+    """A function from row numbers of `inputs` to a network's features there, with its memory unrolled from `state`.
 
     With no core, only the rows that are asked for are encoded.
     """
-    device, (steps, count) = policy.device, windows.inputs.starts.shape
-    obs = {path: leaf.reshape(steps * count, *leaf.shape[2:]) for path, leaf in windows.inputs.obs.items()}
+    device, (steps, count) = policy.device, inputs.starts.shape
+    obs = {path: leaf.reshape(steps * count, *leaf.shape[2:]) for path, leaf in inputs.obs.items()}
 
     def encoded(rows: np.ndarray | slice) -> Any:
         return encode(policy.observer, {path: torch.as_tensor(leaf[rows], device=device) for path, leaf in obs.items()})
@@ -99,7 +98,7 @@ def reader(
         return encoded
     first = torch.zeros(count, memory.state_size) if state is None else torch.as_tensor(state)
     features = encoded(slice(None)).reshape(steps, count, -1)
-    remembered = memory(features, windows.inputs.tensors(device), first.to(device))[0].flatten(0, 1)
+    remembered = memory(features, inputs.tensors(device), first.to(device))[0].flatten(0, 1)
     return lambda rows: remembered[rows]
 
 

@@ -4,13 +4,14 @@ A learner's iteration is `collect`, then an update on a `sample` for each one th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tropism.errors import UsageError
 from tropism.experience.collector import Collector
+from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
 from tropism.experience.replay import Replay, Windows
 from tropism.experience.rollout import Rollout
 from tropism.learners.gradient_settings import GradientSettings
@@ -18,6 +19,7 @@ from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.returns import RewardScale, n_step_returns
 from tropism.policy import Policy
 from tropism.seeding import stream
+from tropism.settings.demonstrations import DemonstrationSettings
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
 
 _BYTES_AT_ONCE = 4 << 20
@@ -26,7 +28,7 @@ _RETURN_SIZE = 10.0
 differences between actions drown in the optimiser's noise."""
 
 
-class OffPolicySettings(GradientSettings):
+class OffPolicySettings(DemonstrationSettings, GradientSettings):
     steps: Count = 50_000
     num_envs: Count = 1
     rollout_steps: Count = 50
@@ -89,10 +91,19 @@ class OffPolicyLoop:
         columns = task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
+        self.reward_scale = RewardScale(columns, settings.gamma)
+        self.demonstrations = None if supplies.demonstrations is None else self._take_in(supplies.demonstrations)
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
-        self.reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.rng = stream(settings.seed, "minibatches")
         self._steps, self._updates_owed = 0, 0.0
+
+    def _take_in(self, episodes: Sequence[Demonstration]) -> Replay:
+        """Demonstrations get a replay of their own, which nothing overwrites, and count in the running statistics."""
+        rollouts = as_rollouts(episodes, self.policy, with_rewards=True)
+        for rollout in rollouts:
+            self.policy.update_statistics(rollout)
+            self.reward_scale.add_episode(rollout.rewards)
+        return as_replay(rollouts, self.policy)
 
     def collect(self) -> Collected:
         """Add a rollout to the replay, and to the statistics of observations and rewards."""
@@ -124,7 +135,7 @@ class OffPolicyLoop:
     def samples(self, updates: int, noise_shape: tuple[int, ...]) -> Iterator[tuple[Minibatch, np.ndarray]]:
         """Without a core: the minibatches of K updates at a time as one, and each update's normal noise, [K, ...].
 
-        They are what `sample` and a draw from `rng` would give in turn.
+        With no demonstrations, they are the very numbers that `sample` and a draw from `rng` would give in turn.
         """
         size, n_step = self.settings.minibatch_size, self.settings.n_step
         most = max(
@@ -132,7 +143,13 @@ class OffPolicyLoop:
         )
         for done in range(0, updates, most):
             noise = np.empty((min(most, updates - done), *noise_shape), np.float32)
-            yield self._minibatch(self.replay.many_transitions(self.rng, size, n_step, noise)), noise
+            own, shown = self._shares(size)
+            windows = self.replay.many_transitions(self.rng, own, n_step, noise)
+            if self.demonstrations and shown:
+                windows = windows.beside(
+                    self.demonstrations.transitions(self.rng, len(noise) * shown, n_step), len(noise)
+                )
+            yield self._minibatch(windows), noise
 
     def _minibatch(self, windows: Windows) -> Minibatch:
         settings = self.settings
@@ -150,13 +167,28 @@ class OffPolicyLoop:
             windows, now, now + spans * count, actions, *(x.astype(np.float32) for x in (returns, discounts))
         )
 
+    def _shares(self, steps: int) -> tuple[int, int]:
+        """Of a minibatch: the agent's own steps, and demonstrated ones, which are half (Ball et al. 2023)."""
+        shown = steps // 2 if self.demonstrations else 0
+        return steps - shown, shown
+
     def _windows(self) -> Windows:
+        own, shown = self._shares(self.settings.minibatch_size)
+        windows = self._drawn(self.replay, own)
+        return windows.beside(self._drawn(self.demonstrations, shown)) if self.demonstrations and shown else windows
+
+    def _drawn(self, replay: Replay, steps: int) -> Windows:
         settings = self.settings
         if not self.policy.recurrent:
-            return self.replay.transitions(self.rng, settings.minibatch_size, settings.n_step)
-        length = min(settings.sequence_length or math.inf, self.replay.mean_episode_length)
-        count = max(1, round(settings.minibatch_size / length))
-        return self.replay.sequences(self.rng, count, settings.sequence_length, settings.burn_in)
+            return replay.transitions(self.rng, steps, settings.n_step)
+        length = min(settings.sequence_length or math.inf, replay.mean_episode_length)
+        count = max(1, round(steps / length))
+        return replay.sequences(self.rng, count, settings.sequence_length, settings.burn_in)
+
+    def reward_unit(self) -> float:
+        """What one unit of the environment's reward counts for in a target."""
+        scale = _RETURN_SIZE * float(self.reward_scale(np.ones(()))) if self.settings.normalize_reward else 1.0
+        return self.settings.extrinsic_weight * scale
 
     def finish(self, collected: Collected, reports: list[dict[str, float]], **latest: float) -> Iteration:
         """If there were updates, report their means and the learner's `latest` values, and let any bonus learn."""
@@ -175,9 +207,11 @@ class OffPolicyLoop:
             "collector": self.collector.state(),
             "rng": self.rng.bit_generator.state,
             "counts": (self._steps, self._updates_owed),
-        }
+        } | ({"demonstrations": self.demonstrations.checksum()} if self.demonstrations else {})
 
     def restore(self, state: dict[str, Any]) -> None:
+        if self.demonstrations:
+            self.demonstrations.refuse_other(state["demonstrations"])
         self.replay.restore(state["replay"])
         self.reward_scale.restore(state["reward_scale"])
         if not self.collector.restore(state["collector"]):

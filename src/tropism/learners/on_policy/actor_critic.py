@@ -19,6 +19,7 @@ from tropism.learners.protocol import Context, task_and_supplies
 from tropism.maths.losses import approximate_kl, value_loss
 from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
 from tropism.nets.weights import load_weights, weights_of
+from tropism.policy import Inputs
 from tropism.threads import Pair, worth_a_thread
 
 
@@ -158,6 +159,12 @@ class ActorCritic:
         critic = {"value": float(values.mean()), "explained_variance": explained_variance(values, returns)}
         means = {name: sum(column) / len(losses) for name, column in zip(Losses._fields, zip(*losses))}
         return means | rewards.metrics | critic
+
+    def value(self, first: Inputs) -> float:
+        """The critic's value of an episode's first inputs, [1, 1], in the environment's units."""
+        state = np.zeros((1, self.critic.memory.state_size), np.float32)
+        unit = float(self._reward_scale(np.ones(()))) if self.settings.normalize_reward else 1.0
+        return float(self._valuer.by_autograd(first, state)[0][0, 0, 0]) / unit
 
     def state(self) -> dict[str, Any]:
         return {

@@ -73,7 +73,7 @@ class Valuer:
     """Values whole rollouts, with no gradient."""
 
     def __init__(self, policy: Policy, critic: Critic, twin: ActorCriticTwin | None) -> None:
-        self.policy, self.critic, self._values = policy, critic, twin.values if twin else self._by_autograd
+        self.policy, self.critic, self._values = policy, critic, twin.values if twin else self.by_autograd
 
     def __call__(self, rollout: Rollout, state: np.ndarray) -> Values:
         """`state` is the critic's before the rollout."""
@@ -93,7 +93,7 @@ class Valuer:
             following[timed_out] = self._values(final, after[:-1][timed_out])[0][0]
         return Values(values, following, after[steps - 1].copy())
 
-    def _by_autograd(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def by_autograd(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         policy, inputs = self.policy, inputs.tensors(self.policy.device)
         with evaluating(policy), evaluating(self.critic):
             features = policy.encode(inputs) if self.critic.encoder is None else None

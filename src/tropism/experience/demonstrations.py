@@ -1,0 +1,156 @@
+"""Logged behaviour to learn from: checked against a policy's spaces, and turned into rollouts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from tropism.errors import UsageError
+from tropism.experience.replay import Replay
+from tropism.experience.rollout import Rollout
+from tropism.maths.returns import Ends
+from tropism.policy import Inputs, Policy
+from tropism.spaces import Actions, Obs, Observations
+
+Demonstration = Mapping[str, Any]
+"""One episode, under Minari's names: `observations`, `actions`, and perhaps `rewards` and `terminations`."""
+
+
+def as_rollouts(episodes: Sequence[Demonstration], policy: Policy, with_rewards: bool) -> list[Rollout]:
+    """A rollout of one column for each episode. `with_rewards`: they must also say what followed each action."""
+    rollouts = []
+    for number, episode in enumerate(episodes):
+        try:
+            rollouts.append(_rollout(episode, policy, with_rewards))
+        except UsageError as error:
+            raise UsageError(f"In episode {number} of the demonstrations, {error}") from None
+    if not any(rollout.steps for rollout in rollouts):
+        raise UsageError("The demonstrations hold no steps to learn from.")
+    return [rollout for rollout in rollouts if rollout.steps]
+
+
+def as_replay(rollouts: Sequence[Rollout], policy: Policy) -> Replay:
+    rows = sum(rollout.steps + 1 for rollout in rollouts)
+    replay = Replay(policy, rows, 1, rows)
+    for rollout in rollouts:
+        replay.add(rollout)
+    return replay
+
+
+def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Rollout:
+    needed = [
+        "observations",
+        "actions",
+        *["rewards"] * (with_rewards or (policy.recurrent and policy.settings.reward_input)),
+    ]
+    if not isinstance(episode, Mapping):
+        raise UsageError(f"there is a {type(episode).__name__} in place of a dict with {', '.join(needed)}.")
+    if missing := [name for name in needed if episode.get(name) is None]:
+        raise UsageError(f"`{missing[0]}` is missing.")
+    actions = _raw_actions(episode["actions"], policy.actions)
+    obs, steps = _leaves(episode["observations"], policy.observer.observations), len(actions)
+    rewards, terminations = (_column(episode, name, steps) for name in ("rewards", "terminations"))
+    if len({len(leaf) for leaf in obs.values()} - {steps, steps + 1}) or len({len(leaf) for leaf in obs.values()}) > 1:
+        found = ", ".join(str(len(leaf)) for leaf in obs.values())
+        raise UsageError(f"`observations` has {found} entries for {steps} actions. It needs as many, or one more.")
+    if (early := np.flatnonzero((terminations + _column(episode, "truncations", steps))[:-1])).size:
+        raise UsageError(f"`terminations` or `truncations` ends it at step {early[0]} of {steps}. Split it there.")
+    terminated = bool(steps and terminations[-1])
+    if len(next(iter(obs.values()))) == steps > 0:  # the last observation is lacking
+        if with_rewards and not terminated:  # and so is the value of what followed the last action
+            steps -= 1
+        else:
+            obs = {path: np.concatenate([leaf, leaf[-1:]]) for path, leaf in obs.items()}
+
+    last = (np.arange(steps) == steps - 1)[:, None]
+    starts = np.concatenate([[[True]], last])
+    last_action = np.concatenate([np.zeros((1, actions.shape[1]), np.float32), actions[:steps]])[:, None]
+    inputs = Inputs(
+        {path: leaf[:, None] for path, leaf in obs.items()},
+        starts,
+        last_action,
+        np.append(0.0, rewards[:steps])[:, None],
+    )
+    states = np.zeros((steps + 1, 1, policy.memory.state_size), np.float32)
+    ends, final_obs = Ends(last & terminated, last & (not terminated)), {path: leaf[-1:] for path, leaf in obs.items()}
+    return Rollout(inputs, states, np.full(last.shape, np.nan), ends, np.ones_like(last), final_obs, [])
+
+
+def _numbers(given: Any, field: str, shape: tuple[int, ...]) -> np.ndarray:
+    """[N, *shape], finite."""
+    try:
+        values = np.asarray(given)
+    except ValueError as error:
+        raise UsageError(f"`{field}` is not an array: {error}") from None
+    if values.dtype.kind not in "biuf" or values.ndim == 0:
+        raise UsageError(f"`{field}` must be numbers, one entry for each step.")
+    if len(values) and [n for n in values.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        raise UsageError(f"`{field}` has entries of shape {values.shape[1:]}, but the environment's have {shape}.")
+    values = values.reshape(len(values), *shape)
+    _refuse(field, values, ~np.isfinite(values), "which is not finite")
+    return values
+
+
+def _refuse(field: str, values: np.ndarray, wrong: np.ndarray, why: str) -> None:
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0])
+        raise UsageError(f"`{field}` has {values[where]} at step {where[0]}, {why}.")
+
+
+def _within(space: Any, values: np.ndarray, field: str) -> None:
+    if isinstance(space, Box | MultiBinary):
+        low, high = (space.low, space.high) if isinstance(space, Box) else (0, 1)
+    else:
+        low, high = space.start, space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+    if space.dtype.kind == "f":
+        slack = 1e-5 * np.maximum(np.abs(low), np.abs(high))  # for data that went through text, or float32
+        _refuse(field, values, (values < low - slack) | (values > high + slack), f"which is outside {space}")
+    else:
+        _refuse(field, values, (values < low) | (values > high) | (values % 1 != 0), f"which is outside {space}")
+
+
+def _column(episode: Demonstration, field: str, steps: int) -> np.ndarray:
+    values = np.zeros(steps) if episode.get(field) is None else _numbers(episode[field], field, ())
+    if len(values) != steps:
+        raise UsageError(f"`{field}` has {len(values)} entries for {steps} actions.")
+    return values.astype(np.float64)
+
+
+def _raw_actions(given: Any, actions: Actions) -> np.ndarray:
+    values = _numbers(given, "actions", actions.space.shape)
+    _within(actions.space, values, "actions")
+    shifted = values.reshape(len(values), actions.size) - actions.offset
+    return (shifted / np.where(actions.scale, actions.scale, 1) if actions.continuous else shifted).astype(np.float32)
+
+
+def _leaves(given: Any, observations: Observations) -> Obs:
+    obs = {}
+    for path, values in _columns(given, observations):
+        leaf, field = observations.leaves[path], path.replace("obs", "observations", 1)
+        values = _numbers(values, field, leaf.shape)
+        if leaf.dtype.kind != "f":  # environments often stray outside a vector's bounds, and no harm comes of it
+            _within(leaf, values, field)
+        obs[path] = values.astype(leaf.dtype)
+    return obs
+
+
+def _columns(given: Any, observations: Observations) -> Iterator[tuple[str, Any]]:
+    """Each leaf over time. Nested observations come as a nest of arrays, by leaf, or as a list of steps."""
+    for path, route in observations.routes.items():
+        name = path.removeprefix("obs.")
+        try:
+            if isinstance(given, Mapping) and name in given:
+                yield path, given[name]
+            elif route and isinstance(given, list):
+                yield path, [_at(step, route) for step in given]
+            else:
+                yield path, _at(given, route)
+        except (KeyError, IndexError, TypeError) as error:
+            raise UsageError(f"`observations` has no part {name!r}, which {observations.space} needs.") from error
+
+
+def _at(nested: Any, route: tuple) -> Any:
+    for key in route:
+        nested = nested[key]
+    return nested

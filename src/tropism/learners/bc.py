@@ -1,0 +1,107 @@
+"""Behaviour cloning (Pomerleau 1991): supervised learning of the actions in demonstrations.
+
+It never steps the environment, which serves only for evaluation. `steps` counts the demonstration steps learnt from.
+"""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tropism.errors import UsageError
+from tropism.experience.demonstrations import as_replay, as_rollouts
+from tropism.experience.replay import Replay, Windows
+from tropism.learners.gradient_settings import OptimizerSettings
+from tropism.learners.optimizers import learning, make_optimizer
+from tropism.learners.protocol import Context, Iteration, task_and_supplies
+from tropism.maths.schedules import scheduled
+from tropism.nets.encoder import evaluating
+from tropism.seeding import stream
+from tropism.settings.demonstrations import DemonstrationSettings
+from tropism.settings.fields import Count, Fraction, Positive, Sizes
+
+_UPDATES = 32  # in an iteration
+_JUDGED_STEPS = 2048  # of the held-out episodes, for each report
+_LEAST_DEVIATION = 0.1  # so that a learner that goes on from the policy still explores
+
+
+class BCSettings(DemonstrationSettings, OptimizerSettings):
+    steps: Count = 1_000_000
+    """Demonstration steps to learn from, counting each as often as it is drawn."""
+    hidden: Sizes = (128, 128)
+    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
+    action_input: bool = False
+    """Give a recurrent policy its previous action. A clone that has it tends to learn only to repeat it."""
+    lr: Positive = 3e-3
+    max_grad_norm: Positive | None = 1.0
+    minibatch_size: Count = 256
+    """Steps in a minibatch. A recurrent policy takes them in whole episodes, at least one."""
+    held_out: Fraction = 0.1
+    """The share of the episodes that are never learnt from, and give `held_out_loss`. A lone episode is not split."""
+
+
+class BC:
+    Settings = BCSettings
+    uses = ("optimizer", "demonstrations")
+
+    def __init__(self, settings: BCSettings, context: Context) -> None:
+        _, supplies = task_and_supplies(context)
+        if supplies.demonstrations is None:
+            raise UsageError("bc learns from demonstrations=: a Minari dataset, a recording or a list of episodes.")
+        self.settings, self.policy, self._rng = settings, context.make_policy(), context.rng
+        self.optimizer = make_optimizer([self.policy], settings, epsilon=1e-8, factory=supplies.optimizer)
+
+        episodes = as_rollouts(supplies.demonstrations, self.policy, with_rewards=False)
+        episodes = [episodes[number] for number in stream(settings.seed, "held out").permutation(len(episodes))]
+        kept_back = min(math.ceil(settings.held_out * len(episodes)), len(episodes) - 1)
+        for episode in episodes[kept_back:]:
+            self.policy.update_statistics(episode)
+        self._training, self._held_out = as_replay(episodes[kept_back:], self.policy), None
+        if kept_back:
+            self._held_out = self._draw(as_replay(episodes[:kept_back], self.policy), _JUDGED_STEPS)
+
+    def step(self, remaining: float) -> Iteration:
+        settings, steps = self.settings, 0
+        losses: list[Any] = []
+        rate = scheduled(settings.lr_schedule, remaining)
+        self.optimizer.discard()
+        with learning(self.policy):
+            while len(losses) < _UPDATES and steps < round(remaining * settings.steps):
+                windows = self._draw(self._training, settings.minibatch_size)
+                loss, spread_loss = self._losses(windows)
+                (loss + spread_loss).backward()
+                self.optimizer.step(rate)
+                steps += int(np.count_nonzero(windows.trained))
+                losses.append(loss.item())
+        metrics = {"loss": float(np.mean(losses)), "lr": self.optimizer.lr * rate}
+        if self._held_out is not None:
+            with evaluating(self.policy):
+                metrics["held_out_loss"] = self._losses(self._held_out)[0].item()
+        return Iteration(steps, [], metrics)
+
+    def _draw(self, replay: Replay, steps: int) -> Windows:
+        if not self.policy.recurrent:
+            return replay.transitions(self._rng, steps, lookahead=1)
+        return replay.sequences(self._rng, max(1, round(steps / replay.mean_episode_length)), None, burn_in=0)
+
+    def _losses(self, windows: Windows) -> tuple[Tensor, Tensor | float]:
+        """Cross-entropy, or the mean's squared error. Apart from it, a Gaussian's deviation is fitted to that error."""
+        policy = self.policy
+        trained = torch.as_tensor(windows.trained, device=policy.device)
+        params = policy.outputs(windows.inputs.select(np.s_[:-1]), windows.state)[trained]
+        actions = torch.as_tensor(windows.inputs.last_action[1:], device=policy.device)[trained]
+        if not policy.actions.continuous:
+            return -policy.head.log_prob_and_entropy(params, actions)[0].mean(), 0.0
+        mean, log_std = params.chunk(2, -1)
+        errors = (mean - actions).square()
+        spread = 0.5 * (errors.detach().mean(0) + _LEAST_DEVIATION**2).log()
+        return errors.mean(), 0.01 * (log_std - spread).square().mean()
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state(), "episodes": self._training.checksum()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._training.refuse_other(state["episodes"])
+        self.optimizer.restore(state["optimizer"])

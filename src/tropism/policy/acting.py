@@ -1,0 +1,172 @@
+"""A policy in use: observations in the environment's own form go in, and actions in its own units come out."""
+
+import threading
+import warnings
+from functools import reduce
+from operator import getitem
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiBinary
+from torch import Tensor
+
+from tropism import fused
+from tropism.envs.casting import flatten_exactly
+from tropism.errors import UsageError
+from tropism.nets.encoder import evaluating
+from tropism.nets.memory import Inputs
+from tropism.spaces import MASK, Obs
+
+if TYPE_CHECKING:
+    from tropism.policy import Policy
+
+
+class ActingState(NamedTuple):
+    hidden: Tensor  # [B, S]
+    last_action: np.ndarray  # raw, [B, size]
+
+
+_NO_STATE = torch.zeros(1, 0)
+_NO_STATE_ARRAY = _NO_STATE.numpy()
+_threads_own = threading.local()
+
+
+def checked_leaves(policy: "Policy", obs: Any, batch: tuple[int, ...] = ()) -> Obs:
+    """An observation, or a batch of them, as leaves that the policy can read."""
+    observer = policy.observer
+    leaves = flatten_exactly(observer.observations, obs, batch)
+    for path, leaf in leaves.items():
+        if leaf.dtype.kind == "f" and np.count_nonzero(np.isfinite(leaf)) < leaf.size:
+            raise UsageError(f"The observation holds NaN or infinity at {path}.")
+        if path in observer.categories:
+            space = observer.observations.leaves[path]
+            for one in leaf if batch else [leaf]:
+                if not space.contains(one):
+                    raise UsageError(f"The observation is {one} at {path}, which is outside its space, {space}.")
+    return leaves
+
+
+def act(policy: "Policy", obs: Any, state: Any, greedy: bool, mask: Any, reward: float) -> tuple[Any, ActingState]:
+    leaves = checked_leaves(policy, obs)
+    if mask is None:
+        _miss_masks(policy)
+    else:
+        leaves[MASK] = policy.actions.mask(mask)
+    player = _player_of(policy, 1, leaves)
+    if player is not None and player.design.core is None:  # the usual case, with nothing built that it does not need
+        after = ActingState(_NO_STATE, player(leaves, None, None, None, _NO_STATE_ARRAY, _noise(policy, 1, greedy))[0])
+    else:
+        rows = {path: leaf[None] for path, leaf in leaves.items()}
+        after = _step(policy, player, *_inputs(policy, rows, state, None, reward), greedy)
+    action = policy.actions.decode(after.last_action)
+    return action[0, ...] if policy.actions.continuous else action[0], after
+
+
+def act_batch(
+    policy: "Policy", obs: Any, state: Any, starts: Any, greedy: bool, mask: Any, reward: Any
+) -> tuple[np.ndarray, ActingState]:
+    rows = _count(policy, obs)
+    leaves = checked_leaves(policy, obs, (rows,))
+    if mask is None:
+        _miss_masks(policy)
+    elif len(mask) != rows:
+        raise UsageError(f"mask needs a row for each of the {rows} observations, and has {len(mask)}.")
+    else:
+        leaves[MASK] = np.stack([policy.actions.mask(row) for row in mask])
+    after = _step(policy, _player_of(policy, rows), *_inputs(policy, leaves, state, starts, reward), greedy)
+    return policy.actions.decode(after.last_action), after
+
+
+def distribution(policy: "Policy", obs: Any, state: Any, mask: Any, reward: float) -> Any:
+    leaves, actions = checked_leaves(policy, obs), policy.actions
+    if mask is None:
+        _miss_masks(policy)
+    else:
+        leaves[MASK] = actions.mask(mask)
+    inputs, hidden = _inputs(policy, {path: leaf[None] for path, leaf in leaves.items()}, state, None, reward)
+    with evaluating(policy):
+        params = policy(inputs.select(None).tensors(policy.device), hidden).params[0, 0].double().cpu()
+    if actions.continuous:
+        mean, log_std = params.chunk(2)
+        low, middle, high = (
+            (raw.tanh() if policy.squash else raw).numpy() * actions.scale + actions.offset
+            for raw in (mean - log_std.exp(), mean, mean + log_std.exp())
+        )
+        return middle.reshape(actions.space.shape), ((high - low) / 2).reshape(actions.space.shape)
+    groups = [logits.softmax(0).numpy() for logits in params.split(list(actions.groups))]
+    if isinstance(actions.space, MultiBinary):
+        return np.reshape([on for _, on in groups], actions.space.shape)
+    return groups[0] if isinstance(actions.space, Discrete) else groups
+
+
+def _count(policy: "Policy", obs: Any) -> int:
+    """The length of a batch's leading axis."""
+    observations = policy.observer.observations
+    path, route = next(iter(observations.routes.items()))
+    try:
+        shape = np.shape(reduce(getitem, route, obs))
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UsageError(f"The batch does not fit {observations.space} at {path}: {error!r}.") from error
+    if len(shape) != len(observations.leaves[path].shape) + 1 or not shape[0]:
+        raise UsageError(f"act_batch needs a leading axis of observations, but {path} has shape {shape}.")
+    return shape[0]
+
+
+def _inputs(policy: "Policy", leaves: Obs, state: Any, starts: Any, reward: Any) -> tuple[Inputs, Tensor]:
+    """One step of B rows, and the core's state before it."""
+    rows = len(next(iter(leaves.values())))
+    if state is None or not policy.recurrent:
+        state, starts = (policy.initial_state(rows), np.zeros((rows, policy.actions.size), np.float32)), True
+    hidden, last_action = state
+    if hidden.shape != (rows, policy.memory.state_size):
+        raise UsageError(f"The state has shape {tuple(hidden.shape)}, which is not this policy's for {rows} rows.")
+    return Inputs(
+        leaves, _each("starts", starts, rows, bool), last_action, _each("reward", reward, rows, float)
+    ), hidden
+
+
+def _each(name: str, values: Any, rows: int, dtype: type) -> np.ndarray:
+    given: np.ndarray = np.array(0 if values is None else values, dtype)
+    if given.ndim and given.size != rows:
+        raise UsageError(f"{name} needs a value for each of the {rows} observations, and has shape {given.shape}.")
+    return np.full(rows, given.ravel())
+
+
+def _step(policy: "Policy", player: fused.Player | None, inputs: Inputs, hidden: Tensor, greedy: bool) -> ActingState:
+    if player is not None:
+        raw, _, after = player(*inputs, hidden.numpy(force=True), _noise(policy, len(hidden), greedy))
+        return ActingState(torch.from_numpy(after), raw)
+    with evaluating(policy):
+        params, _, hidden = policy(inputs.select(None).tensors(policy.device), hidden)
+        chosen = policy.head.mode(params) if greedy else policy.head.sample(params)
+    return ActingState(hidden, chosen[0].double().cpu().numpy())
+
+
+def _noise(policy: "Policy", rows: int, greedy: bool) -> np.ndarray:
+    if greedy:
+        return fused.GREEDY
+    return (torch.randn if policy.actions.continuous else torch.rand)(rows, policy.actions.size).numpy()
+
+
+def _miss_masks(policy: "Policy") -> None:
+    if policy.notes.get("masked") and not policy._warned_of_masks:
+        policy._warned_of_masks = True
+        warnings.warn(
+            "This policy was trained with action masks, and without one it may choose actions that it has never "
+            'tried. Pass mask=info["action_mask"], or mask=env.action_masks(), on every call.',
+            stacklevel=4,
+        )
+
+
+def _player_of(policy: "Policy", rows: int, only: Obs | None = None) -> fused.Player | None:
+    """The kernels that act for a policy on this thread, if any do. One of format 1 keeps to its exact bits."""
+    if policy.user_modules or policy.settings.observer_version == 1:
+        return None
+    if not hasattr(_threads_own, "mirrors"):
+        _threads_own.mirrors = WeakKeyDictionary()
+    mirror = _threads_own.mirrors.get(policy)
+    if not (mirror and rows <= mirror.player.rows and mirror.catch_up(only)):
+        mirror = _threads_own.mirrors[policy] = fused.Mirror.of(policy, rows) if fused.applies(policy) else None
+    return mirror.player if mirror else None

@@ -1,0 +1,211 @@
+"""Every keyword of `train`, for editors and type checkers. `python -m tests.manual.pages` writes this file."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from torch import nn, optim
+
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    out: PathLike | None
+    overwrite: bool
+    config: PathLike | None
+    eval_env: Any
+    encoder: nn.Module | None
+    network: nn.Module | None
+    critic: nn.Module | None
+    optimizer: Callable[[Any], optim.Optimizer] | None
+    display: bool
+    progress: bool
+
+    action_input: bool
+    """Give a recurrent policy its previous action."""
+    action_repeat: int
+    """Frames that each action is held for. The agent sees the brighter of the last two, which hides flicker."""
+    activation: Literal["tanh", "relu", "leaky_relu"]
+    """The nonlinearity of the hidden layers."""
+    activity_penalty: float
+    """The weight of a recurrent actor's squared hidden and input-layer activity."""
+    backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"]
+    """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
+    bfloat16: bool
+    """Run the image encoder in bfloat16, which is faster on processors that support it."""
+    burn_in: int
+    """Untrained steps that refresh the state before a window that opens in mid-episode."""
+    checkpoint_every: int | None
+    """Steps between checkpoints. 0: only at the end. None: about once a minute."""
+    clip: float
+    """How far an action's probability ratio may move before it stops paying."""
+    clip_schedule: Literal["linear", "constant"]
+    """`linear` takes `clip` to 0 at the horizon."""
+    cnn: Literal["nature", "small"]
+    """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
+    core: Literal["none", "rnn", "gru", "lstm"]
+    """The policy's memory."""
+    core_lr: float | None
+    """The learning rate of recurrent cores. None: `lr`."""
+    core_size: int
+    """Units in the recurrent core."""
+    core_skip: bool
+    """Also pass the input layer around the core."""
+    critic_hidden: Sequence[int] | int | None
+    """The critic's layer sizes. None: the same as `hidden`."""
+    critic_layer_norm: bool
+    """Put LayerNorms in the critics, even if the policy has none."""
+    critic_memory: bool
+    """Give a recurrent policy's critic a core of its own. Otherwise it sees only the present."""
+    crop: Sequence[int] | int | None
+    """Pixels to cut from the top, bottom, left and right, before resizing."""
+    curiosity: Literal["icm", "rnd", "e3b"] | None
+    """The curiosity bonus, if any."""
+    curiosity_features: int
+    """The size of the bonus's embedding of an observation."""
+    curiosity_lr: float
+    """Adam's step size for the bonus's own networks."""
+    curiosity_minibatch_size: int
+    """Transitions in each of the bonus's gradient steps. It passes once over what a learner gives it."""
+    demonstrations: Any
+    """A Minari dataset's id, or a recording's file. In Python, also either itself, or a list of episodes."""
+    device: str
+    """The PyTorch device that the networks live on."""
+    dynamics_penalty: float
+    """The weight of the squared Frobenius norm of its recurrent Jacobian."""
+    elite_fraction: float
+    """The share of the directions, each a mirrored pair of members, that the step is taken along."""
+    entropy_weight: float
+    """The weight of the entropy bonus."""
+    env_args: Mapping[str, Any] | None
+    """Keywords for the environment's constructor."""
+    episodes_per_member: int
+    """Episodes that each member's fitness is the mean of."""
+    epochs: int
+    """Passes over each rollout."""
+    eval_episodes: int
+    """Greedy episodes in each evaluation."""
+    eval_every: int | None
+    """Steps between evaluations. 0: off. None: chosen from `steps`."""
+    extra_noise: float
+    """Noise added at each refit, as a share of `sigma`. It decays to 0 at the horizon."""
+    extrinsic_weight: float
+    """The weight of the environment's reward."""
+    fit_penalty: float
+    """The weight of the squared distance of `fit_units` from `fit_rates`."""
+    fit_rates: PathLike | None
+    """A file of firing rates for the conditions of a Reach or Track task."""
+    fit_sample_rate: float | None
+    """Their sampling rate in Hz. None: as the file says, or a sample for each step."""
+    fit_units: Sequence[int] | int | None
+    """The unit that each neuron is fitted to. None: the first units."""
+    frame_stack: int
+    """How many of the latest frames make up an observation."""
+    fused: bool
+    """Use the compiled kernels where they apply."""
+    gae_lambda: float
+    """Trades the bias of the advantages (0) against their variance (1)."""
+    gamma: float
+    """The discount of future rewards."""
+    greedy: bool
+    """Members take their most likely action. False: they sample."""
+    greyscale: bool
+    """Turn colour pictures grey."""
+    held_out: float
+    """The share of the episodes that are never learnt from, and give `held_out_loss`. A lone episode is not split."""
+    hidden: Sequence[int] | int
+    """Layer sizes; none gives a linear policy. A recurrent core sits after the first."""
+    hide_death: bool
+    """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""
+    image_layout: Literal["auto", "chw", "hwc", "flat"]
+    """Where an image's channels are. `flat` treats it as a vector."""
+    image_size: Sequence[int] | int | None
+    """The height and width to resize pictures to, or one number for both."""
+    init_from: PathLike | None
+    """A run folder or policy file whose weights and statistics the policy starts from."""
+    initial_std: float
+    """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
+    intrinsic_gamma: float
+    """The discount of the intrinsic return."""
+    intrinsic_weight: float
+    """The weight of the scaled bonus."""
+    layer_norm: bool
+    """Put a LayerNorm before each nonlinearity."""
+    learn_temperature: bool
+    """Adjust the temperature to hold the entropy at `target_entropy`."""
+    lr: float
+    """The learning rate."""
+    lr_schedule: Literal["linear", "constant"]
+    """`linear` takes the learning rates to 0 at the horizon."""
+    max_episode_steps: int | None
+    """A time limit in agent steps. None: the environment's own."""
+    max_grad_norm: float | None
+    """Gradients longer than this are scaled down to it."""
+    minibatch_size: int
+    """Steps in a minibatch. A recurrent policy takes whole sequences of `rollout_steps`, at least one."""
+    n_step: int
+    """Rewards in a return before it bootstraps."""
+    noise_rank: int | None
+    """The rank of the noise on each weight matrix. None: full."""
+    normalize_advantages: bool
+    """Standardise each rollout's advantages."""
+    normalize_obs: bool
+    """Standardise vector observations by running statistics."""
+    normalize_reward: bool
+    """Divide rewards by the running size of their discounted sum."""
+    num_envs: int
+    """Environments stepped side by side."""
+    observer_version: int
+    """1 reads observations as runs of format 1 do: a Dict's parts in its own order, and 1e-8 added to each variance."""
+    population: int
+    """Members in each generation."""
+    ray_address: str | None
+    """The Ray cluster to join. None: start a local one."""
+    recompute_advantages: bool
+    """Estimate the advantages again before each epoch (Andrychowicz et al. 2021)."""
+    replay_size: int
+    """Steps that the replay holds."""
+    reward_input: bool
+    """Give a recurrent policy its previous reward."""
+    rollout_steps: int
+    """Steps that each environment takes in an iteration."""
+    seed: int
+    """The seed that every random stream derives from."""
+    sequence_length: int | None
+    """Trained steps in a recurrent policy's replayed window. None: whole episodes."""
+    shaping: Literal["ranks", "z_scores"]
+    """How fitness becomes each member's weight in the update."""
+    sigma: float
+    """The standard deviation of the noise on each weight."""
+    snapshots: bool
+    """Keep the policy of every iteration, in the run's folder under snapshots/."""
+    steps: float
+    """Agent steps to train for, rounded up to a whole iteration."""
+    stop_at: float | None
+    """Stop once an evaluation's mean return reaches this."""
+    target_entropy: float | None
+    """For actions scaled to [-1, 1]. None: -1 for each action dimension."""
+    target_kl: float | None
+    """End an update once a minibatch's KL from the collecting policy passes 1.5 times this. None: off."""
+    tau: float
+    """How far the target critics move towards the critics at each update."""
+    temperature: float
+    """The starting weight of the entropy."""
+    threads: int | None
+    """Threads for arithmetic. None: chosen from the network's size."""
+    updates_per_step: float
+    """Gradient steps for each agent step."""
+    value_loss: Literal["squared", "huber"]
+    """The form of the value loss."""
+    value_weight: float
+    """The weight of the value loss, which is half the squared error."""
+    warmup_steps: int
+    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own."""
+    weight_decay: float
+    """Each step also shrinks the weights by `lr` times this."""
+    weight_penalty: float
+    """The weight of its squared input and readout weights."""
+    worker_timeout: float
+    """Seconds that a worker may stay silent before it counts as hung."""
+    workers: int | None
+    """Worker processes. None: one for each core. Results do not depend on it."""

@@ -1,0 +1,176 @@
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import tropism as tp
+from tests.conformance import tiny
+from tests.probes import Noise, Probe
+from tests.sign import Sign
+from tropism.cli.main import main
+
+BC = {"steps": 8192, "minibatch_size": 64, "hidden": (16,), "eval_every": 0}
+
+
+def demonstrate(env, choose, episodes=10):
+    """`choose` is given an episode's observations so far."""
+    found = []
+    for seed in range(episodes):
+        episode, over = (
+            {"observations": [env.reset(seed=seed)[0]], "actions": [], "rewards": [], "terminations": []},
+            False,
+        )
+        while not over:
+            action = choose(episode["observations"])
+            obs, reward, terminated, truncated, _ = env.step(action)
+            for name, value in zip(episode, (obs, action, reward, terminated)):
+                episode[name].append(value)
+            over = terminated or truncated
+        found.append(episode)
+    return found
+
+
+def signs():
+    return demonstrate(Sign(), lambda seen: int(seen[-1][0] > 0))
+
+
+def test_a_clone_plays_as_its_teacher_and_another_learner_goes_on_from_it(tmp_path):
+    run = tp.train("bc", Sign, demonstrations=signs(), out=tmp_path, **BC)
+    assert (run.steps, tp.evaluate(run.policy, Sign, 10).mean_return) == (8192, 8)
+    assert run.history[-1]["held_out_loss"] < 0.1
+    assert tp.train("ppo", Sign, init_from=tmp_path, steps=1024).eval_return == 8
+
+
+def test_the_held_out_loss_shows_what_was_only_memorised():
+    rng, env = np.random.default_rng(0), partial(Noise, observation_space=Box(-1, 1, (20,)))
+    episodes = demonstrate(env(), lambda _: rng.integers(2), episodes=20)
+    last = tp.train("bc", env, demonstrations=episodes, held_out=0.3, **BC | {"hidden": (256,)}).history[-1]
+    assert last["loss"] < 0.1 and last["held_out_loss"] > 0.7
+
+
+def test_a_clone_with_a_core_learns_to_remember():
+    env = gym.make("tropism/DelayedCue-v0", delay=4)
+    episodes = demonstrate(env, lambda seen: np.float32([seen[0][0] * (len(seen) == 5)]))
+    run = tp.train("bc", "tropism/DelayedCue-v0", env_args={"delay": 4}, demonstrations=episodes, core="gru", **BC)
+    assert tp.evaluate(run.policy, env, 20).mean_return == 1
+
+
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [
+        (Box(np.float32([0, 10]), np.float32([1, 15])), [0.9, 11]),
+        (Discrete(3, start=4), 6),
+        (MultiDiscrete([[2, 3]], start=[[0, -2]]), [[1, -1]]),
+        (MultiBinary(2), [1, 0]),
+    ],
+    ids=str,
+)
+def test_actions_are_cloned_in_their_own_units_from_nested_observations(space, action):
+    seen = Dict(a=Box(-1, 1, (2,)), b=Tuple([Discrete(3, start=1), MultiBinary(2)]))
+    env, action = partial(Noise, action_space=space, observation_space=seen), np.array(action, space.dtype)
+    run = tp.train("bc", env, demonstrations=demonstrate(env(), lambda _: action), **BC)
+    np.testing.assert_allclose(run.policy.act(env().reset(seed=0)[0])[0], action, atol=0.2)
+
+
+def test_a_recordings_file_serves_from_the_command_line_and_the_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    teacher = tp.train("ppo", "CartPole-v1", steps=10_000, eval_every=0).policy
+    tp.analysis.record(teacher, gym.make("CartPole-v1"), 4).save("shown.npz")
+    assert (
+        main(["train", "bc", "CartPole-v1", "--demonstrations", "shown.npz", "--steps", "20000", "--out", "run"]) == 0
+    )
+    monkeypatch.chdir(tmp_path / "..")
+    assert (
+        tp.resume(tmp_path / "run", steps=30_000).eval_return
+        > 0.7 * tp.evaluate(teacher, "CartPole-v1", 20).mean_return
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Minari's, about a dataset with no author
+def test_a_minari_dataset_is_read_as_the_same_episodes(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = signs()
+    buffers = [EpisodeBuffer(**episode, truncations=[False] * 8, infos={}) for episode in episodes]
+    spaces = {"observation_space": Sign().observation_space, "action_space": Discrete(2)}
+    dataset = minari.create_dataset_from_buffers("sign/expert-v0", buffers, **spaces)
+    runs = [
+        tp.train("bc", Sign, demonstrations=d, **BC | {"steps": 128}) for d in (episodes, dataset, "sign/expert-v0")
+    ]
+    assert [tiny.differences(*(tiny.weights(run.policy) for run in (runs[0], other))) for other in runs[1:]] == [[], []]
+    with pytest.raises(tp.UsageError, match="neither a recording's file nor a Minari dataset"):
+        tp.train("bc", Sign, demonstrations="sign/novice-v0")
+
+
+class Combination(Probe):
+    """Pays only for an action in a corner that random play does not find."""
+
+    def pay(self, t, action):
+        return float(np.all(action > 0.7))
+
+
+@pytest.mark.parametrize("settings", [{}, {"fused": False, "steps": 350}], ids=str)
+def test_sac_learns_from_demonstrations_what_it_does_not_find_alone(settings):
+    env = partial(Combination, action_space=Box(-1, 1, (6,)))
+    rng = np.random.default_rng(0)
+    episodes = demonstrate(env(), lambda _: rng.uniform(0.8, 1, 6).astype(np.float32))
+    settings = {"steps": 500, "warmup_steps": 100, "hidden": (32,), "minibatch_size": 64, "lr": 0.01} | settings
+    assert tp.train("sac", env, demonstrations=episodes, **settings).eval_return == 1
+    assert tp.train("sac", env, **settings).eval_return == 0
+
+
+@pytest.mark.parametrize(("algo", "core"), [("bc", "none"), ("bc", "lstm"), ("sac", "none"), ("sac", "gru")])
+def test_resume_is_exact_and_needs_the_same_demonstrations(algo, core, tmp_path):
+    env = partial(Noise, action_space=Box(-1, 1, (1,)))
+    shown, others = (demonstrate(env(), lambda _, a=a: np.float32([a])) for a in (0.5, 0.4))
+    settings = (tiny.SETTINGS["sac"] | {"n_step": 3} if algo == "sac" else BC | {"steps": 4096}) | {
+        "core": core,
+        "core_size": 4,
+    }
+    tp.train(algo, env, demonstrations=shown, out=tmp_path / "whole", **settings)
+    with tp.Run(algo, env, demonstrations=shown, out=tmp_path / "halves", **settings) as run:
+        while run.steps < run.settings.steps / 2 - 100 * (algo == "bc"):
+            next(run)
+    for given, message in [({}, "demonstrations="), ({"demonstrations": others}, "not the demonstrations")]:
+        with pytest.raises(tp.UsageError, match=message):
+            tp.resume(tmp_path / "halves", env=env, **given)
+    tp.resume(tmp_path / "halves", env=env, demonstrations=shown)
+    assert tiny.differences(tiny.learned(tmp_path / "whole"), tiny.learned(tmp_path / "halves")) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"actions": None}, "`actions` is missing"),
+        ({"actions": [0] * 7 + [2]}, "`actions` has 2 at step 7, which is outside"),
+        ({"actions": [0.5] * 8}, "`actions` has 0.5 at step 0"),
+        ({"observations": np.zeros((9, 3))}, r"`observations` has entries of shape \(3,\)"),
+        ({"observations": np.zeros((5, 2))}, "`observations` has 5 entries for 8 actions"),
+        ({"observations": np.full((9, 2), np.nan)}, "`observations` has nan at step 0"),
+        ({"rewards": [1]}, "`rewards` has 1 entries"),
+        ({"terminations": [False, True] * 4}, "`terminations` or `truncations` ends it at step 1"),
+    ],
+)
+def test_data_that_do_not_fit_are_refused_with_the_episode_and_the_field(change, message):
+    episodes = signs()
+    episodes[3] |= change
+    with pytest.raises(tp.UsageError, match=f"episode 3 of the demonstrations, {message}"):
+        tp.train("bc", Sign, demonstrations=episodes)
+
+
+@pytest.mark.parametrize(
+    ("algo", "given", "message"),
+    [
+        ("bc", None, "bc learns from"),
+        ("bc", [], "no steps"),
+        ("bc", {"actions": []}, "a list of episodes"),
+        ("ppo", [], "no use"),
+    ],
+)
+def test_a_wrong_call_is_refused(algo, given, message):
+    with pytest.raises(tp.UsageError, match=message):
+        tp.train(algo, Sign, demonstrations=given)
