@@ -137,6 +137,18 @@ def test_a_second_thread_changes_nothing(fused):
     learners[1].close()
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_thread_that_watches_for_small_minibatches_changes_nothing_and_then_leaves(recompute, monkeypatch):
+    monkeypatch.setattr("tropism.threads.cores", lambda: 2)
+    alone, shared = (build("ppo", "CartPole-v1", threads=n, recompute_advantages=recompute) for n in (1, 2))
+    for _ in range(3):
+        assert alone.step(1.0).metrics == shared.step(1.0).metrics
+    assert np.array_equal(alone.parts.optimizer.weights, shared.parts.optimizer.weights)
+    partner = shared.parts.twin._partner
+    assert partner._threads and partner.submit(lambda: "free").result(timeout=60) == "free"
+    shared.close()
+
+
 @pytest.mark.parametrize("trait", ["plain", "dropout", "shared"])
 def test_modules_that_draw_random_numbers_or_share_weights_stay_on_one_thread(trait, monkeypatch):
     monkeypatch.setattr("tropism.threads.cores", lambda: 2)

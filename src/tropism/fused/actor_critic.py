@@ -1,5 +1,8 @@
 """The twin of PPO's and A2C's values and gradient. The actor and the critic take a thread each."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,13 +15,14 @@ from tropism.fused.layers import layers_of
 from tropism.fused.memory import FusedMemory
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.policy import FusedPolicy
-from tropism.kernels import surrogate
+from tropism.fused.relay import Relay
+from tropism.kernels import relay, surrogate
 from tropism.kernels.player import NO_MASK
 from tropism.kernels.rehearsal import rehearse
 from tropism.kernels.surrogate import Loss, Samples
 from tropism.nets.memory import Inputs
 from tropism.spaces import MASK
-from tropism.threads import Pair
+from tropism.threads import Pair, worth_a_partner
 
 if TYPE_CHECKING:
     from tropism.learners.on_policy.critic import Critic
@@ -56,6 +60,9 @@ class ActorCriticTwin:
         self.memory, self.mlp = FusedMemory(critic.memory, shared), FusedMLP(critic.mlp, shared)
         self._d_log_std = shared.gradient_of(policy.head.parameters())
         self._latest: _Flattened | None = None
+        self._relay: Relay | None = None
+        self._learning = False
+        self._critic, self._partner = critic, ThreadPoolExecutor(1, "tropism")  # its thread starts when first used
         rehearsal = partial(rehearse, [layers_of(policy.mlp), layers_of(critic.mlp)], typeof(optimizer.adam))
         self._ahead = Ahead(surrogate.feed_forward, rehearsal, 1 if self.recurrent else settings.threads)
         self._tile = surrogate.tile_for(
@@ -68,9 +75,20 @@ class ActorCriticTwin:
         remembered, state = self.memory.forward(x, inputs, state)
         return self.mlp.forward(remembered).reshape(*inputs.starts.shape, -1).copy(), state
 
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Surrounds the calls of `gradient`, between which a second thread may be kept waiting."""
+        self._learning = True
+        try:
+            yield
+        finally:
+            self._learning = False
+            self._end_relay()
+
     def gradient(self, targets: "Targets", chosen: np.ndarray, clip: float) -> list[float]:
         """Add the gradient of the surrogate clipped at `clip`, and give the values of `Losses`."""
         if self._latest is None or self._latest.targets is not targets:
+            self._end_relay()
             self._latest = self._flatten(targets)
         _, x, samples = self._latest
         settings, rollout, rows, count = self.settings, targets.rollout, chosen, len(chosen)
@@ -83,10 +101,33 @@ class ActorCriticTwin:
             sequences = _Sequences(x[rows], rollout.inputs.select(np.s_[:-1, chosen]), samples, rows, loss)
             actor = partial(self._unroll_actor, sequences, rollout.states[0, chosen])
             critic = partial(self._unroll_critic, sequences, targets.critic_state[chosen])
+        elif not self._both.parallel:
+            self._relay = self._relay or self._begin_relay(x, samples, loss, count)
+            return self._relay.gradient(rows, clip).tolist()
         else:
             actor = partial(self._tiles, self.actor.mlp, x, samples, rows, loss)
             critic = partial(self._tiles, self.mlp, x, samples, rows, loss)
         return np.add(*self._both(actor, critic)).tolist()
+
+    def close(self) -> None:
+        self._end_relay()
+        self._partner.shutdown()
+
+    def _begin_relay(self, x: np.ndarray, samples: Samples, loss: Loss, minibatch_size: int) -> Relay:
+        actor, critic = (mlp.net(min(self._tile, len(x))) for mlp in (self.actor.mlp, self.mlp))
+        address, rows = relay.gradient_address(surrogate.feed_forward), np.empty(len(x), np.int64)
+        signals = np.zeros(relay.SIGNALS, np.int64)
+        reports = np.zeros(surrogate.REPORT_SIZE), np.zeros(surrogate.REPORT_SIZE)
+        fixed = actor, critic, self.actor.head, self._d_log_std, x, samples, self._tile, loss
+        job = relay.Job(address, *fixed, signals, rows, reports)
+        has_more = self._learning and minibatch_size < len(x)
+        shares = has_more and relay.CAN_WATCH and worth_a_partner(self.settings.threads, minibatch_size, self._critic)
+        return Relay(job, self._partner if shares else None)
+
+    def _end_relay(self) -> None:
+        if self._relay:
+            self._relay.close()
+            self._relay = None
 
     def _flatten(self, targets: "Targets") -> _Flattened:
         rollout = targets.rollout

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from tropism.kernels.jit import addressed
-from tropism.kernels.vectors import _words, inner
+from tropism.kernels.vectors import inner, words
 
 WIDTH = 16
 """Of the tables that it takes."""
@@ -44,7 +44,7 @@ def forward(w: Array, x: Array, y: Array, kept: Array, changed: bool) -> None:
 
 @addressed
 def backward(w: Array, x: Array, y: Array, kept: Array, d: Array, d_x: Array, gradient: Array) -> None:
-    ids, marks = (y.shape[1] - x.shape[1]) // (WIDTH - 1), _words(kept[:2].view(np.int64)[0])
+    ids, marks = (y.shape[1] - x.shape[1]) // (WIDTH - 1), words(kept[:2].view(np.int64)[0])
     for i in range(len(x) if len(gradient) else 0):
         for k in range(ids):
             row = int(x[i, k])
@@ -69,7 +69,7 @@ def find_rows(gradient: Array, tables: Array, stretches: Array, found: Array) ->
         part = gradient[stretches[k, 0] : stretches[k, 1]]
         square += inner(part, part)
     for t in range(len(tables)):
-        first, rows, marks = tables[t, 0], tables[t, 1], _words(tables[t, 2])
+        first, rows, marks = tables[t, 0], tables[t, 1], words(tables[t, 2])
         for word in range(-(-rows // _BITS)):
             bits, row = np.int64(marks[word]), word * _BITS
             marks[word] = 0

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import float64
 
-from tropism.kernels import surrogate
+from tropism.kernels import relay, surrogate
 from tropism.kernels.acting import Head
 from tropism.kernels.adam import adam_step
 from tropism.kernels.layers import NO_GRADIENT, Layer, make_net
@@ -19,7 +19,9 @@ def rehearse(networks: list[list[Layer]], adam: Any) -> None:
     net, head = make_net([], 1, 1, NO_GRADIENT, NO_GRADIENT), Head(no_rows, one[0], (0.0, 0.0), False)
     samples = surrogate.Samples(np.ones((1, 1), bool), one, one[0], one[0], one, np.ones(1, bool))
     loss, report = surrogate.Loss(0.2, 0.0, 0.5, False, 1.0), np.zeros(surrogate.REPORT_SIZE)
-    surrogate.feed_forward(net, True, head, one[0], one, samples, no_rows, 1, loss, report)
+    address, signals = relay.gradient_address(surrogate.feed_forward), np.zeros(relay.SIGNALS, np.int64)
+    job = relay.Job(address, net, net, head, one[0], one, samples, 1, loss, signals, no_rows, (report, report))
+    relay.take_part(job, True, 0.2)
     adam_step.compile((adam, float64))  # type: ignore[attr-defined]
     for layers in networks:  # last, since by now the run has compiled their forward functions, to act with
         make_net(layers, layers[0].inputs, 1, one[0], one[0])

@@ -74,7 +74,7 @@ def _words_at(_: Any, address: Any) -> Any:
     return types.CPointer(types.uint32)(types.intp), emit
 
 
-_words: Any = _words_at
+words: Any = _words_at
 matrix: Any = _matrix
 """`matrix(vector, start, rows, columns)` is a view. Numba's `reshape` calls C, which costs as much as a small layer."""
 flat: Any = _flat
@@ -84,9 +84,9 @@ flat: Any = _flat
 @lean
 def gather_changes(addresses: np.ndarray, edges: np.ndarray, vector: np.ndarray) -> bool:
     """Copy the floats at addresses[k] to vector[edges[k] : edges[k + 1]], and say whether any bit was different."""
-    target, changes = _words(np.intp(vector.ctypes.data)), np.uint32(0)
+    target, changes = words(np.intp(vector.ctypes.data)), np.uint32(0)
     for k in range(len(addresses)):
-        source, start = _words(addresses[k]), edges[k]
+        source, start = words(addresses[k]), edges[k]
         for i in range(edges[k + 1] - start):
             changes |= source[i] ^ target[start + i]
             target[start + i] = source[i]

@@ -116,7 +116,7 @@ class ActorCritic:
 
     def learning(self) -> AbstractContextManager:
         """Surrounds the gradient steps."""
-        return learning(*(() if self.twin else (self.policy, self.critic)))
+        return self.twin.learning() if self.twin else learning(self.policy, self.critic)
 
     def gradient(self, targets: Targets, rows: np.ndarray, objective: Objective) -> Losses:
         """Add the gradient of the actor's and the critic's losses on some of the `units`."""
@@ -183,5 +183,7 @@ class ActorCritic:
         self._reward_scale.restore(state["reward_scale"])
 
     def close(self) -> None:
+        if self.twin:
+            self.twin.close()
         self._both.close()
         self.collector.close()
