@@ -40,7 +40,9 @@ class Mirror:
         self._tensors = [*policy.parameters(), normalizer.mean, normalizer.var]
         self._edges = np.cumsum([0, *(parameter.numel() for parameter in policy.parameters())])
         fields = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-        self._registries = [getattr(module, field).values() for module in policy.modules() for field in fields]
+        registries = [getattr(module, field) for module in policy.modules() for field in fields]
+        self._empty = [registry for registry in registries if not registry]  # most are, and that is quick to check
+        self._registries = [registry.values() for registry in registries if registry]
         self._parts = self._present_parts()
         self._addresses: list[int] = []
         self._sources, self._statistics = np.zeros(0, np.int64), (b"", b"")
@@ -60,7 +62,7 @@ class Mirror:
         Given the `only` observation that it will act on, it copies no more of a lookup's table than that needs.
         """
         parts = self._present_parts()
-        if len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
+        if any(self._empty) or len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
             return False
         addresses = [tensor.data_ptr() for tensor in self._tensors]
         moved = addresses != self._addresses

@@ -35,7 +35,7 @@ _threads_own = threading.local()
 
 def checked_leaves(policy: "Policy", obs: Any, batch: tuple[int, ...] = ()) -> Obs:
     """An observation, or a batch of them, as leaves that the policy can read."""
-    observer = policy.observer
+    observer: Any = policy._modules["observer"]  # `Module.__getattr__` would be a twentieth of an action's time
     leaves = flatten_exactly(observer.observations, obs, batch)
     for path, leaf in leaves.items():
         if leaf.dtype.kind == "f" and np.count_nonzero(np.isfinite(leaf)) < leaf.size:
@@ -56,12 +56,12 @@ def act(policy: "Policy", obs: Any, state: Any, greedy: bool, mask: Any, reward:
         leaves[MASK] = policy.actions.mask(mask)
     player = _player_of(policy, 1, leaves)
     if player is not None and player.design.core is None:  # the usual case, with nothing built that it does not need
-        after = ActingState(_NO_STATE, player(leaves, None, None, None, _NO_STATE_ARRAY, _noise(policy, 1, greedy))[0])
+        noise = fused.GREEDY if greedy else _noise(policy, 1)
+        after = ActingState(_NO_STATE, player(leaves, None, None, None, _NO_STATE_ARRAY, noise)[0])
     else:
         rows = {path: leaf[None] for path, leaf in leaves.items()}
         after = _step(policy, player, *_inputs(policy, rows, state, None, reward), greedy)
-    action = policy.actions.decode(after.last_action)
-    return action[0, ...] if policy.actions.continuous else action[0], after
+    return policy.actions.decode_one(after.last_action), after
 
 
 def act_batch(
@@ -136,7 +136,8 @@ def _each(name: str, values: Any, rows: int, dtype: type) -> np.ndarray:
 
 def _step(policy: "Policy", player: fused.Player | None, inputs: Inputs, hidden: Tensor, greedy: bool) -> ActingState:
     if player is not None:
-        raw, _, after = player(*inputs, hidden.numpy(force=True), _noise(policy, len(hidden), greedy))
+        noise = fused.GREEDY if greedy else _noise(policy, len(hidden))
+        raw, _, after = player(*inputs, hidden.numpy(force=True), noise)
         return ActingState(torch.from_numpy(after), raw)
     with evaluating(policy):
         params, _, hidden = policy(inputs.select(None).tensors(policy.device), hidden)
@@ -144,9 +145,7 @@ def _step(policy: "Policy", player: fused.Player | None, inputs: Inputs, hidden:
     return ActingState(hidden, chosen[0].double().cpu().numpy())
 
 
-def _noise(policy: "Policy", rows: int, greedy: bool) -> np.ndarray:
-    if greedy:
-        return fused.GREEDY
+def _noise(policy: "Policy", rows: int) -> np.ndarray:
     return (torch.randn if policy.actions.continuous else torch.rand)(rows, policy.actions.size).numpy()
 
 
