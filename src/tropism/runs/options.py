@@ -156,7 +156,7 @@ class Options(TypedDict, total=False):
     num_envs: int
     """Environments stepped side by side."""
     observer_version: int
-    """1 reads observations as runs of format 1 do: a Dict's parts in its own order, and 1e-8 added to each variance."""
+    """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
     population: int
     """Members in each generation."""
     ray_address: str | None

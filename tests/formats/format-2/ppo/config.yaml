@@ -45,13 +45,13 @@ hide_death: false
 curiosity_lr: 0.001
 curiosity_features: 64
 curiosity_minibatch_size: 256
-rollout_steps: 8
-gamma: 0.96
-normalize_reward: true
 lr: 0.002
 core_lr: null
 lr_schedule: linear
 max_grad_norm: 0.5
+rollout_steps: 8
+gamma: 0.96
+normalize_reward: true
 critic_hidden: null
 critic_memory: true
 gae_lambda: 0.95
