@@ -38,6 +38,9 @@ _MAY_DRAW = {
     *_functions(torch, f"{_DROPOUTS} feature_dropout lstm gru rnn_tanh rnn_relu"),
 }
 _RECURRENT = _functions(torch, "lstm gru rnn_tanh rnn_relu")
+_CERTAIN_LAYERS = {
+    f"torch.nn.modules.{name}" for name in ("activation", "container", "conv", "flatten", "linear", "normalization")
+}
 _HANDLES_THE_GENERATOR = re.compile("checkpoint|_rng|manual_seed")
 
 _shared_generator = threading.RLock()
@@ -148,6 +151,16 @@ class callers_own:
         _thread.paused, gradients = self._before
         if gradients != torch.is_grad_enabled():
             torch.set_grad_enabled(gradients)
+
+
+def may_draw(*modules: nn.Module) -> bool:
+    """False only if every part is one of PyTorch's own layers that never draws, and has no hook."""
+    return not all(_never_draws(part) for module in modules for part in module.modules())
+
+
+def _never_draws(part: nn.Module) -> bool:
+    known = type(part).__module__ in _CERTAIN_LAYERS and not isinstance(part, nn.RReLU | nn.MultiheadAttention)
+    return known and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
 
 
 def hides_draws(*modules: nn.Module) -> bool:

@@ -21,6 +21,7 @@ from tropism.penalties import make_penalties
 from tropism.policy import Inputs, Policy
 from tropism.policy.acting import checked_leaves
 from tropism.policy.meaning import warn_of_misuse
+from tropism.randomness import may_draw
 from tropism.runs.compiling import working_time
 from tropism.runs.config import Config
 from tropism.runs.guard import Guard
@@ -105,7 +106,7 @@ class Agent:
         self.threads = settings.threads or choose_threads(self.policy)
         self._guard = Guard(self.policy, getattr(self.learner, "fused", False))
         modules = [module for module in (objects.encoder, objects.network, objects.critic) if module is not None]
-        users_code = modules or objects.optimizer or config.algo not in LEARNERS
+        users_code = may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS
         if task.masked:
             self.policy.notes["masked"] = True
         self._sandbox.expect(bool(users_code or getattr(self.learner, "extra_losses", None)), modules)
