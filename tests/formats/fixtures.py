@@ -6,12 +6,14 @@
 import json
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 
 import tropism as tp
 from tests.conformance import tiny
 from tropism import storage
+from tropism.runs.paths import RelativePaths
 
 HERE = Path(__file__).parent
 VARIED = {
@@ -23,6 +25,8 @@ VARIED = {
     "ars": {"hidden": ()},
     "cem": {"backend": "sync"},
 }
+ELSEWHERE = RelativePaths(named={"demonstrations": ["shown.npz"]}, start="/elsewhere", start_from_run=".")
+"""As if the run had been moved since, so that the fixture names no real folder."""
 OBSERVATIONS = [[1.0, 0.0, 0.5], [0.6, -0.8, -3.0], [-1.0, 0.0, 7.0]]
 
 
@@ -41,7 +45,7 @@ def start(algo, folder):
     folder.mkdir(parents=True)
     teacher = tp.load(folder.with_name("ppo"))
     tp.analysis.record(teacher, gym.make("Pendulum-v1", max_episode_steps=5), 3).save(folder / "shown.npz")
-    with chdir(folder):
+    with chdir(folder), patch("tropism.runs.paths.RelativePaths.note", return_value=ELSEWHERE):
         return tp.Run(algo, "Pendulum-v1", hidden=(8,), eval_every=0, **settings)
 
 

@@ -51,9 +51,8 @@ def sac(work: SAC) -> Iterator[int]:
 
 def quadrotor(work: Quadrotor) -> Iterator[int]:
     """With the settings that Tropism's run resolves to."""
-    from examples.quadrotor import Quadrotor
-
     from benchmarks.speed.libraries.tropism import quadrotor_run  # not above, to keep Tropism out of other start-ups
+    from examples.quadrotor import Quadrotor
 
     with quadrotor_run() as run:
         ours = run.settings

@@ -101,6 +101,7 @@ class Recipe:
     settings: Settings
     name: str
     registered: tuple[EnvSpec, ...] = ()  # ids to register wherever it is unpickled
+    pin: Callable[[gym.Env], None] | None = None  # gives a compiled environment the functions that the run began with
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -117,6 +118,8 @@ class Recipe:
         except Exception as error:
             raise self._explain(error) from error
         self._check(env)
+        if self.pin:
+            self.pin(env)
         env = with_masks_in_info(preprocess(env, self.settings))
         return TimeLimit(env, self.settings.max_episode_steps) if self.settings.max_episode_steps else env
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -68,6 +68,7 @@ class Task:
                     from tropism.envs.compiled import native  # Numba is slow to import
 
                     self._compiled = native.users(env, self.recipe)
+                    self.recipe = dataclasses.replace(self.recipe, pin=cast(Any, env.unwrapped)._pin())
                 pools = self.recipe.source
                 # Whether episodes start with masks. Those that first come later are noticed in training.
                 self.masked: bool = pools.masked if isinstance(pools, Pools) else gives_masks(env)

@@ -79,11 +79,18 @@ def _refuse_renaming(role: str, code: Any) -> None:
     index = ROLES[role].index(WRITTEN[role])
     name = code.co_varnames[index] if index < code.co_argcount else None
     steps = list(dis.get_instructions(code))
-    reshaping = {line_of(step) for step in steps if step.argval == "reshape"}
+    reshaping = {line_of(read) for owner, read in pairwise(steps) if (_last(owner), read.argval) == (name, "reshape")}
     for before, step in pairwise(steps):
         in_place = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
-        if (step.opname, step.argval) == ("STORE_FAST", name) and not in_place and line_of(step) not in reshaping:
+        reshaped = before.opname.startswith("CALL") and line_of(step) in reshaping
+        stored = step.argval[0] if step.opname == "STORE_FAST_LOAD_FAST" else step.argval
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and stored == name and not (in_place or reshaped):
             raise UsageError(
                 f"In {role}(), `{name} = ...` only renames, and leaves the array as it was. Write `{name}[:] = ...`."
                 + place(code.co_filename, line_of(step))
             )
+
+
+def _last(step: dis.Instruction) -> Any:
+    """The variable that an instruction ends with. From Python 3.13, one may name two."""
+    return step.argval[-1] if "_FAST_" in step.opname and isinstance(step.argval, tuple) else step.argval

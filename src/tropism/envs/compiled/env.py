@@ -8,6 +8,7 @@ import pickle
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -78,11 +79,14 @@ class CompiledEnv(gym.Env, metaclass=_Class):
             vars(self).setdefault(space, copy.deepcopy(getattr(type(self), space)))
         self._open({name: getattr(self, name) for name in self._defaults.values()} | params)
 
-    def _open(self, params: dict[str, Any]) -> None:
-        self._batch = NativeBatch(
-            Program(self._definition), self._defaults.changed(params), type(self).__name__, 1, None
-        )
+    def _open(self, params: dict[str, Any], program: Program | None = None) -> None:
+        program = program or Program(self._definition)
+        self._batch = NativeBatch(program, self._defaults.changed(params), type(self).__name__, 1, None)
         vars(self).update(self._batch.params.values())
+
+    def _pin(self) -> Callable[[gym.Env], None]:
+        """What makes a later copy of this class, here or in a worker, run the functions as this copy has them."""
+        return partial(_follow, next(k for k in type(self).__mro__ if "_definition" in vars(k)), self._batch.program)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in (self._defaults.layout.names or ()) and "_batch" in vars(self):
@@ -134,6 +138,14 @@ class CompiledEnv(gym.Env, metaclass=_Class):
         vars(self).update(state)
         self._open({name: state[name] for name in self._defaults.values()})
         self._batch.restore(state["_batch"])
+
+
+def _follow(kind: type[CompiledEnv], program: Program, env: gym.Env) -> None:
+    inner = env.unwrapped
+    if isinstance(inner, kind) and inner._batch.program.version != program.version:
+        state = inner._batch.state()
+        inner._open(inner._batch.params.values(), program)
+        inner._batch.restore(state)
 
 
 def _make_class(name: str, module: str | None, definition: Definition, defaults: Params) -> Any:

@@ -16,6 +16,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from numba.experimental.jitclass.base import JitClassType
 from numba.extending import is_jitted
 
 from tropism.errors import UsageError
@@ -59,12 +60,17 @@ class Copier:
         if isinstance(value, FunctionType) and _is_users(value.__module__):
             return self._function(value)
         if isinstance(value, ModuleType) and _is_users(value.__name__):
-            module = ModuleType(value.__name__)
+            module = ModuleType(f"copy of {value.__name__}")  # under its own name it would be pickled as an import
             for name in sorted(attributes & vars(value).keys()):
                 self._note(name)
                 part = getattr(value, name)
                 setattr(module, name, self(part, attributes - {name} if isinstance(part, ModuleType) else attributes))
             return module
+        if isinstance(value, JitClassType):
+            raise UsageError(
+                f"{value.__name__} is a jitclass, whose indexing is not checked and could overwrite other memory. "
+                "Make its methods plain functions of arrays."
+            )
         if isinstance(value, tuple):
             self._note(type(value), len(value), getattr(value, "_fields", ()))
             return getattr(value, "_make", tuple)([self(item, attributes) for item in value])

@@ -35,7 +35,7 @@ class Params:
         return _tuple_class(tuple(values))(**values)
 
     def changed(self, changes: Mapping[str, Any]) -> "Params":
-        """A copy with some new values. Each keeps its type, unless that would round it."""
+        """A copy with some new values. Each keeps its type, unless the new value has a wider one."""
         values = self.values()
         for name, value in changes.items():
             if name not in values:
@@ -45,9 +45,7 @@ class Params:
             if new.ndim != old.ndim:
                 wanted = f"a {old.ndim}-dimensional array" if old.ndim else "one number"
                 raise UsageError(f"The parameter {name!r} must be {wanted}, not {value!r}.")
-            with np.errstate(invalid="ignore"):
-                kept = new.astype(old.dtype)
-            values[name] = kept if np.array_equal(kept, new) else new
+            values[name] = new.astype(np.promote_types(old.dtype, new.dtype))
         return Params(values)
 
     def __reduce__(self) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ class Program:
     """A definition's functions as they were when this was made. Later edits need a new one."""
 
     def __init__(self, definition: Definition) -> None:
-        self.definition, copy = definition, Copier()
+        copy = Copier()
         self.functions = {role: copy(function) for role, function in definition.functions.items()}
+        # A worker is sent the copies, since its own import of a module would lack what has been changed in it here.
+        self.definition = definition if definition.cached_as else replace(definition, functions=self.functions)
         self.files = copy.files
         sizes = definition.state_size, definition.obs_size, definition.actions.size, definition.actions.groups
         self.version = copy.fingerprint, sizes
@@ -71,6 +74,9 @@ class Program:
             raise UsageError(f"{role}() cannot be compiled: {self._complaint(error, function)}") from error
         if role == "step" and not _is_pair_of_numbers(result):
             problem = f"step() must return two numbers, `reward, terminated`, on every path, but returns {result}."
+            raise UsageError(problem + place_of(function))
+        if role == "step" and isinstance(result[0], types.Boolean) and isinstance(result[1], types.Float):
+            problem = "step() returns a flag and then a number, but the order is `reward, terminated`."
             raise UsageError(problem + place_of(function))
         if role != "step" and result != types.none:
             written = WRITTEN[role]

@@ -4,7 +4,7 @@ relative_paths:
   named:
     demonstrations:
     - shown.npz
-  start: /tmp/wt/core/tests/formats/format-2/bc
+  start: /elsewhere
   start_from_run: .
 steps: 512
 seed: 0
