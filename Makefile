@@ -2,15 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint oldest bench clean
+.PHONY: demo test mario lint oldest bench clean
 
 demo: .venv/core.stamp
 	$(BIN)/tropism train ppo CartPole-v1
 
-test: lint
+# Installing takes one core, so Mario's environment is set up beside the main one.
+test:
+	$(MAKE) --no-print-directory -j2 mario lint
+	$(BIN)/python -m compileall -q src  # many tests start a new interpreter
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
-	.ci/mario
 	.ci/wheel
+
+mario:
+	.ci/mario
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +24,7 @@ from tropism.workers.process import Worker
 
 _STEPS, _SECONDS = 200, 0.5  # the most that each of the experiment's four plays takes
 _PATIENCE = 30.0  # seconds for the whole experiment
+_HARMLESS: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()  # the variables of each class that only keep count
 
 
 def complaint(name: str, suspect: str | None = None) -> str:
@@ -77,8 +79,10 @@ class Experiment:
 class Sharing:
     """Watches all the batches of one task, so that the experiment is made once."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: type | None = None) -> None:
+        """`kind` is the environment's class. What has proved harmless for it is not tried again by later runs."""
         self._name, self._settled = name, False
+        self._harmless = _HARMLESS.setdefault(kind, set()) if kind else set()
 
     def watch(self, make: Callable[[], gym.Env], look: Callable[[], dict[str, str]]) -> Callable[[], None]:
         """What a batch calls before each step. `look` gives a snapshot of the state that its copies could share."""
@@ -98,9 +102,14 @@ class Sharing:
 
     def _settle(self, make: Callable[[], gym.Env], suspect: str) -> None:
         self._settled, build = True, partial(Experiment, make, self._name)
+        variable = suspect.partition("[")[0]
+        if variable in self._harmless:
+            return
         # An environment that cannot be sent to a worker, or opened again, is left to `tropism check`.
         with suppress(TropismError), closing(Worker(build, "The experiment's worker", _PATIENCE)) as worker:
             worker.started()
             worker.send("copies_interfere")
             if worker.receive():
                 warnings.warn(complaint(self._name, suspect), stacklevel=1)
+            else:
+                self._harmless.add(variable)

@@ -63,7 +63,7 @@ class Task:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps = time_limit(env)
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
-                self._kinds = kinds(env)
+                self._kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled import native  # Numba is slow to import
 

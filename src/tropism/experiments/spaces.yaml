@@ -22,6 +22,8 @@ sac:
 bc:
   lr: {low: 1e-4, high: 1e-2, log: true}
   minibatch_size: [64, 128, 256, 512]
+  activation: [tanh, relu]
+  hidden: [[64, 64], [128, 128], [256, 256]]
 es:
   lr: {low: 0.003, high: 0.3, log: true}
   sigma: {low: 0.01, high: 0.5, log: true}
