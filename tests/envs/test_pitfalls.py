@@ -86,6 +86,11 @@ def test_a_change_inside_a_tensor_or_a_buffer_is_seen(state):
     assert first_change(before, snapshot([("state", state)])) == "state"
 
 
+def test_values_that_cannot_be_summed_are_passed_over():
+    odd = [torch.Tensor, torch.zeros(2, device="meta"), torch.eye(2).to_sparse(), torch.nn.UninitializedParameter()]
+    assert first_change(snapshot([("odd", odd)]), snapshot([("odd", odd)])) is None
+
+
 def test_a_change_that_workers_cannot_follow_is_warned_of_once(monkeypatch):
     run = tp.Run("ppo", Curriculum, **SHORT | WORKERS | {"steps": 200, "eval_every": 40, "eval_episodes": 1})
     assert warnings_of(lambda: (next(run), next(run))) == []  # evaluation moves the counter in this process

@@ -67,7 +67,7 @@ def first_change(before: dict[str, str], after: dict[str, str]) -> str | None:
 def _summary(value: Any) -> str:
     if isinstance(value, _PLAIN):
         return repr(value[:_MOST_NUMBERS] if isinstance(value, str | bytes) else value)
-    if type(value).__module__.startswith("torch") and hasattr(value, "detach"):  # a worker may never load PyTorch
+    if _is_plain_tensor(value):
         value = value.detach().reshape(-1)[:: value.numel() // _MOST_NUMBERS + 1].cpu().double().numpy()
     if isinstance(value, np.ndarray | bytearray):
         value = np.asarray(value)
@@ -75,6 +75,15 @@ def _summary(value: Any) -> str:
     if isinstance(value, (dict, *_COLLECTIONS)):
         return f"{len(value)} items"
     return f"{value.__qualname__} {id(value)}" if isinstance(value, FunctionType) else type(value).__name__
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    torch: Any = sys.modules.get("torch")  # a worker may never load it
+    if not isinstance(value, getattr(torch, "Tensor", ())):
+        return False
+    tensor: Any = value
+    unusual = tensor.is_meta or tensor.is_quantized or tensor.is_complex() or torch.nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not unusual
 
 
 def _parts(name: str, value: Any) -> Iterator[Named]:
