@@ -61,6 +61,8 @@ def frames(
         rate = (env.metadata.get("render_fps") or 30) / every
         filmed = _Filmed(env, every)
         for _ in _play(policy, task, filmed, episodes, seed, greedy):
+            if filmed.failure:
+                raise filmed.failure
             while filmed.pictures:
                 frame = filmed.pictures.popleft()
                 if frame.ndim != 3 or frame.shape[2] < 3:
@@ -119,6 +121,7 @@ class _Filmed(gym.Wrapper):
     def __init__(self, env: gym.Env, every: int) -> None:
         super().__init__(env)
         self.pictures: deque[np.ndarray] = deque()
+        self.failure: Exception | None = None  # held back, or the batch would report it as a failure to step
         self._turns = cycle(range(every))
 
     def reset(self, **keywords: Any) -> Any:
@@ -128,8 +131,11 @@ class _Filmed(gym.Wrapper):
         return self._drawn(self.env.step(action))
 
     def _drawn(self, result: Any) -> Any:
-        if next(self._turns) == 0:
-            self.pictures.append(np.array(self.env.render()))
+        if next(self._turns) == 0 and not self.failure:
+            try:
+                self.pictures.append(np.array(self.env.render()))
+            except Exception as error:
+                self.failure = error
         return result
 
 
