@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from tropism.envs.task import Task
 from tropism.learners.protocol import Context, Supplies
 from tropism.learners.registry import find_learner
+from tropism.nets.batch_norm import BatchNorm
 from tropism.policy import Policy
 
 
@@ -94,12 +95,18 @@ def shake(*modules, scale=0.3):
     """Move every weight, so that no test passes because something started at zero or one."""
     with torch.no_grad():
         for module in modules:
-            for parameter in module.parameters():
+            for name, parameter in module.named_parameters():
                 parameter += scale * torch.randn_like(parameter)
+                if name.endswith(".var"):
+                    parameter.abs_()
 
 
 def take_gradients(*modules):
-    gradients = [p.grad.clone() for module in modules for p in module.parameters()]
+    """Without those of a BatchNorm's statistics, which must be zero."""
+    norms = [part for module in modules for part in module.modules() if isinstance(part, BatchNorm)]
+    idle = {statistic for norm in norms for statistic in (norm.mean, norm.var)}
+    assert not any(p.grad.any() for p in idle)
+    gradients = [p.grad.clone() for module in modules for p in module.parameters() if p not in idle]
     for module in modules:
         module.zero_grad(set_to_none=False)
     return gradients

@@ -35,5 +35,6 @@ class Sign(gym.Env):
 QUICK = {  # enough to solve it
     "ppo": {"steps": 3072},
     "sac": {"steps": 900, "warmup_steps": 300, "hidden": (16,), "minibatch_size": 64, "gamma": 0.0, "lr": 0.01},
+    "dqn": {"steps": 900, "warmup_steps": 300, "hidden": (16,), "gamma": 0.0, "lr": 0.01},
     "ars": {"steps": 4000},
 }

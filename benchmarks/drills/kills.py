@@ -10,11 +10,13 @@ from pathlib import Path
 from benchmarks.drills.processes import Command, leftovers
 
 _GRADIENT = "--steps 512 --num-envs 2 --rollout-steps 16"
+_OFF_POLICY = "--steps 128 --num-envs 2 --rollout-steps 4 --minibatch-size 16 --warmup-steps 32 --replay-size 100"
 _EVOLUTION = "--steps 3200 --population 8"
 LEARNERS = {
     "ppo": f"{_GRADIENT} --minibatch-size 16 --epochs 2",
     "a2c": _GRADIENT,
-    "sac": "--steps 128 --num-envs 2 --rollout-steps 4 --minibatch-size 16 --warmup-steps 32 --replay-size 100",
+    "sac": _OFF_POLICY,
+    "dqn": _OFF_POLICY,
     "es": _EVOLUTION,
     "ars": _EVOLUTION,
     "cem": _EVOLUTION,
@@ -25,12 +27,19 @@ TASKS = {
     "mujoco": "Hopper-v5 --backend sync",
     "workers": "Pendulum-v1 --backend process --workers 2",
 }
+DISCRETE_TASKS = {
+    "native": "CartPole-v1",
+    "python": "Taxi-v4 --backend sync --core gru --core-size 8",
+    "mujoco": "LunarLander-v3 --backend sync",  # Box2D's state cannot be copied either
+    "workers": "CartPole-v1 --backend process --workers 2",
+}
 # With a checkpoint after every small iteration, much of the time goes on writing, and many kills land in a write.
 _COMMON = "--hidden 16 --max-episode-steps 25 --checkpoint-every 1 --eval-every 100 --eval-episodes 2"
 
 
 def training(algo: str, task: str, folder: Path) -> list[str]:
-    return ["train", algo, *f"{TASKS[task]} {LEARNERS[algo]} {_COMMON}".split(), "--out", str(folder)]
+    env = (DISCRETE_TASKS if algo == "dqn" else TASKS)[task]
+    return ["train", algo, *f"{env} {LEARNERS[algo]} {_COMMON}".split(), "--out", str(folder)]
 
 
 def outcome(folder: Path) -> dict[str, object]:

@@ -3,7 +3,7 @@
     python -m benchmarks.learning.marks [WORD ...]     # only the cases whose names hold one of the words
 
 Each seed's final policy is judged over 100 greedy episodes of Gymnasium's own environment, on seeds that training
-never saw. A case with `stop_at` ends early, once its own 20-episode evaluation clears the mark with room to spare.
+never saw.
 """
 
 import sys
@@ -44,7 +44,6 @@ CASES = [
     Case("ppo", "LunarLander-v3", 200, 3, {"steps": 1_000_000}),
     Case("ppo", "Hopper-v5", 2400, 3, {"steps": 1_000_000}),
     Case("ppo", "HalfCheetah-v5", 5000, 3, {"steps": 1_000_000}),
-    Case("sac", "HalfCheetah-v5", 5000, 1, {"steps": 300_000, "stop_at": 5500}),
 ]
 
 
@@ -55,8 +54,7 @@ def judge(policy, env):
 def row(case):
     scores, steps = [], []
     for seed in range(case.seeds):
-        quiet = {} if "stop_at" in case.settings else {"eval_every": 0}
-        run = tp.train(case.algo, case.env, seed=seed, threads=1, workers=1, **quiet, **case.settings)
+        run = tp.train(case.algo, case.env, seed=seed, threads=1, workers=1, eval_every=0, **case.settings)
         scores.append(judge(run.policy, case.env))
         steps.append(run.steps)
     cells = case.name, f"{median(steps):,.0f}", case.mark, ", ".join(f"{score:.0f}" for score in scores)

@@ -1,4 +1,4 @@
-"""Gymnasium spaces to and from the flat arrays that the rest of the library works on."""
+"""Observation spaces to and from the flat arrays that the rest of the library works on, and spaces in files."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,23 +14,24 @@ Obs = dict[str, np.ndarray]
 
 ROOT = "obs"
 MASK = "action_mask"
-"""Where a backend has masks, they travel with the observations under this key, as bool [..., Actions.width]."""
+"""Where a backend has masks, they travel with the observations under this key, as bool [..., Actions.logits]."""
 
-_UNBOUNDED = 1e9  # environments often write "no bound" as the largest float
+READABLE = (Box, Discrete, MultiDiscrete, MultiBinary)
 
 
-def _children(space: Space) -> list[tuple[Any, Space]] | None:
+def children(space: Space) -> list[tuple[Any, Space]] | None:
+    """The keys and parts of a Dict or a Tuple, and None for any other space."""
     if isinstance(space, Dict):
         return list(space.spaces.items())
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
 def _walk(space: Space, path: str, route: tuple) -> Iterator[tuple[str, tuple, Space]]:
-    children = _children(space)
-    if children is not None:
-        for key, child in children:
+    parts = children(space)
+    if parts is not None:
+        for key, child in parts:
             yield from _walk(child, f"{path}.{key}", (*route, key))
-    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+    elif isinstance(space, READABLE):
         if 0 in (space.shape or ()):
             raise UsageError(f"The observation space holds no numbers at {path}, {space}. Leave that part out.")
         yield path, route, space
@@ -78,86 +79,13 @@ class Observations:
         """Put leaves (arrays or tensors) back into the space's own structure."""
 
         def build(space: Space, path: str) -> Any:
-            children = _children(space)
-            if children is None:
+            parts = children(space)
+            if parts is None:
                 return flat[path]
-            built = {key: build(child, f"{path}.{key}") for key, child in children}
+            built = {key: build(child, f"{path}.{key}") for key, child in parts}
             return built if isinstance(space, Dict) else tuple(built.values())
 
         return build(self.space, ROOT)
-
-
-class Actions:
-    """An action space as the policy sees it. A raw action is float32 [size].
-
-    It holds either one index from 0 for each categorical group (a MultiBinary entry is a group of two), or one
-    unclipped number for each Box dimension, where [-1, 1] spans the bounds if both are finite.
-    """
-
-    def __init__(self, space: Space) -> None:
-        self.space: Any = space
-        self.continuous = isinstance(space, Box)
-        self.groups: tuple[int, ...] = ()
-        if isinstance(space, Box):
-            self.low, self.high = (np.ravel(bound).astype(np.float64) for bound in (space.low, space.high))
-            self.bounded = (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
-            low, high = np.where(self.bounded, self.low, -1.0), np.where(self.bounded, self.high, 1.0)
-            self.offset, self.scale = (high + low) / 2, (high - low) / 2
-        elif isinstance(space, Discrete | MultiDiscrete):
-            self.groups = tuple(int(n) for n in np.ravel(space.n if isinstance(space, Discrete) else space.nvec))
-            self.offset = np.ravel(space.start).astype(np.int64)
-        elif isinstance(space, MultiBinary):
-            self.groups = (2,) * int(np.prod(space.shape))
-            self.offset = np.zeros(len(self.groups), np.int64)
-        else:
-            raise UsageError(
-                f"The action space is a {type(space).__name__}. Tropism takes Discrete, Box, MultiDiscrete and "
-                "MultiBinary: wrap the environment to convert it."
-            )
-        self.size = len(self.offset)
-        self.width = self.size if self.continuous else sum(self.groups)  # logits, or Box dimensions
-        self.edges = np.cumsum((0, *self.groups))  # group g has the logits edges[g]:edges[g + 1]
-
-    def decode(self, raw: np.ndarray) -> np.ndarray:
-        """Raw actions [B, size] as members of the space, [B, *shape] in its dtype."""
-        if self.continuous:
-            actions = np.minimum(np.maximum(raw * self.scale + self.offset, self.low), self.high)
-            if self.space.dtype.kind != "f":
-                actions = np.rint(actions)
-        else:
-            actions = raw.astype(np.int64) + self.offset
-        return actions.astype(self.space.dtype).reshape(len(raw), *self.space.shape)
-
-    def decode_one(self, raw: np.ndarray) -> Any:
-        """Raw [1, size] as one member of the space."""
-        if isinstance(self.space, Discrete):  # a fifth of the time that arrays take
-            return self.space.dtype.type(int(self.space.start) + int(raw.item()))
-        return self.decode(raw)[0, ...]
-
-    def mask(self, given: Any) -> np.ndarray:
-        """One environment's `info["action_mask"]` as bool [width], true where an action is legal.
-
-        MultiDiscrete takes a mask per group or all of them end to end. MultiBinary takes an (off, on) pair per entry,
-        a bool per entry (may it be on?) or Gymnasium's integer code (0: off, 1: on, 2: free).
-        """
-        if self.continuous:
-            raise UsageError("An action mask needs a discrete action space, and this one is a Box.")
-        flat = _ravel(given)
-        if isinstance(self.space, MultiBinary) and len(flat) == self.size:
-            may_be_off = np.ones(self.size, bool) if flat.dtype == bool else flat != 1
-            flat = np.stack([may_be_off, flat != 0], axis=1).ravel()
-        if len(flat) != self.width:
-            raise UsageError(f"The action mask has {len(flat)} entries, but {self.space} needs {self.width}.")
-        legal = flat != 0
-        if not np.logical_or.reduceat(legal, self.edges[:-1]).all():
-            raise UsageError("The action mask leaves no legal action. Allow at least one, or end the episode.")
-        return legal
-
-
-def _ravel(nested: Any) -> np.ndarray:
-    if isinstance(nested, list | tuple) and nested and not np.isscalar(nested[0]):
-        return np.concatenate([_ravel(part) for part in nested])
-    return np.ravel(nested)
 
 
 def ordered_like(space: Space, model: Space | None) -> Space:
@@ -171,10 +99,10 @@ def ordered_like(space: Space, model: Space | None) -> Space:
 
 def describe(space: Space) -> dict[str, Any]:
     """A space as a tree that `storage` can save."""
-    children = _children(space)
-    if children is not None:
+    parts = children(space)
+    if parts is not None:
         kind = "Dict" if isinstance(space, Dict) else "Tuple"
-        return {"type": kind, "spaces": {key: describe(child) for key, child in children}}
+        return {"type": kind, "spaces": {key: describe(child) for key, child in parts}}
     if isinstance(space, Box):
         return {"type": "Box", "low": np.asarray(space.low), "high": np.asarray(space.high)}
     if isinstance(space, Discrete):

@@ -25,6 +25,7 @@ ACTIONS = {
     "masked Discrete": Discrete(7, start=-1),
     "MultiDiscrete": MultiDiscrete([[2, 3], [3, 2]], start=[[0, 1], [-2, 0]]),
     "MultiBinary": MultiBinary(3),
+    "mixed Dict": Dict(move=Box(-2, 0, (2,)), use=Tuple([Discrete(3, start=1), MultiBinary(2)])),
 }
 PLAYERS = [algo for algo in LEARNERS if algo != "bc"]  # it steps no environment, and has its own tests
 FACTORS = {
@@ -44,7 +45,7 @@ OWN_TASKS = {  # backends that step only their own environments: (observations, 
 }
 INEXACT = {
     *((("learner", learner), ("backend", "envpool")) for learner in PLAYERS),
-    *((("learner", learner), ("backend", "vector")) for learner in ("ppo", "a2c", "sac")),
+    *((("learner", learner), ("backend", "vector")) for learner in ("ppo", "a2c", "sac", "dqn")),
 }
 """Pairs with which a run resumes from fresh episodes, and warns that it does."""
 
@@ -58,7 +59,10 @@ REFUSED = {  # pair: (the reason for the manual, a pattern that the error must m
     **_refusals(["sac"], "actions", ["unbounded Box"], "a squashed policy needs finite bounds", "bound"),
     **_refusals(["sac"], "actions", _DISCRETE, "it needs continuous actions", "needs continuous"),
     **_refusals(
-        ["sac"], "curiosity", ["e3b"], "a replayed step has no episode so far to be scored in", "episode so far"
+        ["dqn"], "actions", ["Box", "unbounded Box", "mixed Dict"], "it needs discrete actions", "needs discrete"
+    ),
+    **_refusals(
+        ["sac", "dqn"], "curiosity", ["e3b"], "a replayed step has no episode so far to be scored in", "episode so far"
     ),
 }
 

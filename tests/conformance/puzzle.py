@@ -4,10 +4,18 @@ from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 VECTOR = Box(-1, 1, (3,))
 DIAL = Box(-1, 1, (1,))
+
+
+def _leaves(space, action):
+    """For each part of an action, whether it has its space's shape and dtype, and its sum."""
+    if isinstance(space, Dict | Tuple):
+        keys = space.keys() if isinstance(space, Dict) else range(len(space))
+        return [leaf for key in keys for leaf in _leaves(space[key], action[key])]
+    return [(np.shape(action) == space.shape and action.dtype == space.dtype, np.sum(action, dtype=float))]
 
 
 class Puzzle(gym.Env):
@@ -29,7 +37,7 @@ class Puzzle(gym.Env):
     def step(self, action):
         space, (length, *flags) = self.action_space, self.ending
         assert self.time < length, "stepped past the episode's end"
-        assert space.contains(action) and np.shape(action) == space.shape and action.dtype == space.dtype, repr(action)
+        assert space.contains(action) and all(fits for fits, _ in _leaves(space, action)), repr(action)
         assert not self.masked or self.legal[action - space.start], "an illegal action"
         self.time += 1
         reward = self.reward(action)
@@ -39,7 +47,7 @@ class Puzzle(gym.Env):
         return self.observation_space.sample()
 
     def reward(self, action):
-        return float(np.sin(np.sum(action, dtype=float) + self.np_random.random()))
+        return float(np.sin(sum(total for _, total in _leaves(self.action_space, action)) + self.np_random.random()))
 
     def info(self):
         if not self.masked:

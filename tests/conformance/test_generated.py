@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tropism as tp
 from tests.conformance import tiny
-from tests.conformance.puzzle import Puzzle
+from tests.conformance.puzzle import DIAL, Puzzle
 
 quick = settings(
     max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -28,8 +28,7 @@ boxes = st.builds(
     shapes,
     st.sampled_from([np.float16, np.float32, np.float64, np.int16]),
 )
-leaves = st.one_of(
-    boxes,
+choices = st.one_of(
     st.builds(Discrete, st.integers(1, 4), start=starts),
     st.builds(
         lambda shape, n, start: MultiDiscrete(np.full(shape, n), start=np.full(shape, start)),
@@ -39,6 +38,7 @@ leaves = st.one_of(
     ),
     st.builds(MultiBinary, st.integers(1, 3) | shapes.filter(len)),
 )
+leaves = boxes | choices
 nested = st.recursive(
     leaves,
     lambda inner: (
@@ -58,7 +58,7 @@ cores = st.sampled_from(["none", "gru"])
 @given(observations=nested, core=cores, data=st.data())
 @quick
 def test_any_spaces_train_and_load_to_the_same_actions(algo, observations, core, data):
-    actions = data.draw(leaves if algo in tiny.DISCRETE else boxes)
+    actions = data.draw({"sac": boxes, "dqn": choices}.get(algo, leaves))
     env = partial(Puzzle, observations, actions)
     with TemporaryDirectory() as folder:
         run = tiny.train(algo, env, core=core, steps=24, out=folder)
@@ -70,8 +70,8 @@ def test_any_spaces_train_and_load_to_the_same_actions(algo, observations, core,
 class Audited(Puzzle):
     """Pays 1 a step, and notes each step and each ending in a ledger that all its copies share."""
 
-    def __init__(self, ledger, endings):
-        super().__init__(endings=endings)
+    def __init__(self, algo, ledger, endings):
+        super().__init__(actions=MultiBinary(1) if algo == "dqn" else DIAL, endings=endings)
         self.ledger = ledger
 
     def reward(self, action):
@@ -86,11 +86,11 @@ def test_any_endings_are_counted_rightly_and_resume_exactly(algo, endings, core,
     ledger = []
     with TemporaryDirectory() as folder:
         whole, broken = Path(folder, "whole"), Path(folder, "broken")
-        run = tiny.start(algo, lambda: Audited(ledger, endings), core=core, out=whole)
+        run = tiny.start(algo, lambda: Audited(algo, ledger, endings), core=core, out=whole)
         reports = [report for _, report in zip(range(pause), run)]
         shutil.copytree(whole, broken)
         metrics = [*reports, *run][-1].metrics
         assert (run.steps, metrics["episodes"]) == (len(ledger), sum(ledger))
         assert metrics["return"] == pytest.approx(metrics["length"], abs=1e-5)
-        tp.resume(broken, env=lambda: Audited([], endings))
+        tp.resume(broken, env=lambda: Audited(algo, [], endings))
         assert tiny.differences(tiny.learned(whole), tiny.learned(broken)) == []

@@ -19,6 +19,8 @@ def arguments(case):
     if case["backend"] in cases.OWN_TASKS:
         env_id = cases.OWN_TASKS[case["backend"]][case["observations"], case["actions"]]
         extra = {"image_size": 12, "frame_stack": 2, "num_envs": 2} if case["backend"] == "ale" else {}
+        if extra:  # each reset loads the game again, which is slow
+            extra |= {"max_episode_steps": 13} | ({"population": 4} if case["learner"] in tiny.EVOLUTION else {})
         if "CartPole" in env_id and case["learner"] in tiny.EVOLUTION:  # long enough for members to differ
             extra = {"max_episode_steps": 12, "steps": 300, "sigma": 1.0}
         return lambda: env_id, None, settings | {"max_episode_steps": 5} | extra

@@ -2,23 +2,27 @@
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatten
 
 import tropism as tp
 from tropism import storage
 
 _COMMON = {"hidden": (8,), "core_size": 4, "cnn": "small", "eval_every": 0, "eval_episodes": 2, "threads": 1}
 _GRADIENT = _COMMON | {"num_envs": 2, "rollout_steps": 8, "steps": 64}
+_OFF_POLICY = _GRADIENT | {"rollout_steps": 4, "steps": 40, "minibatch_size": 8, "warmup_steps": 16, "replay_size": 200}
 _EVOLUTION = _COMMON | {"population": 6, "steps": 80}
 SETTINGS = {
     "ppo": _GRADIENT | {"minibatch_size": 8, "epochs": 2},
     "a2c": _GRADIENT,
-    "sac": _GRADIENT | {"rollout_steps": 4, "steps": 40, "minibatch_size": 8, "warmup_steps": 16, "replay_size": 200},
+    "sac": _OFF_POLICY,
+    "dqn": _OFF_POLICY,
     "es": _EVOLUTION,
     "ars": _EVOLUTION,
     "cem": _EVOLUTION | {"elite_fraction": 0.5},
 }
 DISCRETE = [algo for algo in SETTINGS if algo != "sac"]
-GRADIENT, EVOLUTION = ["ppo", "a2c", "sac"], ["es", "ars", "cem"]
+CONTINUOUS = [algo for algo in SETTINGS if algo != "dqn"]
+GRADIENT, EVOLUTION = ["ppo", "a2c", "sac", "dqn"], ["es", "ars", "cem"]
 
 
 def start(algo, env, **options):
@@ -56,5 +60,5 @@ def play(policy, env, seed=0, greedy=True):
         assert env.action_space.contains(action)
         obs, reward, terminated, truncated, info = env.step(action)
         over = terminated or truncated
-        actions.append(action)
+        actions.append(flatten(env.action_space, action) if isinstance(action, dict | tuple) else action)
     return np.array(actions)

@@ -4,12 +4,13 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from tropism import storage
+from tropism.actions import Actions
 from tropism.curiosity import METHODS, make_bonus
 from tropism.curiosity.embedding import RunningMoments
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
 from tropism.settings import Settings
-from tropism.spaces import Actions, Observations
+from tropism.spaces import Observations
 
 RING = 12
 every_method = pytest.mark.parametrize("method", METHODS)

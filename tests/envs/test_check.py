@@ -90,7 +90,7 @@ def test_gymnasiums_own_complaints_are_passed_on():
 
 
 def test_sac_fits_only_bounded_continuous_actions():
-    assert diagnose(Nested).unfit == {}
+    assert diagnose(Nested).unfit == {"dqn": "it needs discrete actions"}
     assert "continuous" in diagnose(Counter).unfit["sac"]
     assert "finite" in diagnose(partial(Walk, bound=np.inf)).unfit["sac"]
 

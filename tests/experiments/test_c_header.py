@@ -36,6 +36,9 @@ ACTIONS = {
     "discrete": Discrete(5, start=-2),
     "multi-discrete": MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [-2, 0]]),
     "multi-binary": MultiBinary(3),
+    "mixed": Dict(
+        [("z", Discrete(3, start=2)), ("turn", Box(-2, 5, (2,))), ("a", Tuple([Box(0, 9, (), int), MultiBinary(2)]))]
+    ),
 }
 VARIANTS = {
     "sac": (PLAIN, Box(-2, 3, (2,)), {"squash": True, "layer_norm": True, "activation": "relu"}),
@@ -98,12 +101,14 @@ def assert_acts_alike(policy, path, doubles=False):
             if step % (11 + 19 * slot) == 0:
                 live[slot], states[slot] = None, 0
             obs, reward = policy.observation_space.sample(), rng.normal(0, 9)
-            groups = [rng.permutation(n) < rng.integers(1, n + 1) for n in policy.actions.groups]
+            counts = [n for part in policy.actions.in_own_order() for n in policy.actions.groups[part.columns]]
+            groups = [rng.permutation(n) < rng.integers(1, n + 1) for n in counts]
             mask = np.concatenate(groups) if groups and step % 3 else None
             given = flat(policy.observation_space, obs) + [reward] * ("REWARD_INDEX" in built.sizes)
             action, live[slot] = policy.act(obs, live[slot], mask=mask, reward=reward)
-            np.testing.assert_allclose(built.act(given, mask, states[slot]), np.ravel(action), rtol=0, atol=1e-4)
-            taken.add(np.asarray(action).tobytes())
+            expected = flat(policy.action_space, action)
+            np.testing.assert_allclose(built.act(given, mask, states[slot]), expected, rtol=0, atol=1e-4)
+            taken.add(tuple(expected))
     assert len(taken) > 3
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import gymnasium as gym
+import numpy as np
 
 import tropism as tp
 from tests.conformance import tiny
@@ -20,6 +21,7 @@ VARIED = {
     "ppo": {},
     "a2c": {"core": "lstm"},
     "sac": {"core": "gru"},
+    "dqn": {},
     "bc": {"steps": 512, "minibatch_size": 8, "demonstrations": "shown.npz"},
     "es": {"layer_norm": True},
     "ars": {"hidden": ()},
@@ -33,13 +35,15 @@ OBSERVATIONS = [[1.0, 0.0, 0.5], [0.6, -0.8, -3.0], [-1.0, 0.0, 7.0]]
 def actions(policy):
     state, found = None, []
     for obs in OBSERVATIONS:
-        action, state = policy.act(obs, state)
+        action, state = policy.act(np.resize(obs, policy.observation_space.shape), state)
         found.append(action.item())
     return found
 
 
 def start(algo, folder):
     settings = {"out": folder, "max_episode_steps": 5, **VARIED[algo]}
+    if algo == "dqn":
+        return tiny.start(algo, "Acrobot-v1", **settings)
     if algo != "bc":
         return tiny.start(algo, "Pendulum-v1", **settings)
     folder.mkdir(parents=True)

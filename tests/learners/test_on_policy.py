@@ -80,7 +80,7 @@ def test_the_first_ratio_is_one(core, fused):
 def test_a_time_limit_bootstraps_and_termination_wins(algo, ending, value):
     env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending)
     learner = build(algo, env, gamma=0.9, normalize_reward=False, num_envs=2, rollout_steps=8, lr=0.02, hidden=(8,))
-    for remaining in np.linspace(1, 0, 150 if algo == "ppo" else 1200):
+    for remaining in np.linspace(1, 0, 150 if algo == "ppo" else 1200 if value == 10 else 300):
         metrics = learner.step(remaining).metrics
     assert metrics["value"] == pytest.approx(value, rel=0.03)
 

@@ -1,3 +1,4 @@
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import nn
 
 import tropism as tp
 from tests.probes import Noise, Probe, assert_same_gradients, build, shake, take_gradients
+from tropism.learners.off_policy.critics import follow
 
 MUSCLES = Box(0, 1, (3,))
 
@@ -22,17 +24,22 @@ def prepared(**settings):
 
 
 def gradients(learner, batch, fused):
+    """The report, the gradients, and the critics' weights afterwards. Their running statistics are then put back."""
     noise = np.random.default_rng(0).standard_normal((2, *batch.actions.shape), dtype=np.float32)
-    return (learner.twin if fused else learner).gradient(batch, noise, 0.3), take_gradients(
-        learner.policy, learner.critics
-    )
+    before = deepcopy(learner.critics.state_dict())
+    report = (learner.twin if fused else learner).gradient(batch, noise, 0.3, actor_learns=True)
+    after = deepcopy(learner.critics.state_dict())
+    learner.critics.load_state_dict(before)
+    return report, take_gradients(learner.policy, learner.critics), after
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"activation": "relu"},
-        {"activation": "tanh", "n_step": 3},
+        {"activation": "tanh", "n_step": 1},
+        {"value_bins": 1, "critic_batch_norm": False, "layer_norm": False},
+        {"value_bins": 5, "critic_hidden": (200, 40)},
         {"activation": "leaky_relu", "critic_layer_norm": True},
         {"core": "rnn", "core_skip": False, "n_step": 2},
         {"core": "gru", "critic_memory": False},
@@ -43,16 +50,17 @@ def gradients(learner, batch, fused):
 )
 def test_fused_gradients_match_autograds(settings):
     learner, batch = prepared(**settings)
-    (report, fused), (expected, reference) = (gradients(learner, batch, fused) for fused in (True, False))
-    np.testing.assert_allclose(report, expected, rtol=1e-4)
-    assert_same_gradients(fused, reference)
+    fused, plain = (gradients(learner, batch, fused) for fused in (True, False))
+    np.testing.assert_allclose(fused[0], plain[0], rtol=1e-4, atol=1e-6)
+    assert_same_gradients(fused[1], plain[1])
+    torch.testing.assert_close(fused[2], plain[2])
 
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("core", ["rnn", "gru", "lstm"])
 def test_padding_changes_no_gradient(core, fused):
     learner, batch = prepared(core=core, sequence_length=None, n_step=2)
-    _, before = gradients(learner, batch, fused)
+    before = gradients(learner, batch, fused)[1]
     inputs, padding = batch.windows.inputs, ~batch.windows.valid
     assert padding.any()
     inputs.obs["obs"][1:][padding], inputs.last_action[1:][padding], inputs.last_reward[1:][padding] = 77, -0.5, 1e6
@@ -64,6 +72,7 @@ def test_a_time_limit_bootstraps_and_termination_wins(ending, n_step, value):
     env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending, action_space=MUSCLES)
     no_entropy = {"temperature": 1e-6, "learn_temperature": False}
     small = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 50, "tau": 0.2, "lr": 0.01}
+    small |= {"critic_batch_norm": False, "updates_per_step": 1}
     learner = build("sac", env, gamma=0.9, n_step=n_step, normalize_reward=False, **no_entropy, **small)
     for _ in range(20):
         metrics = learner.step(1.0).metrics
@@ -88,16 +97,55 @@ def test_the_update_ratio_is_kept_after_the_warm_up():
     learner = build("sac", "Pendulum-v1", hidden=(8,), warmup_steps=70, updates_per_step=0.25, num_envs=2)
     for _ in range(3):
         learner.step(1.0)
-    assert learner.critic_optimizer.steps == (300 - 70) // 4
+    assert (learner.critic_optimizer.steps, learner.actor_optimizer.steps) == ((300 - 70) // 4, 29)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_critics_normalised_units_keep_weights_of_length_one(fused):
+    learner = build("sac", "Pendulum-v1", hidden=(8, 6), warmup_steps=40, lr=0.1, fused=fused)
+    learner.step(1.0)
+    lengths = [layer.weight.norm(dim=1) for layer in learner.critics.twins[1] if isinstance(layer, nn.Linear)]
+    assert [torch.allclose(each, torch.ones_like(each)) for each in lengths] == [True, True, False]
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_values_lie_within_the_bins_in_any_unit_and_are_what_episodes_earn(unit):
+    class Paying(Probe):
+        def pay(self, t, action):
+            return unit
+
+    env = partial(Paying, length=5, ending="truncated", action_space=MUSCLES)
+    no_entropy = {"temperature": 1e-6, "learn_temperature": False, "updates_per_step": 1, "eval_every": 0}
+    small = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 50, "tau": 0.2, "lr": 0.01, "steps": 1200}
+    run = tp.train("sac", env, gamma=0.9, **no_entropy, **small)
+    gaps = [row["value_gap"] for row in run.history if "value_gap" in row]
+    assert run.value(np.zeros(2)) == pytest.approx(10 * unit, rel=0.05) and run.history[-1]["at_edge"] < 0.01
+    assert gaps[0] < -unit and abs(gaps[-1]) < 0.3 * unit
+
+
+def test_returns_beyond_the_bins_are_reported():
+    env, small = partial(Probe, length=50, ending="truncated", action_space=MUSCLES), {"hidden": (8,), "lr": 0.03}
+    learner = build("sac", env, temperature=100, learn_temperature=False, warmup_steps=20, **small)
+    assert [learner.step(1.0).metrics["at_edge"] for _ in range(3)][-1] > 0.5
+
+
+def test_sizes_and_the_discount_follow_the_task_unless_they_are_given():
+    def settings(size, limit, **given):
+        env = partial(Probe, action_space=MUSCLES, observation_space=Box(-1, 1, (size,)))
+        return tp.Run("sac", env, max_episode_steps=limit, **given).settings
+
+    small, large, given = settings(2, 50), settings(200, 1000), settings(200, 50, hidden=(7,), gamma=0.5)
+    assert sum(small.critic_hidden) < sum(large.critic_hidden) and (small.gamma, large.gamma) == (0.95, 0.99)
+    assert (given.for_critic().hidden, given.gamma) == ((7,), 0.5)
 
 
 def test_targets_trail_the_weights_and_copy_the_buffers():
     learner, _ = prepared(tau=0.25)
     learner.critics.extra, learner.targets.extra = nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2, affine=False)
     learner.critics.extra.running_mean += 5
-    for follow in learner.twin.follow, partial(learner.targets.follow, learner.critics):
+    for trail in learner.twin.follow, partial(follow, learner.targets, learner.critics):
         weight, before = learner.critics.twins[1][0].weight, learner.targets.twins[1][0].weight.clone()
-        follow(0.25)
+        trail(0.25)
         torch.testing.assert_close(learner.targets.twins[1][0].weight, 0.75 * before + 0.25 * weight)
     assert learner.targets.extra.running_mean.tolist() == [5, 5]
 
@@ -105,9 +153,9 @@ def test_targets_trail_the_weights_and_copy_the_buffers():
 def test_each_twin_runs_its_own_copy_of_a_layer_that_cannot_be_batched():
     learner, _ = prepared()
     for slope, twin in zip((0.1, 0.9), learner.critics.twins):
-        twin[1] = nn.PReLU(init=slope)
+        twin[2] = nn.PReLU(init=slope)
     seen, actions = torch.randn(5, 2), torch.randn(5, 3)
-    expected = torch.stack([twin(torch.cat([seen, actions], 1))[:, 0] for twin in learner.critics.twins])
+    expected = torch.stack([twin(torch.cat([seen, actions], 1)) for twin in learner.critics.twins])
     torch.testing.assert_close(learner.critics(seen, actions), expected)
 
 

@@ -50,7 +50,14 @@ PARTLY_PUBLIC = {  # users never construct these, and their other members are th
     ],
     Inputs: ["obs", "select"],
 }
-WIDER = {"steps": "float", "init_from": "PathLike | None", "fit_rates": "PathLike | None", "demonstrations": "Any"}
+WIDER = {
+    "obs_keys": "Sequence[str] | str",
+    "wrappers": "Sequence[str | Callable[..., Any]] | str | Callable[..., Any]",
+    "steps": "float",
+    "init_from": "PathLike | None",
+    "fit_rates": "PathLike | None",
+    "demonstrations": "Any",
+}
 OPTIONS_HEAD = '''\
 """Every keyword of `train`, for editors and type checkers. `python -m tests.manual.pages` writes this file."""
 

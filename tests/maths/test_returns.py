@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 
 from tropism.maths.moments import Moments
-from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, n_step_returns, standardize
+from tropism.maths.returns import (
+    Ends,
+    LargestReturn,
+    RewardScale,
+    advantages,
+    explained_variance,
+    n_step_returns,
+    standardize,
+)
 
 
 def column(*values):
@@ -60,3 +68,13 @@ def test_merged_moments_are_those_of_the_whole_sample_even_far_from_zero():
     sample = 1e8 + np.random.default_rng(0).normal(size=(100, 3))
     merged = Moments(0, np.zeros(3), np.ones(3)).merge(Moments.of(sample[:1])).merge(Moments.of(sample[1:]))
     np.testing.assert_allclose([merged.mean, merged.var], [sample.mean(0), sample.var(0)], rtol=1e-6)
+
+
+def test_the_largest_return_is_of_sums_that_restart_and_that_run_on_past_a_time_limit():
+    largest, never = LargestReturn(1, gamma=0.5), np.zeros((2, 1), bool)
+    largest.update(np.array([[2.0], [-8.0]]), np.array([[True], [False]]), never)
+    assert largest.size == 7
+    largest.update(np.array([[-4.0], [5.0]]), np.array([[False], [True]]), never)
+    assert largest.size == 7.5
+    largest.update(np.array([[6.0], [6.0]]), np.array([[True], [False]]), np.array([[False], [True]]))
+    assert largest.size == 12

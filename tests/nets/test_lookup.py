@@ -125,8 +125,10 @@ def test_sacs_fused_gradient_is_autograds(shape):
     shake(learner.policy, learner.critics, learner.targets, scale=0.05)
     batch, found = learner.loop.sample(), []
     draws = np.random.default_rng(0).standard_normal((2, *batch.actions.shape), dtype=np.float32)
+    weights = deepcopy(learner.critics.state_dict())
     for path in learner.twin, learner:
-        path.gradient(batch, draws, 0.3)
+        learner.critics.load_state_dict(weights)  # a gradient moves the running statistics
+        path.gradient(batch, draws, 0.3, actor_learns=True)
         found.append(take_gradients(learner.policy, learner.critics))
     assert_same_gradients(*found)
 

@@ -30,7 +30,7 @@ UNSEEN = {"worker_timeout", "fit_penalty"}
 
 
 def halfway(algo, folder, **options):
-    with tp.Run(algo, ENV, out=folder, **options) as run:
+    with tp.Run(algo, "CartPole-v1" if algo == "dqn" else ENV, out=folder, **options) as run:
         while run.steps < run.settings.steps / 3:
             next(run)
     return run

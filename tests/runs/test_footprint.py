@@ -103,7 +103,7 @@ def test_the_replay_is_sized_by_the_horizon(free, tmp_path):
 @pytest.mark.parametrize("length", [1, 7])
 @pytest.mark.parametrize("settings", [{"n_step": 3}, {"core": "gru", "replay_size": 100}])
 def test_a_later_horizon_and_scarce_memory_change_no_result(length, settings, free, tmp_path):
-    env, settings = partial(Wide, 3, length), {"replay_size": 10**6} | settings
+    env, settings = partial(Wide, 3, length), {"replay_size": 10**6, "lr_schedule": "constant"} | settings
     tiny.train("sac", env, out=tmp_path / "whole", steps=160, **settings)
     free.available = 0  # so that the replay gets no spare rows, and has to grow
     tiny.train("sac", env, out=tmp_path / "parts", steps=40, **settings)

@@ -17,6 +17,7 @@ from benchmarks.speed.networks import mlp
 from benchmarks.speed.referee import Referee
 from benchmarks.speed.workloads import ES, PPO, RACES, SAC, Acting, Defaults, Lookup, Quadrotor, Stepping
 from tropism.envs.task import Task
+from tropism.learners.registry import find_learner
 from tropism.policy import Inputs, Policy
 from tropism.settings import Settings
 from tropism.spaces import ROOT
@@ -37,6 +38,9 @@ def ppo(work: PPO, own_modules: bool = False, **options: Any) -> Iterator[int]:
 def sac(work: SAC, **options: Any) -> Iterator[int]:
     settings = {"num_envs": 1, "updates_per_step": 1, "activation": "relu", "layer_norm": False, "critic_hidden": None}
     settings |= {"critic_layer_norm": False, "n_step": 1, "learn_temperature": True, "normalize_reward": False}
+    plain = {"critic_batch_norm": False, "actor_every": 1, "gamma": 0.99, "tau": 0.01}  # the peers' SAC of 2018
+    known = find_learner("sac").Settings.model_fields  # a baseline may be older than some of these
+    settings |= {name: value for name, value in plain.items() if name in known and name not in vars(work)}
     return _train(_same_work(work, **settings, **options))
 
 

@@ -2,6 +2,7 @@
 
 from gymnasium import Space
 
+from tropism.actions import Actions
 from tropism.curiosity.bonus import Curiosity
 from tropism.curiosity.e3b import E3B
 from tropism.curiosity.embedding import Whitener
@@ -11,7 +12,6 @@ from tropism.experience.bonus import Bonus
 from tropism.randomness import Draws
 from tropism.seeding import derive
 from tropism.settings import Settings
-from tropism.spaces import Actions
 
 METHODS = {"icm": ICM, "rnd": RND, "e3b": E3B}
 

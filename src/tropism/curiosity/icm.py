@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from tropism.actions import Actions
 from tropism.curiosity.bonus import Sample
 from tropism.curiosity.embedding import WIDTH, Shapes, mlp
 from tropism.curiosity.inverse import InverseModel
 from tropism.settings import Settings
-from tropism.spaces import Actions
 
 _FORWARD_WEIGHT = 0.2
 

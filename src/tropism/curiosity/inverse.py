@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tropism.actions import Actions
 from tropism.curiosity.bonus import Sample
 from tropism.curiosity.embedding import WIDTH, Embedding, Shapes, mlp
+from tropism.nets.memory import as_felt
 from tropism.settings import Settings
-from tropism.spaces import Actions
 
 
 class InverseModel(nn.Module):
@@ -17,9 +18,6 @@ class InverseModel(nn.Module):
     quickest way to lower the loss is to embed everything alike.
     """
 
-    bounded: Tensor
-    offsets: Tensor
-
     def __init__(self, shapes: Shapes, actions: Actions, settings: Settings) -> None:
         super().__init__()
         features = settings.curiosity_features
@@ -28,10 +26,6 @@ class InverseModel(nn.Module):
             Embedding(shapes, settings), nn.BatchNorm1d(features, momentum=0.3, affine=False)
         )
         self.network = mlp(2 * features, WIDTH, actions.width, last_gain=0.01)
-        if actions.continuous:
-            self.register_buffer("bounded", torch.tensor(actions.bounded), persistent=False)
-        else:
-            self.register_buffer("offsets", torch.tensor(actions.edges[:-1]), persistent=False)
 
     def embed(self, sample: Sample) -> tuple[Tensor, Tensor]:
         """The embeddings before and after, each [N, D]."""
@@ -40,16 +34,20 @@ class InverseModel(nn.Module):
 
     def encode(self, raw: Tensor) -> Tensor:
         """Raw actions [N, size] as the environment felt them, [N, width]: one-hot, or clipped to the bounds."""
-        if self.actions.continuous:
-            return torch.where(self.bounded, raw.clamp(-1, 1), raw)
-        return raw.new_zeros(len(raw), self.actions.width).scatter_(1, raw.long() + self.offsets, 1.0)
+        return as_felt(self.actions, raw)
 
     def loss(self, before: Tensor, after: Tensor, raw: Tensor) -> dict[str, Tensor]:
-        """Cross-entropy from logits, averaged over the action's groups, or the squared error of a continuous action."""
-        predicted = self.network(torch.cat([before, after - before], dim=1))
-        if self.actions.continuous:
-            return {"inverse_loss": functional.mse_loss(predicted, self.encode(raw))}
-        groups = list(zip(predicted.split(self.actions.groups, dim=1), raw.long().unbind(1)))
-        losses = [functional.cross_entropy(logits, taken) for logits, taken in groups]
-        hits = [logits.argmax(1) == taken for logits, taken in groups]
-        return {"inverse_loss": torch.stack(losses).mean(), "inverse_accuracy": torch.stack(hits).float().mean()}
+        """Cross-entropy from logits, averaged over the action's groups, plus the squared error of its numbers."""
+        predicted, logits = self.network(torch.cat([before, after - before], dim=1)), self.actions.logits
+        error = (
+            functional.mse_loss(predicted[:, logits:], self.encode(raw)[:, logits:]) if self.actions.dimensions else 0
+        )
+        if not logits:
+            return {"inverse_loss": torch.as_tensor(error)}
+        groups = list(zip(predicted[:, :logits].split(self.actions.groups, dim=1), raw.long().unbind(1)))
+        losses = [functional.cross_entropy(scores, taken) for scores, taken in groups]
+        hits = [scores.argmax(1) == taken for scores, taken in groups]
+        return {
+            "inverse_loss": torch.stack(losses).mean() + error,
+            "inverse_accuracy": torch.stack(hits).float().mean(),
+        }

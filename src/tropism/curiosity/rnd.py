@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
+from tropism.actions import Actions
 from tropism.curiosity.bonus import Sample
 from tropism.curiosity.embedding import Embedding, Shapes
 from tropism.settings import Settings
-from tropism.spaces import Actions
 
 
 class RND(nn.Module):

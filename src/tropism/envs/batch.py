@@ -43,6 +43,11 @@ class Batch(Protocol):
     def close(self) -> None: ...
 
 
+class Changeable(Batch, Protocol):
+    def set_env(self, values: Mapping[str, Any], slots: np.ndarray | None = None) -> None:
+        """Set attributes of the environments. Only a journal names `slots`, and only of an `independent` batch."""
+
+
 Watch = Callable[[Callable[[], dict[str, str]]], Callable[[], None]]
 """Given a way to look at the state that a batch's copies could share, gives what the batch calls before each step."""
 

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.utils.env_checker import check_env
 
+from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
@@ -21,7 +22,7 @@ from tropism.envs.sharing import Experiment, complaint
 from tropism.envs.task import Task
 from tropism.errors import TropismError
 from tropism.seeding import derive, episode_seeds, stream
-from tropism.spaces import MASK, Actions, Obs, Observations
+from tropism.spaces import MASK, Obs, Observations
 
 LONGEST_PLAY = 10.0
 """Seconds after which random play stops, however few steps it has taken."""
@@ -71,6 +72,8 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     except TropismError as error:
         findings.append(Finding("error", str(error)))
     findings += watched.findings.values()
+    if note := task.note_on_unread():
+        findings.append(Finding("warning", note))
     diagnosis.masked = watched.masked
     if not watched.masked and any(path.endswith(f".{MASK}") for path in watched.observations.leaves):
         text = f'The observation holds an {MASK}, but only info["{MASK}"] or an action_masks() method keeps actions '
@@ -222,7 +225,7 @@ def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[F
     if not any(reward for episode in episodes for reward in episode.rewards):
         yield Finding("warning", "Random play was never rewarded. If rewards are that rare, try curiosity=e3b.")
     actions = Actions(task.action_space)
-    if actions.continuous and actions.scale.max() > _HUGE_ACTION:
+    if actions.scale.max(initial=0) > _HUGE_ACTION:
         yield Finding(
             "warning",
             f"Actions have an extreme scale: a new policy explores the whole of {task.action_space}. "
@@ -231,9 +234,10 @@ def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[F
 
 
 def _unfit(actions: Actions) -> dict[str, str]:
-    if not actions.continuous:
-        return {"sac": "it needs continuous actions"}
-    return {} if actions.bounded.all() else {"sac": "it needs finite action bounds"}
+    unfit = {} if actions.bounded.all() else {"sac": "it needs finite action bounds"}
+    if actions.choices:
+        unfit["sac"] = "it needs continuous actions"
+    return unfit | ({"dqn": "it needs discrete actions"} if actions.dimensions else {})
 
 
 def _ask_gymnasium(task: Task, masked: bool) -> list[Finding]:
@@ -260,5 +264,6 @@ class _Legal(gym.Wrapper):
         actions = Actions(self.action_space)
         if self._info.get(MASK) is not None and not actions.continuous:
             action = random_actions(actions, {MASK: actions.mask(self._info[MASK])[None]}, stream(0))[0]
+            action = actions.member(action) if actions.nested else action
         *rest, self._info = self.env.step(action)
         return *rest, self._info

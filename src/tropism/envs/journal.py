@@ -4,19 +4,27 @@ Copying a MuJoCo or Box2D environment silently loses the episode, whereas a repl
 """
 
 import zlib
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from tropism.envs.batch import Batch, Step
+from tropism.envs.batch import Batch, Changeable, Step
+from tropism.envs.changes import Values
 from tropism.spaces import Obs
 
 LONGEST_EPISODE = 100_000
 """Steps recorded in one episode. Past it, memory stays flat and that episode cannot be resumed."""
-_UNSTARTED = -1
+_UNSTARTED = _EARLIER = -1
 
 
-class Resumable(Batch, Protocol):
+class _Change(NamedTuple):
+    """A call of `set_env`."""
+
+    values: dict[str, Any]
+    times: np.ndarray  # [size]: the steps that each slot's present episode had taken, or `_EARLIER` than its reset
+
+
+class Resumable(Changeable, Protocol):
     def state(self) -> dict[str, Any]:
         """A tree for `storage.save`."""
 
@@ -40,11 +48,13 @@ class Journal:
         self._returns = np.zeros(self.size)
         self._latest: Obs = {}  # [size, ...]
         self._actions = np.zeros((self.size, 0))  # [size, room, *shape], grown as episodes need it
+        self._changes: list[_Change] = []
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         obs = self.batch.reset(slots, seeds)
         if self.independent:
             self._seeds[slots], self._lengths[slots], self._returns[slots] = seeds, 0, 0.0
+            self._begun(slots)
             self._latest = self._latest or {k: np.zeros((self.size, *v.shape[1:]), v.dtype) for k, v in obs.items()}
             self._see(slots, obs)
         return obs
@@ -62,6 +72,20 @@ class Journal:
             self._see(rows, step.obs)
         return step
 
+    def set_env(self, values: Values, slots: np.ndarray | None = None) -> None:
+        """Of every slot. A replay must make the change at the same step of each episode."""
+        cast(Changeable, self.batch).set_env(values)
+        if self.independent:
+            self._changes.append(_Change(dict(values), np.where(self._seeds == _UNSTARTED, _EARLIER, self._lengths)))
+
+    def _begun(self, slots: np.ndarray) -> None:
+        """Note new episodes. Changes that came before every present episode need only their latest values."""
+        changes = self._changes
+        for change in changes:
+            change.times[slots] = _EARLIER
+        while len(changes) > 1 and changes[1].times.max() == _EARLIER:
+            changes[:2] = [_Change(changes[0].values | changes[1].values, changes[1].times)]
+
     def catch_up(
         self, actions: np.ndarray, seeds: np.ndarray, lengths: np.ndarray, returns: np.ndarray, obs: Obs
     ) -> None:
@@ -72,6 +96,7 @@ class Journal:
         steps, slots = np.nonzero((times >= 0) & (times < LONGEST_EPISODE))
         self._actions[slots, times[steps, slots]] = actions[steps, slots]
         self._seeds[:], self._lengths[:], self._returns[:] = seeds, lengths, returns
+        self._begun(lengths < len(actions))
         self._see(slice(None), obs)
 
     def state(self, slots: np.ndarray | None = None) -> dict[str, Any]:
@@ -82,21 +107,32 @@ class Journal:
             return {}
         actions = self._actions[slots, : lengths.max()]
         actions[np.arange(actions.shape[1]) >= lengths[:, None]] = 0  # left by earlier episodes
-        return {"seeds": self._seeds[slots], "lengths": lengths, "actions": actions, "hash": self._hash(slots)}
+        record = {"seeds": self._seeds[slots], "lengths": lengths, "actions": actions, "hash": self._hash(slots)}
+        return record | {"changes": [(change.values, change.times[slots]) for change in self._changes]}
 
     def restore(self, state: dict[str, Any]) -> bool:
         if not self.independent or len(state.get("seeds", ())) != self.size:
             return False
         seeds, lengths = state["seeds"], state["lengths"]
+        changes = [_Change(values, times.copy()) for values, times in state.get("changes", ())]
         started = np.flatnonzero(seeds != _UNSTARTED)
+        self._repeat(changes, _EARLIER)
         if len(started):
             self.reset(started, seeds[started])
         for time in range(lengths.max()):
+            self._repeat(changes, time)
             slots = np.flatnonzero(lengths > time)
             step = self.step(state["actions"][slots, time], slots)
             if ((step.terminated | step.truncated) & (lengths[slots] > time + 1)).any():
                 return False
+        self._repeat(changes, lengths.max())
+        self._changes = changes
         return self._hash(self._all) == state["hash"]
+
+    def _repeat(self, changes: list[_Change], time: int) -> None:
+        for values, times in changes:
+            if len(slots := np.flatnonzero(times == time)):
+                cast(Changeable, self.batch).set_env(values, slots)
 
     def close(self) -> None:
         self.batch.close()

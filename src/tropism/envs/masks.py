@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from tropism.actions import Actions
 from tropism.envs.outside import kinds, mentions
 from tropism.spaces import MASK
 
@@ -17,8 +17,8 @@ METHOD = "action_masks"
 
 
 def _has_method(env: gym.Env) -> bool:
-    discrete = not isinstance(env.action_space, Box)
-    return discrete and env.has_wrapper_attr(METHOD) and callable(env.get_wrapper_attr(METHOD))
+    found = env.has_wrapper_attr(METHOD) and callable(env.get_wrapper_attr(METHOD))
+    return found and not Actions(env.action_space).continuous
 
 
 def with_masks_in_info(env: gym.Env) -> gym.Env:
@@ -55,7 +55,7 @@ def gives_masks(spare: gym.Env) -> bool:
     """Whether episodes start with a mask. A reset can be slow or have effects, so it needs a reason to be tried."""
     if _has_method(spare):
         return True
-    if not isinstance(spare.action_space, Box) and mentions(kinds(spare), MASK):
+    if not Actions(spare.action_space).continuous and mentions(kinds(spare), MASK):
         with suppress(Exception):  # training will meet the same fault, and say where
             return spare.reset(seed=0)[1].get(MASK) is not None
     return False

@@ -14,7 +14,9 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import TimeLimit
 
 from tropism.envs.masks import with_masks_in_info
+from tropism.envs.narrowing import narrow
 from tropism.envs.pixels import preprocess
+from tropism.envs.wrapping import wrap
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, require, suggest
 from tropism.settings import Settings
 from tropism.workers.failures import OLD_API
@@ -95,7 +97,7 @@ def _mujoco_warnings() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Calling it makes one environment as training sees it: built, preprocessed and given its time limit."""
+    """Calling it makes one environment as training sees it: built, wrapped, preprocessed and given its time limit."""
 
     source: EnvSpec | Factory
     settings: Settings
@@ -120,8 +122,12 @@ class Recipe:
         self._check(env)
         if self.pin:
             self.pin(env)
-        env = with_masks_in_info(preprocess(env, self.settings))
-        return TimeLimit(env, self.settings.max_episode_steps) if self.settings.max_episode_steps else env
+        settings, limit = self.settings, self.settings.max_episode_steps
+        if limit and settings.wrappers and settings.action_repeat == 1:  # they see it, as they would an id's own
+            env, limit = TimeLimit(env, limit), None
+        env = narrow(wrap(env, settings.wrappers), settings.obs_keys)
+        env = with_masks_in_info(preprocess(env, settings))
+        return TimeLimit(env, limit) if limit else env
 
     def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:
         entry = str(spec.entry_point)

@@ -15,11 +15,11 @@ from weakref import WeakKeyDictionary
 import gymnasium as gym
 import numpy as np
 
+from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.outside import first_change
 from tropism.errors import TropismError
-from tropism.spaces import Actions
 from tropism.workers.process import Worker
 
 _STEPS, _SECONDS = 200, 0.5  # the most that each of the experiment's four plays takes

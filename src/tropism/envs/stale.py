@@ -30,7 +30,7 @@ class StaleCopies:
             warnings.warn(
                 f"`{changed}` has changed, but training does not follow it: its copies of {self._name} are in other "
                 f'processes (backend="{self._backend}"), and only evaluation\'s are in this one. To change an '
-                'environment from your script during a run, pass backend="sync".',
+                'environment from your script during a run, call run.set_env, or pass backend="sync".',
                 stacklevel=1,
             )
 

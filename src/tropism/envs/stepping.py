@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tropism.actions import Actions
 from tropism.envs.batch import Batch
 from tropism.seeding import episode_seeds
-from tropism.spaces import Actions, Obs
+from tropism.spaces import Obs
 
 Act = Callable[[int], tuple[np.ndarray, np.ndarray, np.ndarray]]
 """From a step's number to its raw actions [B, size], their log-probabilities [B] and the next state [B, S]."""

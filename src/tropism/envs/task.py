@@ -11,22 +11,27 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from tropism.actions import Actions
 from tropism.envs import atari, mario, pixels
 from tropism.envs.backends import ale
 from tropism.envs.backends.envpool import EVALUATION_SLOTS, PoolBatch, Pools
 from tropism.envs.backends.process import ProcessBatch
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import workers_pay
-from tropism.envs.backends.vector import open_vector
+from tropism.envs.backends.vector import check_vector_changes, open_vector
 from tropism.envs.batch import Batch, unwatched
+from tropism.envs.changes import Changes, Values, set_on
+from tropism.envs.journal import Resumable, resumable
 from tropism.envs.masks import gives_masks, vector_method
-from tropism.envs.outside import kinds
+from tropism.envs.narrowing import Narrowed, narrowed, unreadable
+from tropism.envs.outside import kinds, layers
 from tropism.envs.recipe import Factory, Recipe, look_up, portable, registrations, time_limit
 from tropism.envs.sharing import Sharing
 from tropism.envs.stale import StaleCopies
+from tropism.envs.wrapping import added_layers
 from tropism.errors import UsageError, require
 from tropism.settings import PixelSettings, Settings
-from tropism.spaces import Actions, Observations
+from tropism.spaces import Observations
 from tropism.threads import cores
 
 Source = str | Factory | VectorEnv
@@ -56,12 +61,15 @@ class Task:
         self.max_episode_steps: int | None = None
         self._vector = source if isinstance(source, VectorEnv) else None
         self.recipe = Recipe(self._resolve(source), self.settings, self.name)
-        self._sharing = Sharing(self.name)
+        self._sharing, self.changes = Sharing(self.name), Changes()
+        self._spare: gym.Env | None = None
+        self.wrapper_layers: list[str] = []
         self._compiled: Callable[[int, int | None], Batch] | None = None  # opens a user's compiled environment
         if self._vector is None:
             with closing(self.recipe()) as env:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
-                self.max_episode_steps = time_limit(env)
+                self.max_episode_steps, self.wrapper_layers = time_limit(env), added_layers(env)
+                whole = next((x.env for x in layers(env) if isinstance(x, Narrowed)), env).observation_space
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
                 self._kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 if hasattr(env.unwrapped, "_definition"):
@@ -73,14 +81,52 @@ class Task:
                 # Whether episodes start with masks. Those that first come later are noticed in training.
                 self.masked: bool = pools.masked if isinstance(pools, Pools) else gives_masks(env)
         else:
-            self.observation_space = self._vector.single_observation_space
+            whole = self._vector.single_observation_space
+            self.observation_space = narrowed(whole, settings.obs_keys)
             self.action_space, self.num_envs = self._vector.single_action_space, self._vector.num_envs
             self.masked = not Actions(self.action_space).continuous and vector_method(self._vector) is not None
         Observations(self.observation_space), Actions(self.action_space)  # each refuses a space it cannot take
+        self.whole_observation_space = whole  # with what the policy does not see
+        self._unread = {} if settings.obs_keys else unreadable(whole)
+
+    def note_on_unread(self) -> str:
+        """What to tell the user of any parts of the observation that are left out without their asking."""
+        parts = ", ".join(f"{name!r} (a {type(space).__name__})" for name, space in self._unread.items())
+        return parts and (
+            f"The policy will not see {parts} in the observations of {self.name}, since no network can read that. If "
+            "the task depends on it, turn it into numbers with one of `wrappers`. If not, obs_keys chooses the parts "
+            "without this warning."
+        )
 
     def make(self, render_mode: str | None = None) -> gym.Env:
         """One environment as training sees it."""
-        return self.recipe(render_mode)
+        env = self.recipe(render_mode)
+        set_on(env, self.changes.values, self.name)
+        return env
+
+    def check_changes(self, values: Values) -> None:
+        """Try what `set_env` is given on a spare, so that a mistake reaches none of the copies in use."""
+        if self._vector is not None:
+            return check_vector_changes(self._vector, values, self.name)
+        if self.backend in ("envpool", "ale"):
+            raise UsageError(f"set_env cannot reach environments that backend={self.backend!r} keeps outside Python.")
+        if self._spare is None:
+            self._spare = self.recipe()
+        set_on(self._spare, values, self.name)
+        if self._native and {self.backend, self.evaluation_backend} & {"native"}:
+            params = getattr(self._native(1), "params", None)
+            if fixed := [name for name in values if params is None or name not in params.values()]:
+                raise UsageError(
+                    f"{self.name} runs as compiled code, in which {fixed[0]!r} is fixed. To set it, start the run "
+                    "with backend='sync'."
+                )
+            params.changed(values)  # type: ignore[union-attr]
+        return None
+
+    def close(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
 
     @cached_property
     def backend(self) -> str:
@@ -89,6 +135,7 @@ class Task:
         if self._vector is not None:
             return "sync"
         not_ale = ale.obstacle(source, self.settings) if isinstance(source, EnvSpec) else "it needs a game's id"
+        not_ale = "it takes no wrappers" if self.settings.wrappers else not_ale
         if wanted == "auto":
             if self._native is not None:
                 return "native"
@@ -116,6 +163,12 @@ class Task:
 
         One for evaluation starts no workers. It is `independent`, except from EnvPool or a vector environment.
         """
+        return self.changes.follow(self._open(size, evaluation))
+
+    def open_resumable(self, size: int) -> Resumable:
+        return self.changes.follow(resumable(self._open(size, evaluation=False)))
+
+    def _open(self, size: int, evaluation: bool) -> Batch:
         source: Any = self.recipe.source
         if self._vector is not None:
             return open_vector(self._vector, self.name)
@@ -148,13 +201,24 @@ class Task:
 
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
-        shaping = ("env_args", "max_episode_steps", "backend", "image_layout", *PixelSettings.model_fields)
+        shaping = (
+            "env_args",
+            "wrappers",
+            "obs_keys",
+            "max_episode_steps",
+            "backend",
+            "image_layout",
+            *PixelSettings.model_fields,
+        )
         new, old = ([getattr(each, name) for name in shaping] for each in (settings, self.settings))
         if new != old:
             return Task(source, settings)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
         return task
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
 
     def local(self) -> "Task":
         """The same task on the fastest backend that starts no workers, for use inside a worker."""
@@ -169,13 +233,15 @@ class Task:
     def _resolve(self, source: Any) -> EnvSpec | Factory:
         settings = self.settings
         if isinstance(source, VectorEnv):
-            given = [name for name in ("env_args", "max_episode_steps") if getattr(settings, name)]
+            given = [name for name in ("env_args", "wrappers", "max_episode_steps") if getattr(settings, name)]
             given += [f"backend={settings.backend!r}"] * (settings.backend not in ("auto", "sync"))
             self._refuse(given, "a vector environment, which is already made. Pass an id or a function instead")
             return _no_single_environment
         if settings.backend == "envpool":
             if not isinstance(source, str):
                 raise UsageError("backend='envpool' has its own environments, so it needs an id.")
+            if settings.wrappers:
+                raise UsageError("wrappers cannot apply to backend='envpool', whose environments are not Python's.")
             self._refuse([], "backend='envpool', which prepares its own images. Set them through env_args")
             return Pools(source, settings.env_args, settings.max_episode_steps)
         if isinstance(source, str):
@@ -205,10 +271,15 @@ class Task:
         spec, limit = self.recipe.source, self.max_episode_steps
         if compiled := self._compiled:
             return lambda size: compiled(size, limit)
-        if not isinstance(spec, EnvSpec) or spec.additional_wrappers or pixels.requested(self.settings):
+        if (
+            not isinstance(spec, EnvSpec)
+            or spec.additional_wrappers
+            or self.settings.wrappers
+            or pixels.requested(self.settings)
+        ):
             return None
         if spec.entry_point == _MAZE:
-            return lambda size: self.make().get_wrapper_attr("batch")(size, limit)
+            return lambda size: self.recipe().get_wrapper_attr("batch")(size, limit)
         if spec.kwargs or self.settings.env_args or str(spec.entry_point) not in _TWINS:
             return None
         from tropism.envs.compiled import native  # Numba is slow to import

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tropism import fused
-from tropism.envs.journal import resumable
 from tropism.envs.stepping import WORTH_HANDING_OVER, Act, Endings, Ongoing, Stepper
 from tropism.envs.task import Task
 from tropism.errors import UsageError
@@ -32,8 +31,8 @@ class Collector:
         self.policy, self._fused = policy, fused
         self._check, self._rng = Checker(task.name, policy.observer), stream(seed, "actions")
         with callers_own():
-            self.batch = resumable(task.open(num_envs))
-        self._stale = task.stale_copies()
+            self.batch = task.open_resumable(num_envs)
+        self._stale, self._changes = task.stale_copies(), task.changes
         self.size = size = self.batch.size
         counts = np.zeros(size, np.int64)
         self._ongoing = Ongoing(derive(seed, "episodes"), begun=counts, returns=np.zeros(size), lengths=counts.copy())
@@ -52,17 +51,27 @@ class Collector:
 
     def collect(self, steps: int, *, choose: Choose | None = None) -> Rollout:
         """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
-        return self._collect(steps, choose, uniform=False)
+        return self._collect(steps, choose)
 
     def collect_at_random(self, steps: int) -> Rollout:
-        """The same, with continuous actions drawn evenly."""
-        return self._collect(steps, None, uniform=True)
+        """The same, with actions drawn evenly from those that are legal."""
+        if not self.policy.actions.continuous:
+            return self.collect_greedily(steps, epsilon=1.0)
+        return self._collect(steps, uniform=True)
 
-    def _collect(self, steps: int, choose: Choose | None, uniform: bool) -> Rollout:
+    def collect_greedily(self, steps: int, epsilon: float) -> Rollout:
+        """The same, with each discrete choice greedy, or by a chance of `epsilon` drawn evenly from the legal ones."""
+        return self._collect(steps, epsilon=epsilon)
+
+    def _collect(
+        self, steps: int, choose: Choose | None = None, uniform: bool = False, epsilon: float | None = None
+    ) -> Rollout:
         if self._stale:
             self._stale.look()
         rollout, actor = self._blank(steps), self._plain_actor if choose else self._actor
         noise = actor.noise(self._rng, steps, self.size)
+        if epsilon is not None:
+            noise = fused.epsilon_greedy(noise, epsilon)
 
         def act(t: int) -> Choice:
             inputs, state = rollout.inputs.select(slice(t, t + 1)), rollout.states[t]
@@ -107,9 +116,10 @@ class Collector:
             raise UsageError(f"choose must give finite raw actions of shape {(self.size, space.size)}, not {chosen!r}.")
         actions = actions.reshape(self.size, space.size)
         if not space.continuous:
-            indices = np.clip(actions.astype(np.int64), 0, np.array(space.groups) - 1)
+            choices = actions[:, : space.choices]
+            indices = np.clip(choices.astype(np.int64), 0, np.array(space.groups) - 1)
             legal = np.take_along_axis(obs[MASK][0], indices + space.edges[:-1], 1) if MASK in obs else True
-            if not np.all((indices == actions) & legal):
+            if not np.all((indices == choices) & legal):
                 raise UsageError(f"choose must give legal actions of {space.space}, counted from 0, not {chosen!r}.")
         return actions
 
@@ -147,10 +157,12 @@ class Collector:
         _, begun, returns, lengths = self._ongoing
         begun[:], returns[:], lengths[:] = state["episodes"], state["returns"], state["lengths"]
         self._state, self._next = state["state"], None
+        with callers_own():
+            restored = state["next"] is not None and self.batch.restore(state["envs"])
+            if self._changes.values and not restored:
+                self.batch.set_env(self._changes.values)
         if state["next"] is None:
             return True
-        with callers_own():
-            restored = self.batch.restore(state["envs"])
         if restored:
             self._next = Inputs(*state["next"])
             return True

@@ -1,20 +1,22 @@
 """Logged behaviour to learn from: checked against a policy's spaces, and turned into rollouts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
+from tropism.actions import Actions, one_by_one
 from tropism.errors import UsageError
 from tropism.experience.replay import Replay
 from tropism.experience.rollout import Rollout
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
-from tropism.spaces import Actions, Obs, Observations
+from tropism.spaces import MASK, Obs, Observations
 
 Demonstration = Mapping[str, Any]
-"""One episode, under Minari's names: `observations`, `actions`, and perhaps `rewards` and `terminations`."""
+"""One episode, under Minari's names: `observations`, `actions`, and perhaps `rewards`, `terminations` and `infos`."""
 
 
 def as_rollouts(episodes: Sequence[Demonstration], policy: Policy, with_rewards: bool) -> list[Rollout]:
@@ -62,6 +64,10 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
             steps -= 1
         else:
             obs = {path: np.concatenate([leaf, leaf[-1:]]) for path, leaf in obs.items()}
+
+    infos = episode.get("infos") if with_rewards and not policy.actions.continuous else None
+    if isinstance(infos, Mapping) and MASK in infos:  # a value is that of the best legal action
+        obs[MASK] = _masks(one_by_one(infos[MASK]), policy.actions, steps + 1)
 
     last = (np.arange(steps) == steps - 1)[:, None]
     starts = np.concatenate([[[True]], last])
@@ -117,11 +123,36 @@ def _column(episode: Demonstration, field: str, steps: int) -> np.ndarray:
     return values.astype(np.float64)
 
 
+def _masks(given: Any, actions: Actions, count: int) -> np.ndarray:
+    """One for each observation. That of a terminal one may be lacking, or allow nothing."""
+    if len(given) < count - 1:
+        raise UsageError(f"`infos` has {len(given)} action masks for {count} observations.")
+    masks = np.ones((count, actions.logits), bool)
+    for step, mask in enumerate(given[:count]):
+        with suppress(UsageError) if step == count - 1 else nullcontext():
+            masks[step] = actions.mask(mask)
+    return masks
+
+
 def _raw_actions(given: Any, actions: Actions) -> np.ndarray:
-    values = _numbers(given, "actions", actions.space.shape)
-    _within(actions.space, values, "actions")
-    shifted = values.reshape(len(values), actions.size) - actions.offset
-    return (shifted / np.where(actions.scale, actions.scale, 1) if actions.continuous else shifted).astype(np.float32)
+    """Nested ones come as a nest of arrays, or as a list of steps."""
+    if actions.nested and isinstance(given, np.ndarray) and given.shape[1:] == actions.shape:  # as a recording has them
+        given = actions.members(given)
+    columns = []
+    for part in actions.parts:
+        field = ".".join(["actions", *map(str, part.route)])
+        try:
+            found = [part.of(step) for step in given] if part.route and isinstance(given, list) else part.of(given)
+        except (KeyError, IndexError, TypeError) as error:
+            raise UsageError(f"`{field}` is missing, which {actions.space} needs.") from error
+        values = _numbers(found, field, part.space.shape)
+        _within(part.space, values, field)
+        columns.append(values.reshape(len(values), part.columns.stop - part.columns.start))
+    if len({len(column) for column in columns}) > 1:
+        raise UsageError(f"the parts of `actions` have {', '.join(str(len(x)) for x in columns)} entries.")
+    chosen, numbers = np.split(np.concatenate(columns, 1), [actions.choices], 1)
+    scaled = (numbers - actions.offset) / np.where(actions.scale, actions.scale, 1)
+    return np.concatenate([chosen - actions.starts, scaled], 1).astype(np.float32)
 
 
 def _leaves(given: Any, observations: Observations) -> Obs:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,11 @@ from tropism.errors import RunError, UsageError
 from tropism.experience.bonus import Transitions
 from tropism.experience.rollout import Rollout
 from tropism.policy import Inputs, Policy
+from tropism.spaces import MASK, Obs
 
 # What comes after a row: a stored step; nothing known (a time limit, or the present); or nothing at all.
 _UNKNOWN, _STEP, _TERMINAL = range(3)
+_FORBIDDEN = "forbidden"  # a row's illegal actions. The field is added when the first one is seen
 
 
 class Windows(NamedTuple):
@@ -25,6 +28,7 @@ class Windows(NamedTuple):
     valid: np.ndarray  # bool [T, N]: false for padding
     trained: np.ndarray  # bool [T, N]: valid, and not there only to warm up a state or to lengthen a return
     terminated: np.ndarray  # bool [T, N]
+    places: np.ndarray  # [N]: where row 0 lies in its replay
 
     def transitions(self) -> Transitions:
         before, after = self.inputs.select(np.s_[:-1]), self.inputs.select(np.s_[1:])
@@ -41,11 +45,26 @@ class Windows(NamedTuple):
             parts = [np.pad(x, [(0, n), *[(0, 0)] * (x.ndim - 1)], mode) for x, n in zip((first, second), lacking)]
             return np.concatenate(parts, 1).take(order, 1)
 
-        obs = {path: joined(leaf, other.inputs.obs[path], "edge") for path, leaf in self.inputs.obs.items()}
+        def leaf(windows: "Windows", path: str) -> np.ndarray:
+            """Only a mask can be lacking, and then every action is legal."""
+            obs, like = windows.inputs.obs, (self.inputs.obs | other.inputs.obs)[path]
+            return obs[path] if path in obs else np.ones((*windows.ages.shape, *like.shape[2:]), bool)
+
+        obs = {path: joined(leaf(self, path), leaf(other, path), "edge") for path in self.inputs.obs | other.inputs.obs}
         inputs = Inputs(obs, *map(joined, self.inputs[1:], other.inputs[1:]))
         state = np.concatenate([self.state, other.state])[order]
         fields = ("ages", "valid", "trained", "terminated")
-        return Windows(inputs, state, *(joined(getattr(self, name), getattr(other, name)) for name in fields))
+        ages, valid, trained, terminated = (joined(getattr(self, name), getattr(other, name)) for name in fields)
+        return Windows(inputs, state, ages, valid, trained, terminated, np.append(self.places, other.places)[order])
+
+
+class Finished(NamedTuple):
+    """An episode's rewards, and its first and last inputs, [1, 1], each marked as a start."""
+
+    first: Inputs
+    last: Inputs
+    rewards: np.ndarray
+    terminated: bool
 
 
 def least_rows(capacity: int, columns: int, horizon: int) -> int:
@@ -65,7 +84,7 @@ class Replay:
         capacity = min(capacity, 2**62)  # rows are counted in int64
         self.rows, self.columns = least_rows(capacity, columns, capacity), columns
         leaves = policy.observer.observations.leaves
-        self._paths = list(leaves)
+        self._paths, self._logits = list(leaves), policy.actions.logits
         fields = {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()} | {
             "action": ((policy.actions.size,), np.float32),
             "reward": ((), np.float32),
@@ -136,8 +155,15 @@ class Replay:
 
     def _write(self, at: np.ndarray, column: np.ndarray, inputs: Inputs, state: Any, age: Any, follows: Any) -> None:
         row = {"action": inputs.last_action, "reward": inputs.last_reward, "state": state, "age": age, "next": follows}
+        if MASK in inputs.obs and (_FORBIDDEN in self._data or not inputs.obs[MASK].all()):
+            row[_FORBIDDEN] = ~inputs.obs[MASK]
+            self._make_room_for_masks()
         for name, values in (row | {path: inputs.obs[path] for path in self._paths}).items():
             self._data[name][at % self.rows, column] = values
+
+    def _make_room_for_masks(self) -> None:
+        if _FORBIDDEN not in self._data:
+            self._data[_FORBIDDEN] = np.zeros((self._allocated, self.columns, self._logits), bool)
 
     def abandon_episodes(self) -> None:
         """End the episodes under way as a time limit would, because their environments were lost."""
@@ -176,6 +202,34 @@ class Replay:
         windows.trained[np.arange(len(windows.trained))[:, None] < warm_up] = False
         return windows
 
+    def later(self, rng: np.random.Generator, windows: Windows, paths: Iterable[str]) -> Obs:
+        """For each window, leaves of an observation drawn evenly from the rest of its first trained step's episode."""
+        row, column = self._located(windows.places)
+        row = row + windows.trained.argmax(0)
+        ages = self._data["age"]
+        # Bisect for the episode's last row. Each row until then is one step older, and no row beyond it is.
+        age, known = ages[row % self.rows, column], np.ones(len(row), np.int64)
+        most = np.minimum(self._cursor[column] - row, self._longest)
+        while (known < most).any():
+            middle = (known + most + 1) // 2
+            within = ages[(row + middle) % self.rows, column] == age + middle
+            known, most = np.where(within, middle, known), np.where(within, most, middle - 1)
+        drawn = (row + rng.integers(1, known + 1)) % self.rows
+        return {path: self._data[path][drawn, column] for path in paths}
+
+    def last_episodes(self, columns: np.ndarray) -> Iterator[Finished]:
+        """Each column's latest episode that has ended, where the replay still holds all of it."""
+        ages = self._data["age"]
+        for column in columns:
+            last = int(self._cursor[column] - ages[self._cursor[column] % self.rows, column]) - 1
+            first = last - int(ages[last % self.rows, column])
+            if self._oldest()[column] <= first < last:
+                places = np.array([[first], [last]]) % self.rows * self.columns + column
+                ends = self._inputs(places, np.ones((2, 1), bool))
+                rewards = self._data["reward"][np.arange(first + 1, last + 1) % self.rows, column]
+                terminated = self._data["next"][last % self.rows, column] == _TERMINAL
+                yield Finished(ends.select(np.s_[:1]), ends.select(np.s_[1:]), rewards, terminated)
+
     def _oldest(self) -> np.ndarray:
         return np.maximum(self._cursor - self.rows + 1, 0)
 
@@ -196,22 +250,29 @@ class Replay:
         row, column = np.divmod(places, self.columns)
         return self._cursor[column] - (self._cursor[column] - row) % self.rows, column
 
-    def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:
-        def gather(name: str, index: np.ndarray) -> np.ndarray:
-            array = self._data[name]
-            return array.reshape(len(array) * self.columns, *array.shape[2:]).take(index, 0)
+    def _gather(self, name: str, places: np.ndarray) -> np.ndarray:
+        array = self._data[name]
+        return array.reshape(len(array) * self.columns, *array.shape[2:]).take(places, 0)
 
+    def _inputs(self, places: np.ndarray, starts: np.ndarray) -> Inputs:
+        obs = {path: self._gather(path, places) for path in self._paths}
+        if _FORBIDDEN in self._data:
+            obs[MASK] = ~self._gather(_FORBIDDEN, places)
+        return Inputs(obs, starts, self._gather("action", places), self._gather("reward", places))
+
+    def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:
         rows = first + np.arange(min(steps, self._longest) + 1)[:, None]  # no window outlasts its episode
-        index = np.minimum(rows % self.rows, self._allocated - 1) * self.columns + column
-        follows = gather("next", index)
+        places = np.minimum(rows % self.rows, self._allocated - 1) * self.columns + column
+        follows = self._gather("next", places)
         valid = np.logical_and.accumulate(follows[:-1] == _STEP, 0)
         steps = int(np.count_nonzero(valid.any(1)))
-        index, valid, terminated = index[: steps + 1], valid[:steps], follows[1 : steps + 1] == _TERMINAL
-        ages, obs = gather("age", index), {path: gather(path, index) for path in self._paths}
-        starts = np.zeros(ages.shape, bool)  # padding may hold other episodes' starts, which are best ignored
+        places, valid, terminated = places[: steps + 1], valid[:steps], follows[1 : steps + 1] == _TERMINAL
+        for t in range(steps):  # padding repeats the last real row, since a blank one may be outside the space
+            np.copyto(places[t + 1], places[t], where=~valid[t])
+        ages, state = self._gather("age", places), self._gather("state", places[0])
+        starts = np.zeros(ages.shape, bool)
         starts[0] = ages[0] == 0
-        inputs = Inputs(obs, starts, gather("action", index), gather("reward", index))
-        return Windows(inputs, gather("state", index[0]), ages, valid, valid.copy(), terminated & valid)
+        return Windows(self._inputs(places, starts), state, ages, valid, valid.copy(), terminated & valid, places[0])
 
     def checksum(self) -> int:
         """Of all that it holds. Demonstrations are not saved with a run, and are known again by this."""
@@ -235,6 +296,8 @@ class Replay:
         if min(state["cursor"].max() + 2, self.rows) > self._allocated:  # let go first, or both would be held
             self._data = {name: array[:0].copy() for name, array in self._data.items()}
             self._reserve(state["cursor"].max())
+        if _FORBIDDEN in state["data"]:
+            self._make_room_for_masks()
         for name, saved in state["data"].items():
             storage.fill(self._data[name][: len(saved)], saved)
         self._cursor = state["cursor"].copy()

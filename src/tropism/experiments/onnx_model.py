@@ -22,7 +22,7 @@ from tropism.threads import limited
 
 _OPSET = 18
 _MEANINGS = {
-    MASK: "True where an action is legal, with the groups of a MultiDiscrete end to end. Optional: all are.",
+    MASK: "True where an action is legal, with the groups of all discrete parts end to end. Optional: all are.",
     "state": "Zeros at an episode's start, and after that the last step's next_state.",
     "reward": "The last step's reward. It is ignored at an episode's start.",
     "action": "The greedy action, in the environment's own units and dtype.",
@@ -44,9 +44,9 @@ class _Step(nn.Module):
                 module.bfloat16_inside = False
         actions = policy.actions
         self.sizes = [policy.memory.state_size, actions.size, 1]
-        self.outputs = ["action", "next_state"] if policy.recurrent else ["action"]
-        self.dtype = torch.from_numpy(np.zeros(0, actions.space.dtype)).dtype
-        for name in ("offset", "scale", "low", "high") if actions.continuous else ("offset",):
+        self.outputs = [".".join(["action", *map(str, part.route)]) for part in actions.parts]
+        self.outputs += ["next_state"] * policy.recurrent
+        for name in ("starts", "offset", "scale", "low", "high", "mask_order"):
             self.register_buffer(name, torch.tensor(getattr(actions, name)))
 
     def example(self, batch: int) -> dict[str, np.ndarray]:
@@ -57,7 +57,7 @@ class _Step(nn.Module):
             values = np.array([leaf.sample() for _ in range(batch)], leaf.dtype)
             inputs[path] = values.clip(-10, 10) if values.dtype.kind == "f" else values
         if not policy.actions.continuous:
-            inputs[MASK] = np.ones((batch, policy.actions.width), bool)
+            inputs[MASK] = np.ones((batch, policy.actions.logits), bool)
         if policy.recurrent:
             inputs["state"] = rng.random((batch, sum(self.sizes)), np.float32).round()
             if policy.settings.reward_input:
@@ -66,24 +66,31 @@ class _Step(nn.Module):
 
     def forward(self, given: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
         obs = {name: value[None] for name, value in given.items() if name not in ("state", "reward")}
+        if MASK in obs and self.policy.actions.nested:
+            obs[MASK] = obs[MASK][..., self.get_buffer("mask_order")]
         zeros = torch.zeros(next(iter(given.values())).shape[0], sum(self.sizes))
         hidden, last_action, begun = given.get("state", zeros).split(self.sizes, 1)
         inputs = Inputs(obs, begun.T == 0, last_action[None], given.get("reward", zeros[:, 0])[None])
         params, _, hidden = self.policy(inputs, hidden)
         raw = self.policy.head.mode(params[0])
         if not self.policy.recurrent:
-            return (self._decode(raw),)
-        return self._decode(raw), torch.cat([hidden, raw, torch.ones_like(begun)], 1)
+            return self._decode(raw)
+        return *self._decode(raw), torch.cat([hidden, raw, torch.ones_like(begun)], 1)
 
-    def _decode(self, raw: Tensor) -> Tensor:
-        """`Actions.decode`, on tensors."""
-        actions, buffer = self.policy.actions, self.get_buffer
-        if actions.continuous:
-            values = (raw.double() * buffer("scale") + buffer("offset")).maximum(buffer("low")).minimum(buffer("high"))
-            values = values if self.dtype.is_floating_point else values.round()
-        else:
-            values = raw.long() + buffer("offset")
-        return values.reshape(-1, *actions.space.shape).to(self.dtype)
+    def _decode(self, raw: Tensor) -> tuple[Tensor, ...]:
+        """`Actions.decode` on tensors, part by part."""
+        actions, decoded = self.policy.actions, []
+        for _, space, columns in actions.parts:
+            dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
+            if columns.start < actions.choices:
+                values = raw[:, columns].long() + self.get_buffer("starts")[columns]
+            else:
+                own = slice(columns.start - actions.choices, columns.stop - actions.choices)
+                scale, offset, low, high = (self.get_buffer(name)[own] for name in ("scale", "offset", "low", "high"))
+                values = (raw[:, columns].double() * scale + offset).maximum(low).minimum(high)
+                values = values if dtype.is_floating_point else values.round()
+            decoded.append(values.reshape(-1, *space.shape).to(dtype))
+        return tuple(decoded)
 
 
 def write_onnx(policy: Policy, path: Path) -> None:
@@ -94,7 +101,7 @@ def write_onnx(policy: Policy, path: Path) -> None:
     with limited(1), torch.no_grad():
         model = _trace(step)
         if not policy.actions.continuous:
-            _make_mask_optional(model.graph, policy.actions.width)
+            _make_mask_optional(model.graph, policy.actions.logits)
         _describe(model, policy)
         content = model.SerializeToString()
         _verify(content, step)
@@ -158,7 +165,9 @@ def _describe(model: Any, policy: Policy) -> None:
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]
     for value in (*graph.input, *graph.output):
-        value.doc_string = _MEANINGS.get(value.name, "An observation, as the environment gave it in training.")
+        value.doc_string = _MEANINGS.get(
+            value.name.partition(".")[0], "An observation, as the environment gave it in training."
+        )
     facts = {
         "format": storage.FORMAT,
         **{name: policy.notes.get(name) for name in ("algo", "env", "steps", "task")},

@@ -19,6 +19,12 @@ sac:
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
   tau: {low: 0.002, high: 0.05, log: true}
   minibatch_size: [64, 128, 256]
+dqn:
+  lr: {low: 1e-4, high: 5e-3, log: true}
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
+  n_step: [1, 3, 5, 10]
+  epsilon: {low: 0.003, high: 0.2, log: true}
+  epsilon_decay: {low: 0.02, high: 0.6, log: true}
 bc:
   lr: {low: 1e-4, high: 1e-2, log: true}
   minibatch_size: [64, 128, 256, 512]

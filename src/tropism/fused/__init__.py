@@ -5,11 +5,12 @@
 
 from tropism.fused.actor_critic import ActorCriticTwin
 from tropism.fused.adam import FlatAdam
-from tropism.fused.choice import Chooser
+from tropism.fused.choice import Chooser, epsilon_greedy
 from tropism.fused.decision import applies
 from tropism.fused.flat import views_like
 from tropism.fused.members import Packed
 from tropism.fused.mirror import Mirror
+from tropism.fused.q_learning import QLearningTwin
 from tropism.fused.soft_actor_critic import SoftActorCriticTwin
 from tropism.fused.whole_episodes import WholeEpisodes
 from tropism.fused.whole_rollout import fill_rollout
@@ -24,10 +25,12 @@ __all__ = [
     "Mirror",
     "Packed",
     "Player",
+    "QLearningTwin",
     "SoftActorCriticTwin",
     "WholeEpisodes",
     "applies",
     "draw_steps",
+    "epsilon_greedy",
     "fill_rollout",
     "views_like",
 ]

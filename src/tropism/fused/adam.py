@@ -5,13 +5,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from tropism.errors import DivergenceError, UsageError
 from tropism.fused.flat import Shared
 from tropism.fused.layers import kind_of
 from tropism.fused.marks import marks_of
-from tropism.kernels.adam import Adam, adam_step, finder_address
+from tropism.kernels.adam import Adam, adam_step, finder_address, unit_rows
 from tropism.kernels.lookup import find_rows
 from tropism.nets.lookup import Lookup
 
@@ -20,6 +20,7 @@ class FlatAdam:
     """Adam in one kernel call. It serves the autograd path too, where it spares a dispatch for every tensor.
 
     The tables of `lookups` learn at `lr`, and only in the rows that have a gradient, as in PyTorch's SparseAdam.
+    The rows of the `unit` matrices are kept at length 1.
     """
 
     def __init__(
@@ -29,9 +30,11 @@ class FlatAdam:
         max_norm: float,
         epsilon: float,
         lookups: Sequence[Lookup] = (),
+        unit: Sequence[Tensor] = (),
     ) -> None:
         self.memory = Shared(rates)
         self.weights, self.gradient = self.memory.weights, self.memory.gradient
+        self.unit = self.memory.matrices(unit)
         self.lr, self.moments = lr, np.zeros((2, len(self.weights)), np.float32)
         lookups = [lookup for lookup in lookups if kind_of(lookup) is not None]
         stretches = dict(zip(rates, pairwise(self.memory.edges)))
@@ -58,7 +61,10 @@ class FlatAdam:
 
     def step(self, scale: float = 1.0) -> float:
         """Take a step at `scale` times the learning rate. Returns the gradient's norm before clipping."""
-        return DivergenceError.unless_finite(adam_step(self.adam, float(scale)))
+        norm = DivergenceError.unless_finite(adam_step(self.adam, float(scale)))
+        if len(self.unit):
+            unit_rows(self.weights, self.unit)
+        return norm
 
     def discard(self) -> None:
         """Zero the gradient without a step. Learners begin with this, since a user's loop may have left anything."""

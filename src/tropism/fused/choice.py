@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tropism.kernels.acting import Head, choose
+from tropism.kernels.acting import BEST, EVENLY, Head, choose
 from tropism.kernels.members import action_noise
 from tropism.kernels.player import NO_MASK
 from tropism.nets.heads import LOG_STD_RANGE
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def head_of(policy: "Policy", log_std: np.ndarray) -> Head:
     """`log_std` is empty where the outputs to be read include any deviations."""
-    clamped = getattr(policy.head, "log_std", None) is None  # as `GaussianHead` does, leave free deviations alone
+    clamped = not list(policy.head.parameters())  # as `GaussianHead` does, leave free deviations alone
     return Head(policy.actions.edges, log_std, LOG_STD_RANGE if clamped else (-np.inf, np.inf), bool(policy.squash))
 
 
@@ -36,11 +36,16 @@ class Chooser:
 
     def noise(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
         """The random numbers behind a batch of sampled actions, [*batch, size]."""
-        draw = rng.standard_normal if self.actions.continuous else rng.random
-        return draw((*batch, self.actions.size), dtype=np.float32)
+        uniform = rng.random((*batch, self.actions.choices), dtype=np.float32)
+        return np.concatenate([uniform, rng.standard_normal((*batch, self.actions.dimensions), dtype=np.float32)], -1)
 
     def episode_noise(self, seeds: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The same, [N, size], as a function of each episode's seed and step alone."""
         noise = np.empty((len(seeds), self.actions.size), np.float32)
-        action_noise(seeds, steps, self.actions.continuous, noise)
+        action_noise(seeds, steps, self.actions.choices, noise)
         return noise
+
+
+def epsilon_greedy(noise: np.ndarray, epsilon: float) -> np.ndarray:
+    """From the uniform noise that samples discrete actions, the noise that chooses epsilon-greedily."""
+    return np.where(noise < epsilon, EVENLY + noise / max(epsilon, 1e-9), BEST).astype(np.float32)

@@ -9,7 +9,7 @@ from tropism.fused.adam import FlatAdam
 from tropism.fused.layers import kind_of
 from tropism.nets.cores import Core
 from tropism.nets.encoder import Encoder
-from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.heads import CategoricalHead, GaussianHead, MixedHead
 from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
@@ -42,6 +42,6 @@ def _has_twin(part: nn.Module) -> bool:
         return in_order and all(kind_of(layer) is not None for layer in part)
     if type(part) is Observer:
         return not part.images
-    if type(part) in (Encoder, Memory, nn.ModuleList):
+    if type(part) in (Encoder, Memory, MixedHead, nn.ModuleList):
         return all(map(_has_twin, part.children()))
     return type(part) in (Core, CategoricalHead, GaussianHead)

@@ -43,6 +43,10 @@ class Shared:
     def gradient_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
         return self.gradient[self._stretch(parameters)]
 
+    def matrices(self, parameters: Iterable[Tensor]) -> np.ndarray:
+        """[K, 3]: where each of some matrices starts, and its shape."""
+        return np.array([(self._stretch([p]).start, *p.shape) for p in parameters], np.int64).reshape(-1, 3)
+
     def _stretch(self, parameters: Iterable[Tensor]) -> slice:
         numbers = [self._numbers[id(parameter)] for parameter in parameters]
         assert all(later == earlier + 1 for earlier, later in pairwise(numbers))

@@ -6,10 +6,11 @@ from torch import nn
 from tropism.kernels.activations import LEAK, LEAKY_RELU, RELU, TANH
 from tropism.kernels.layers import Layer
 from tropism.kernels.lookup import WIDTH
-from tropism.kernels.operations import LAYER_NORM, LINEAR, LOOKUP, NORM_EPSILON
+from tropism.kernels.operations import BATCH_NORM, LAYER_NORM, LINEAR, LOOKUP, NORM_EPSILON
+from tropism.nets.batch_norm import BatchNorm
 from tropism.nets.lookup import Lookup
 
-_NONLINEARITIES = {nn.Tanh: TANH, nn.ReLU: RELU}
+_WITHOUT_OPTIONS = {nn.Tanh: TANH, nn.ReLU: RELU, BatchNorm: BATCH_NORM}
 
 
 def kind_of(layer: nn.Module) -> int | None:
@@ -22,7 +23,7 @@ def kind_of(layer: nn.Module) -> int | None:
         return LAYER_NORM
     if type(layer) is nn.LeakyReLU and np.float32(layer.negative_slope) == LEAK:
         return LEAKY_RELU
-    return _NONLINEARITIES.get(type(layer))
+    return _WITHOUT_OPTIONS.get(type(layer))
 
 
 def layers_of(mlp: nn.Module) -> list[Layer]:

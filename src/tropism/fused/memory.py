@@ -73,13 +73,20 @@ def with_feedback(memory: Memory, features: np.ndarray, inputs: Inputs) -> np.nd
     parts, ongoing = [features], ~inputs.starts.reshape(rows, 1)
     if memory.settings.action_input:
         action = inputs.last_action.reshape(rows, -1)
-        if actions.continuous:
-            embedded = np.where(actions.bounded, np.minimum(np.maximum(action, -1), 1), action)
-        else:
-            embedded = np.zeros((rows, actions.width), np.float32)
-            embedded[np.arange(rows)[:, None], action.astype(np.int64) + actions.edges[:-1]] = 1
-        parts.append(embedded * ongoing)
+        chosen, numbers = np.zeros((rows, actions.logits), np.float32), action[:, actions.choices :]
+        chosen[np.arange(rows)[:, None], action[:, : actions.choices].astype(np.int64) + actions.edges[:-1]] = 1
+        parts += [
+            chosen * ongoing,
+            np.where(actions.bounded, np.minimum(np.maximum(numbers, -1), 1), numbers) * ongoing,
+        ]
     if memory.settings.reward_input:
         reward = inputs.last_reward.reshape(rows, 1)
         parts.append(np.sign(reward) * np.log1p(np.abs(reward)) * ongoing)
     return np.concatenate(parts, 1, dtype=np.float32)
+
+
+def scattered(values: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:
+    """`values` at `rows` of an otherwise zero matrix: the gradient of a memory's output, where only some was read."""
+    matrix = np.zeros((total, values.shape[1]), np.float32)
+    matrix[rows] = values
+    return matrix

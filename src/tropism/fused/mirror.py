@@ -23,9 +23,8 @@ def design_of(policy: "Policy") -> Design:
     memory, settings, actions, core = policy.memory, policy.settings, policy.actions, None
     if memory.core is not None:
         flags = settings.core_skip, settings.action_input, settings.reward_input
-        bounded = actions.bounded if actions.continuous else np.zeros(0, bool)
         inputs = memory.input_layer.sizes[0], layers_of(memory.input_layer)
-        core = CoreDesign(recurrence.CODES[memory.core.kind], memory.core.size, *flags, bounded, *inputs)
+        core = CoreDesign(recurrence.CODES[memory.core.kind], memory.core.size, *flags, actions.bounded, *inputs)
     observer, free = FusedObserver(policy.observer), sum(p.numel() for p in policy.head.parameters())
     head, weights = head_of(policy, np.zeros(free, np.float32)), sum(p.numel() for p in policy.parameters())
     return Design(observer.senses, observer.size, core, layers_of(policy.mlp), head, actions.size, weights)

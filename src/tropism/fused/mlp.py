@@ -14,11 +14,14 @@ from tropism.nets.mlp import MLP
 class FusedMLP:
     """What `forward` and `backward` return are views of a workspace, and last until the next such call."""
 
-    def __init__(self, module: nn.Module, shared: Shared) -> None:
+    def __init__(self, module: nn.Module, shared: Shared, part: slice = slice(None)) -> None:
+        """`part` picks some of its layers."""
         assert isinstance(module, MLP)
-        self._layers, self._inputs = layers_of(module), module.sizes[0]
-        self._vectors = shared.weights_of(module.parameters()), shared.gradient_of(module.parameters())
-        self._marks = marks_of(module.lookup) if module.lookup else None
+        self._layers, chosen = layers_of(module)[part], list(module)[part]
+        self._inputs = self._layers[0].inputs if self._layers else module.sizes[0]
+        parameters = [parameter for layer in chosen for parameter in layer.parameters()]
+        self._vectors = shared.weights_of(parameters), shared.gradient_of(parameters)
+        self._marks = marks_of(module.lookup) if module.lookup in chosen and module.lookup else None
         self._net: layers.Net | None = None
 
     def net(self, rows: int) -> layers.Net:

@@ -21,7 +21,7 @@ class FusedObserver:
         mean, var = normalizer.mean.numpy().copy(), normalizer.var.numpy()
         if not normalizer.enabled:
             return Statistics(mean, np.ones(len(mean)), np.inf)
-        return Statistics(mean, steadied(mean, var, normalizer.version), CLIP)
+        return Statistics(mean, 1 / np.sqrt(steadied(mean, var, normalizer.version)), CLIP)
 
     def vector(self, obs: Obs, rows: int, statistics: Statistics | None = None) -> np.ndarray:
         """What `Observer.vector` gives, for leaves whose leading dimensions hold `rows` observations."""

@@ -1,4 +1,4 @@
-"""The twin of SAC's update. Where a second thread pays, the critics' loss and the actor's take one each."""
+"""The twin of SAC's update. Where a second thread pays, each takes one of the twin critics."""
 
 import math
 from functools import partial
@@ -9,12 +9,13 @@ import numpy as np
 from tropism.errors import DivergenceError
 from tropism.fused.adam import FlatAdam
 from tropism.fused.flat import Shared
-from tropism.fused.memory import FusedMemory
+from tropism.fused.memory import FusedMemory, scattered
 from tropism.fused.mlp import FusedMLP
 from tropism.fused.policy import FusedPolicy
 from tropism.kernels import soft_actor_critic as kernels
 from tropism.kernels.adam import follow
-from tropism.kernels.soft_actor_critic import REPORT_SIZE, Learning, Nets, Steps
+from tropism.kernels.layers import with_running_statistics
+from tropism.kernels.soft_actor_critic import REPORT_SIZE, STAGES, Learning, Nets, Part, Steps, Turn, Work
 from tropism.nets.heads import LOG_STD_RANGE
 from tropism.threads import Pair
 
@@ -24,111 +25,128 @@ if TYPE_CHECKING:
     from tropism.policy import Policy
 
 
-def _twins(critics: "Critics", shared: Shared) -> list[FusedMLP]:
-    return [FusedMLP(twin, shared) for twin in critics.twins]
-
-
 class SoftActorCriticTwin:
     def __init__(
         self, policy: "Policy", critics: "Critics", targets: "Critics", optimizers: list[object], both: Pair
     ) -> None:
         """`optimizers` are the actor's, the critics' and the temperature's."""
         self._optimizers = [optimizer for optimizer in optimizers if isinstance(optimizer, FlatAdam)]
-        acting, self._leading, _ = (optimizer.memory for optimizer in self._optimizers)
-        self._trailing, self._both, self._actor = Shared(targets.parameters()), both, FusedPolicy(policy, acting)
-        self._memory = FusedMemory(critics.memory, self._leading)
+        acting, leading, _ = (optimizer.memory for optimizer in self._optimizers)
+        self._leading, self._trailing, self._both = leading, Shared(targets.parameters()), both
+        self._actor, self._actor_then = FusedPolicy(policy, acting), FusedMLP(policy.mlp, acting)
+        self._memory = FusedMemory(critics.memory, leading)
         self._target_memory = FusedMemory(targets.memory, self._trailing)
-        self._targets = _twins(targets, self._trailing)
-        self._for_actor = self._for_critics = self._actor.mlp, *_twins(critics, self._leading)
-        if both.parallel:  # the same weights again, with workspaces for the other thread
-            self._for_critics = FusedMLP(policy.mlp, acting), *_twins(critics, self._leading)
+        self._critics = [FusedMLP(twin, leading) for twin in critics.twins]
+        self._targets = [FusedMLP(twin, self._trailing) for twin in targets.twins]
+        self._bins, self._batch_norm, self._size = critics.bins, critics.batch_norm, policy.actions.size
 
-    def _nets(self, rows: int) -> tuple[Nets, Nets]:
-        """For the critics' loss, and for the actor's."""
-        first, second = (target.net(rows) for target in self._targets)
-        roles = (self._for_critics, True, self._memory), (self._for_actor, self._both.parallel, self._actor.memory)
-        for_critics, for_actor = (
-            Nets(
-                actor.net(rows),
-                (one.net(rows), other.net(rows)),
-                (first, second),
-                LOG_STD_RANGE,
-                changed,
-                memory.core is not None,
-            )
-            for (actor, one, other), changed, memory in roles
+    def _room(self, rows: int) -> tuple[Nets, Work]:
+        joined = rows * self._batch_norm
+        one, other, first, second = (mlp.net(rows + joined) for mlp in (*self._critics, *self._targets))
+        nets = Nets(
+            actors=(self._actor.mlp.net(rows), self._actor_then.net(rows)),
+            critics=(one, other),
+            judges=(with_running_statistics(one), with_running_statistics(other)),
+            targets=(first, second),
+            log_std_range=LOG_STD_RANGE,
+            reach=self._bins.reach,
+            joined=joined,
+            to_memories=(self._actor.memory.core is not None, self._memory.core is not None),
         )
-        return for_critics, for_actor
+        return nets, kernels.make_work(rows, self._size, self._bins.size)
 
     def updates(
-        self, batch: "Minibatch", noise: np.ndarray, rate: float, tau: float, target_entropy: float | None
-    ) -> np.ndarray:
-        """Without a core: take K whole updates, given noise [K, 2, M, D]. Gives the values of `SoftLosses` for each."""
+        self,
+        batch: "Minibatch",
+        noise: np.ndarray,
+        actor_learns: list[bool],
+        rates: tuple[float, float],
+        tau: float,
+        target_entropy: float | None,
+    ) -> list[list[float]]:
+        """Without a core: take K whole updates, given noise [K, 2, M, D]. Gives the values of `SoftLosses` for each.
+
+        `rates` are the shares of their learning rates that the actor and the critics have.
+        """
         inputs = batch.windows.inputs
         x = self._actor.observer.vector(inputs.obs, inputs.starts.size)
-        now, then = x.take(batch.now, 0), x.take(batch.then, 0)
-        steps = Steps(now, then, now, then, batch.actions, batch.returns, batch.discounts, noise)
-        nets, reports = self._nets(noise.shape[2]), np.empty((len(noise), REPORT_SIZE))
+        seen = x.take(batch.now, 0), x.take(batch.then, 0)
+        steps = Steps(seen, seen, seen, batch.actions, batch.returns, batch.discounts, noise)
+        (nets, work), reports = self._room(noise.shape[2]), np.zeros((len(noise), 2, REPORT_SIZE))
         actor, critics, temperature = self._optimizers
         if not self._both.parallel:
             aim = math.nan if target_entropy is None else float(target_entropy)
-            learning = Learning(actor.adam, critics.adam, temperature.adam, self._trailing.weights, tau, aim, rate)
-            addresses = (
-                kernels.gradient_address(kernels.critic_gradient),
-                kernels.gradient_address(kernels.actor_gradient),
+            learning = Learning(
+                actor=Part(actor.adam, rates[0], actor.unit),
+                critics=Part(critics.adam, rates[1], critics.unit),
+                temperature=temperature.adam,
+                target_entropy=aim,
+                targets=self._trailing.weights,
+                tau=float(tau),
             )
-            DivergenceError.unless_finite(kernels.update_many(addresses, nets, steps, learning, reports))
-            return reports
+            stages = np.array([kernels.stage_address(stage) for stage in STAGES])
+            norm = kernels.update_many(stages, nets, steps, work, learning, np.array(actor_learns), reports)
+            DivergenceError.unless_finite(norm)
+            return reports.sum(1).tolist()
 
         def step_critics() -> None:
-            critics.step(rate)
+            critics.step(rates[1])
             self.follow(tau)
 
-        for update, report in enumerate(reports):  # as `update_many` does
-            given = steps, update, math.exp(temperature.weights[0]), report
-            self._both(
-                partial(kernels.critic_gradient, nets[0], *given), partial(kernels.actor_gradient, nets[1], *given)
-            )
-            self._both(step_critics, partial(actor.step, rate))
+        def step_actor(turn: Turn) -> None:
+            kernels.improve(nets, steps, work, turn, 0)
+            actor.step(rates[0])
             if target_entropy is not None:
-                temperature.gradient[0] = report[kernels.ENTROPY] - target_entropy
-                temperature.step(rate)
-        return reports
+                temperature.gradient[0] = turn.report[0, kernels.ENTROPY] - target_entropy
+                temperature.step(rates[0])
 
-    def gradient(self, batch: "Minibatch", noise: np.ndarray, temperature: float) -> list[float]:
-        """Add both gradients of one update, through any cores, and give the values of `SoftLosses`."""
+        for update, learns in enumerate(actor_learns):  # as `update_many` does
+            turn = Turn(update, math.exp(temperature.weights[0]), learns, reports[update])
+            self._criticise(nets, steps, work, turn)
+            if learns:
+                self._both(step_critics, partial(step_actor, turn))
+            else:
+                step_critics()
+        return reports.sum(1).tolist()
+
+    def _criticise(self, nets: Nets, steps: Steps, work: Work, turn: Turn) -> None:
+        """All the stages but the last."""
+        for stage in STAGES[:-1]:
+            first, second = (partial(stage, nets, steps, work, turn, half) for half in range(2))
+            if stage is kernels.sample and not turn.actor_learns:  # only the next actions are needed
+                second()
+            else:
+                self._both(first, second)
+
+    def gradient(self, batch: "Minibatch", noise: np.ndarray, temperature: float, actor_learns: bool) -> list[float]:
+        """Add the gradients of one update, through any cores, and give the values of `SoftLosses`."""
         inputs, now, then = batch.windows.inputs, batch.now, batch.then
         x = self._actor.observer.vector(inputs.obs, inputs.starts.size)
         blank = np.zeros((inputs.starts.shape[1], self._memory.module.state_size), np.float32)
-        (actor_sees, _), (critics_see, _) = self._both(
+        (actor_sees, _), ((critics_see, _), (targets_see, _)) = self._both(
             partial(self._actor.memory.forward, x, inputs, batch.windows.state),
-            partial(self._memory.forward, x, inputs, blank),
+            lambda: [memory.forward(x, inputs, blank) for memory in (self._memory, self._target_memory)],
         )
-        seen = actor_sees.take(now, 0), actor_sees.take(then, 0), critics_see.take(now, 0)
-        steps = Steps(*seen, seen[2], batch.actions, batch.returns, batch.discounts, noise[None])
-        (for_critics, for_actor), report = self._nets(len(now)), np.empty(REPORT_SIZE)
+        for_actor, for_critics, for_targets = (
+            (seen.take(now, 0), seen.take(then, 0)) for seen in (actor_sees, critics_see, targets_see)
+        )
+        taken = batch.actions, batch.returns, batch.discounts
+        steps = Steps(for_actor, for_critics, for_targets, *taken, noise[None])
+        (nets, work), turn = self._room(len(now)), Turn(0, temperature, actor_learns, np.zeros((2, REPORT_SIZE)))
+        self._criticise(nets, steps, work, turn)
 
         def critics() -> None:
-            targets_then = self._target_memory.forward(x, inputs, blank)[0].take(then, 0)
-            kernels.critic_gradient(for_critics, steps._replace(targets_then=targets_then), 0, temperature, report)
-            if for_critics.to_inputs:
-                _, one, other = self._for_critics
-                self._memory.backward(_scattered(one.d_inputs(len(now)) + other.d_inputs(len(now)), now, len(x)))
+            if self._memory.core is not None:
+                one, other = (critic.d_inputs(len(now)) for critic in self._critics)
+                self._memory.backward(scattered(one + other, now, len(x)))
 
         def actor() -> None:
-            kernels.actor_gradient(for_actor, steps, 0, temperature, report)
-            if for_actor.to_inputs:
-                self._actor.memory.backward(_scattered(self._actor.mlp.d_inputs(len(now)), now, len(x)))
+            kernels.improve(nets, steps, work, turn, 0)
+            if actor_learns and self._actor.memory.core is not None:
+                self._actor.memory.backward(scattered(self._actor.mlp.d_inputs(len(now)), now, len(x)))
 
         self._both(critics, actor)
-        return report.tolist()
+        return turn.report.sum(0).tolist()
 
     def follow(self, tau: float) -> None:
         follow(self._trailing.weights, self._leading.weights, tau)
-
-
-def _scattered(values: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:
-    """`values` at `rows` of an otherwise zero matrix."""
-    matrix = np.zeros((total, values.shape[1]), np.float32)
-    matrix[rows] = values
-    return matrix

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tropism import seeding
+from tropism.actions import Actions
 from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.batch import Batch
 from tropism.kernels.acting import Head, Statistics, normalize
@@ -14,7 +15,7 @@ from tropism.kernels.layers import Net
 from tropism.kernels.player import Memory, Player, call_decide, call_remember
 from tropism.kernels.slots import NO_FAULT, Slots, Units, advance, decode
 from tropism.kernels.vectors import matrix
-from tropism.spaces import MASK, ROOT, Actions
+from tropism.spaces import MASK, ROOT
 
 if TYPE_CHECKING:
     from tropism.experience.collector import Ongoing
@@ -89,7 +90,7 @@ def fill_rollout(
     ended = np.count_nonzero(starts[1:])
     rollout.final_obs[ROOT] = batch.in_space(finished.obs[:ended])
     if MASK in obs:
-        rollout.final_obs[MASK] = np.ones((ended, actions.width), bool)
+        rollout.final_obs[MASK] = np.ones((ended, actions.logits), bool)
     return list(zip(finished.returns[:ended].tolist(), finished.lengths[:ended].tolist()))
 
 

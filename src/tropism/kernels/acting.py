@@ -8,18 +8,21 @@ import numpy as np
 from tropism.kernels.jit import inlined, kernel, lean
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+BEST, EVENLY = -1.0, 1.0
+"""A categorical group's noise samples from the policy. `BEST` in its place is greedy, and with `EVENLY` added to it,
+it gives every legal action the same chance."""
 
 
 class Statistics(NamedTuple):
-    """A normaliser's. A disabled one has mean 0, variance 1 and an infinite clip."""
+    """A normaliser's. A disabled one has mean 0, scale 1 and an infinite clip."""
 
     mean: np.ndarray
-    var: np.ndarray  # never 0
+    scale: np.ndarray  # 1 over the deviation
     clip: float
 
 
 class Head(NamedTuple):
-    edges: np.ndarray  # where each categorical group's logits begin and end; just [0] for a Gaussian
+    edges: np.ndarray  # where each categorical group's logits begin and end. Any means follow the last
     log_std: np.ndarray  # a Gaussian's free deviations; empty if the network gives them after the means
     log_std_range: tuple[float, float]
     squash: bool
@@ -28,10 +31,10 @@ class Head(NamedTuple):
 @lean
 def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
     """Standardise raw [N, D] into the first D columns of `out`."""
-    for j in range(raw.shape[1]):
-        mean, scale = statistics.mean[j], 1 / math.sqrt(statistics.var[j])
-        for i in range(len(raw)):
-            out[i, j] = min(max((raw[i, j] - mean) * scale, -statistics.clip), statistics.clip)
+    mean, scale, clip = statistics
+    for i in range(len(raw)):
+        for j in range(raw.shape[1]):
+            out[i, j] = min(max((raw[i, j] - mean[j]) * scale[j], -clip), clip)
 
 
 @inlined
@@ -58,25 +61,33 @@ def choose(
     `noise` [N, size] is uniform for categorical groups and standard normal for a Gaussian. Empty noise acts greedily.
     """
     size, greedy = actions.shape[1], len(noise) == 0
-    p = np.empty(outputs.shape[1])
+    p, choices = np.empty(outputs.shape[1]), len(head.edges) - 1
     for i in range(len(outputs)):
         log_prob = 0.0
         for g in range(size):
-            if len(head.edges) > 1:
+            if g < choices:
                 first, last = head.edges[g], head.edges[g + 1]
                 log_total = softmax(outputs, i, mask, i, first, last, p)
-                chosen, below = first, 0.0
+                chosen, below, drawn = first, 0.0, BEST if greedy else noise[i, g]
+                if drawn >= EVENLY:
+                    legal = 0.0
+                    for k in range(first, last):
+                        p[k] = 1.0 if not len(mask) or mask[i, k] else 0.0
+                        legal += p[k]
+                    drawn = (drawn - EVENLY) * legal
                 for k in range(first, last):
-                    if p[k] > p[chosen] if greedy else p[k] > 0 and below <= noise[i, g]:
+                    if p[k] > p[chosen] if drawn == BEST else p[k] > 0 and below <= drawn:
                         chosen = k
                     below += p[k]
                 actions[i, g] = chosen - first
                 log_prob += outputs[i, chosen] - log_total
             else:
                 low, high = head.log_std_range
-                log_std = head.log_std[g] if len(head.log_std) else min(max(outputs[i, size + g], low), high)
+                j, mean = g - choices, head.edges[choices] + g - choices
+                given = mean + size - choices  # where the deviation is, if the network gives it
+                log_std = head.log_std[j] if len(head.log_std) else min(max(outputs[i, given], low), high)
                 z = 0.0 if greedy else noise[i, g]
-                u = outputs[i, g] + math.exp(log_std) * z
+                u = outputs[i, mean] + math.exp(log_std) * z
                 actions[i, g] = math.tanh(u) if head.squash else u
                 log_prob -= 0.5 * z * z + log_std + LOG_SQRT_2PI
         log_probs[i] = log_prob

@@ -1,4 +1,4 @@
-"""Adam and Polyak averaging, on flat vectors."""
+"""Adam, Polyak averaging and the normalising of weights, on flat vectors."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from numpy import float32
 
 from tropism.kernels.addresses import VECTOR, by_address
 from tropism.kernels.jit import lean
-from tropism.kernels.vectors import inner
+from tropism.kernels.matmul import inner_of_rows
+from tropism.kernels.vectors import inner, matrix
 
 BETAS = (0.9, 0.999)
 _TINY = float32(1e-30)  # moments that decay below this become 0: arithmetic on subnormal floats is very slow
@@ -71,3 +72,14 @@ def follow(target: np.ndarray, weights: np.ndarray, tau: float) -> None:
     """Polyak averaging: move `target` a share `tau` of the way to `weights`."""
     for i in range(len(target)):
         target[i] += float32(tau) * (weights[i] - target[i])
+
+
+@lean
+def unit_rows(weights: np.ndarray, matrices: np.ndarray) -> None:
+    """Scale each row of some matrices to length 1. `matrices` [K, 3] has where each starts, and its shape."""
+    for k in range(len(matrices)):
+        rows = matrix(weights, matrices[k, 0], matrices[k, 1], matrices[k, 2])
+        for i in range(len(rows)):
+            scale = float32(1) / max(np.sqrt(inner_of_rows(rows, i, rows, i)), float32(1e-12))
+            for j in range(rows.shape[1]):
+                rows[i, j] *= scale

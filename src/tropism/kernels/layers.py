@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
+from tropism.kernels import batch_norm
 from tropism.kernels.addresses import MATRIX, VECTOR, by_address
 from tropism.kernels.jit import inlined, lean
 from tropism.kernels.linear import backward_for
-from tropism.kernels.operations import COPY, KINDS, LINEAR
+from tropism.kernels.operations import BATCH_NORM, COPY, KINDS, LINEAR
 from tropism.kernels.vectors import LINE, aligned, matrix
 
 _call_forward, _forward_address = by_address(VECTOR, MATRIX, MATRIX, VECTOR, types.boolean)
@@ -24,9 +25,9 @@ class Layer(NamedTuple):
     weights: int  # how many it has
 
 
-_FIELDS = ("forward", "backward", "inputs", "outputs", "weights", "x", "y", "kept", "d", "d_x")
+_FIELDS = ("kind", "forward", "backward", "inputs", "outputs", "weights", "x", "y", "kept", "d", "d_x")
 _OPERATION = np.dtype([(name, np.int64) for name in _FIELDS])
-"""Its functions' addresses, its sizes, where its weights begin, and where each argument lies in the workspace."""
+"""Its kind, functions' addresses and sizes, where its weights begin, and where each argument lies in the workspace."""
 
 
 class Net(NamedTuple):
@@ -47,7 +48,7 @@ class Net(NamedTuple):
 
 def make_net(layers: Sequence[Layer], inputs: int, rows: int, weights: np.ndarray, gradient: np.ndarray) -> Net:
     """Lay the layers out, and compile those of their functions that will be called."""
-    end, learns = 0, len(gradient) > 0
+    end, learns = 0, len(gradient) > 0 or not layers
 
     def reserve(floats: int) -> int:
         nonlocal end
@@ -65,11 +66,20 @@ def make_net(layers: Sequence[Layer], inputs: int, rows: int, weights: np.ndarra
         back = backward_for(layer.inputs, layer.outputs) if layer.kind == LINEAR else kind.backward
         functions = _forward_address(kind.forward), _backward_address(back) if learns else 0
         places = x, y, reserve(kind.room(rows, layer.inputs, layer.outputs)), gradients[after], gradients[side]
-        operations.append((*functions, layer.inputs, layer.outputs, weight, *places))
+        operations.append((layer.kind, *functions, layer.inputs, layer.outputs, weight, *places))
         x, side, weight = y, after, weight + layer.weights
     sizes = rows, inputs, layers[-1].outputs if layers else inputs
     table = np.array(operations, _OPERATION)
     return Net(weights, gradient, aligned(end), table, *sizes, first, x, gradients[0], gradients[side])
+
+
+def with_running_statistics(net: Net) -> Net:
+    """The same network in the same workspace, whose batch normalisations go by their running statistics."""
+    operations, normalising = net.operations.copy(), net.operations["kind"] == BATCH_NORM
+    if normalising.any():
+        operations["forward"][normalising] = _forward_address(batch_norm.by_running)
+        operations["backward"][normalising] = _backward_address(batch_norm.through_running)
+    return net._replace(operations=operations)
 
 
 def _with_copies(layers: Sequence[Layer]) -> list[Layer]:

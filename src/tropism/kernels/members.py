@@ -138,9 +138,9 @@ def draw(seed: int, counter: int, gaussian: bool) -> float32:
 
 
 @exact
-def action_noise(seeds: np.ndarray, steps: np.ndarray, gaussian: bool, out: np.ndarray) -> None:
-    """Fill out [N, size] with the numbers behind each episode's sampled action at these steps."""
+def action_noise(seeds: np.ndarray, steps: np.ndarray, choices: int, out: np.ndarray) -> None:
+    """Fill out [N, size] with the numbers behind each episode's sampled action: uniform ones, and then normal ones."""
     size = out.shape[1]
     for i in range(len(out)):
         for j in range(size):
-            out[i, j] = draw(seeds[i], steps[i] * size + j, gaussian)
+            out[i, j] = draw(seeds[i], steps[i] * size + j, j >= choices)

@@ -15,12 +15,12 @@ import numpy as np
 from numpy import float32
 from numpy import ndarray as Array
 
-from tropism.kernels import linear, lookup
+from tropism.kernels import batch_norm, linear, lookup
 from tropism.kernels.activations import LEAK, LEAKY_RELU, RELU, TANH, tanh
 from tropism.kernels.jit import addressed
 from tropism.kernels.vectors import add_rows_to, flat, inner, matrix, total
 
-LINEAR, LAYER_NORM, COPY, LOOKUP = range(LEAKY_RELU + 1, LEAKY_RELU + 5)
+LINEAR, LAYER_NORM, COPY, LOOKUP, BATCH_NORM = range(LEAKY_RELU + 1, LEAKY_RELU + 6)
 """The nonlinearities come first, and are numbered in `activations`."""
 NORM_EPSILON = float32(1e-5)
 
@@ -130,4 +130,5 @@ KINDS = {
     LAYER_NORM: Kind(_layer_norm, _through_layer_norm, in_place=True, room=lambda rows, units, _: rows * (units + 1)),
     COPY: Kind(_copy, _through_copy),
     LOOKUP: Kind(lookup.forward, lookup.backward, room=lookup.room),
+    BATCH_NORM: Kind(batch_norm.by_batch, batch_norm.through_batch, in_place=True, room=batch_norm.room),
 }

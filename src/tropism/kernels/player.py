@@ -119,11 +119,11 @@ def remember(
         if starts[b]:
             continue
         for g in range(last_action.shape[1] if memory.action_input else 0):
-            action = last_action[b, g]
-            if len(memory.edges) > 1:
+            action, j = last_action[b, g], g - (len(memory.edges) - 1)
+            if j < 0:
                 joined[b, at + memory.edges[g] + int(action)] = 1
             else:
-                joined[b, at + g] = min(max(action, -1), 1) if memory.bounded[g] else action
+                joined[b, at + memory.edges[-1] + j] = min(max(action, -1), 1) if memory.bounded[j] else action
         if memory.reward_input:
             joined[b, net.inputs - 1] = np.sign(last_reward[b]) * np.log1p(abs(last_reward[b]))
     run_forward(net, rows, False)

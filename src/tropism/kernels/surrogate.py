@@ -17,7 +17,7 @@ POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, VALUE_LOSS, REPORT_SIZE = range(6)
 class Samples(NamedTuple):
     """A rollout with time and environment merged into rows."""
 
-    mask: np.ndarray  # [N, width], or empty
+    mask: np.ndarray  # [N, logits], or empty
     actions: np.ndarray  # [N, size]
     log_probs: np.ndarray  # [N]
     advantages: np.ndarray  # [N]
@@ -50,11 +50,12 @@ def policy_loss(
     report: np.ndarray,
 ) -> None:
     """Fill d with dL/d(outputs), where outputs[i] belongs to the sample rows[i]. Adds to the last two."""
-    size, continuous = samples.actions.shape[1], len(head.edges) == 1
+    size, choices = samples.actions.shape[1], len(head.edges) - 1
+    shift = head.edges[choices] - choices  # from a number's place in an action to its mean's in the outputs
     p, log_totals, entropies = np.empty(outputs.shape[1]), np.empty(size), np.empty(size)
     precision, z = np.empty(size), np.empty(size)
-    for g in range(len(head.log_std)):
-        precision[g] = math.exp(-head.log_std[g])
+    for j in range(len(head.log_std)):
+        precision[choices + j] = math.exp(-head.log_std[j])
     for i in range(len(rows)):
         row = rows[i]
         if not samples.live[row]:
@@ -63,10 +64,10 @@ def policy_loss(
             continue
         log_prob, entropy = 0.0, 0.0
         for g in range(size):
-            if continuous:
-                z[g] = (samples.actions[row, g] - outputs[i, g]) * precision[g]
-                log_prob -= 0.5 * z[g] * z[g] + head.log_std[g] + LOG_SQRT_2PI
-                entropy += head.log_std[g] + 0.5 + LOG_SQRT_2PI
+            if g >= choices:
+                z[g] = (samples.actions[row, g] - outputs[i, shift + g]) * precision[g]
+                log_prob -= 0.5 * z[g] * z[g] + head.log_std[g - choices] + LOG_SQRT_2PI
+                entropy += head.log_std[g - choices] + 0.5 + LOG_SQRT_2PI
             else:
                 first, last = head.edges[g], head.edges[g + 1]
                 log_totals[g], entropies[g] = softmax(outputs, i, samples.mask, row, first, last, p), 0.0
@@ -86,9 +87,9 @@ def policy_loss(
         d_log_prob = -plain * loss.share if plain <= clipped else 0.0
         d_entropy = -loss.entropy_weight * loss.share
         for g in range(size):
-            if continuous:
-                d[i, g] = d_log_prob * z[g] * precision[g]
-                d_log_std[g] += d_log_prob * (z[g] * z[g] - 1) + d_entropy
+            if g >= choices:
+                d[i, shift + g] = d_log_prob * z[g] * precision[g]
+                d_log_std[g - choices] += d_log_prob * (z[g] * z[g] - 1) + d_entropy
             else:
                 for k in range(head.edges[g], head.edges[g + 1]):
                     d[i, k] = -p[k] * (d_log_prob + d_entropy * (outputs[i, k] - log_totals[g] + entropies[g]))

@@ -16,6 +16,7 @@ from tropism.experience.replay import Replay, Windows
 from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.optimizers import learning, make_optimizer
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
+from tropism.maths.distributions import categorical
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
 from tropism.seeding import stream
@@ -87,17 +88,20 @@ class BC:
         return replay.sequences(self._rng, max(1, round(steps / replay.mean_episode_length)), None, burn_in=0)
 
     def _losses(self, windows: Windows) -> tuple[Tensor, Tensor | float]:
-        """Cross-entropy, or the mean's squared error. Apart from it, a Gaussian's deviation is fitted to that error."""
+        """Cross-entropy, and the means' squared error. Apart from them, deviations are fitted to that error."""
         policy = self.policy
         trained = torch.as_tensor(windows.trained, device=policy.device)
         params = policy.outputs(windows.inputs.select(np.s_[:-1]), windows.state)[trained]
         actions = torch.as_tensor(windows.inputs.last_action[1:], device=policy.device)[trained]
-        if not policy.actions.continuous:
-            return -policy.head.log_prob_and_entropy(params, actions)[0].mean(), 0.0
-        mean, log_std = params.chunk(2, -1)
-        errors = (mean - actions).square()
+        space, surprise = policy.actions, params.new_zeros(())
+        if space.choices:
+            surprise = -categorical(params[:, : space.logits], space.groups, actions[:, : space.choices])[0].mean()
+        if not space.dimensions:
+            return surprise, 0.0
+        mean, log_std = params[:, space.logits :].chunk(2, -1)
+        errors = (mean - actions[:, space.choices :]).square()
         spread = 0.5 * (errors.detach().mean(0) + _LEAST_DEVIATION**2).log()
-        return errors.mean(), 0.01 * (log_std - spread).square().mean()
+        return surprise + errors.mean(), 0.01 * (log_std - spread).square().mean()
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state(), "episodes": self._training.checksum()}

@@ -1,9 +1,10 @@
 """The settings that the gradient learners have in common."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from tropism.settings import Settings
-from tropism.settings.fields import Count, Fraction, Positive, Sizes
+from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
+from tropism.settings.traits import Traits
 
 
 class OptimizerSettings(Settings):
@@ -18,6 +19,8 @@ class OptimizerSettings(Settings):
 
 
 class GradientSettings(OptimizerSettings):
+    _LONGEST_WARMUP: ClassVar[int] = 20_000
+
     rollout_steps: Count = 128
     """Steps that each environment takes in an iteration."""
     gamma: Fraction = 0.99
@@ -28,6 +31,13 @@ class GradientSettings(OptimizerSettings):
     """The critic's layer sizes. None: the same as `hidden`."""
     critic_memory: bool = True
     """Give a recurrent policy's critic a core of its own. Otherwise it sees only the present."""
+    critic_warmup: Natural = 0
+    """Steps in which only the critic learns. The policy gathers pace over as many again. Set by `init_from`."""
+
+    @classmethod
+    def _suited_to(cls, task: Traits) -> dict[str, Any]:
+        """Defaults that follow from the task. A fresh critic's advice would wreck a trained policy."""
+        return {"critic_warmup": min(task.steps // 5, cls._LONGEST_WARMUP)} if task.warm_start else {}
 
     def for_critic(self) -> "GradientSettings":
         """These settings, with the critic's architecture in place of the policy's."""

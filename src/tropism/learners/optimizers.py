@@ -1,13 +1,13 @@
 """Optimisers behind one interface: `step` clips the gradient, moves the weights and zeroes the gradient."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tropism.errors import DivergenceError, UsageError
 from tropism.fused import FlatAdam, views_like
@@ -21,8 +21,8 @@ from tropism.nets.lookup import Lookup
 class TorchOptimizer:
     """A user's optimiser. Schedules scale the rates that it was made with."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
-        self.optimizer, self.max_norm = optimizer, max_norm
+    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float, unit: Sequence[Tensor] = ()) -> None:
+        self.optimizer, self.max_norm, self._unit = optimizer, max_norm, unit
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self.lr = float(self._rates[0])
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -35,6 +35,7 @@ class TorchOptimizer:
         for group, rate in zip(self.optimizer.param_groups, self._rates):
             group["lr"] = scale * rate
         self.optimizer.step()
+        _rows_to_length_one(self._unit)
         self.discard()
         return norm
 
@@ -53,9 +54,11 @@ class TorchOptimizer:
 class DeviceAdam(TorchOptimizer):
     """PyTorch's Adam, for weights that kernels cannot reach. Its state is `FlatAdam`'s, so a run can change device."""
 
-    def __init__(self, rates: dict[nn.Parameter, float], max_norm: float, epsilon: float) -> None:
+    def __init__(
+        self, rates: dict[nn.Parameter, float], max_norm: float, epsilon: float, unit: Sequence[Tensor] = ()
+    ) -> None:
         groups = [{"params": [p for p in rates if rates[p] == lr], "lr": lr} for lr in dict.fromkeys(rates.values())]
-        super().__init__(torch.optim.Adam(groups, eps=epsilon), max_norm)
+        super().__init__(torch.optim.Adam(groups, eps=epsilon), max_norm, unit)
         self._order = list(rates)
 
     def state(self) -> dict[str, Any]:
@@ -82,9 +85,18 @@ class DeviceAdam(TorchOptimizer):
 
 
 def make_optimizer(
-    modules: Iterable[nn.Module], settings: OptimizerSettings, epsilon: float, factory: OptimizerFactory | None
+    modules: Iterable[nn.Module],
+    settings: OptimizerSettings,
+    epsilon: float,
+    factory: OptimizerFactory | None,
+    unit: Sequence[Tensor] = (),
 ) -> FlatAdam | TorchOptimizer:
-    """An optimiser of the modules' parameters, with `core_lr` (if given) for those of recurrent cores."""
+    """An optimiser of the modules' parameters, with `core_lr` (if given) for those of recurrent cores.
+
+    The rows of the `unit` matrices are set to length 1, now and after each step. Where a layer's output is normalised,
+    its weights would otherwise grow, and so turn ever more slowly.
+    """
+    _rows_to_length_one(unit)
     lr, core_lr, max_norm = settings.lr, settings.core_lr, settings.max_grad_norm or math.inf
     everything = nn.ModuleList(modules)
     rates = {parameter: lr for parameter in everything.parameters() if parameter.requires_grad}
@@ -101,11 +113,17 @@ def make_optimizer(
             )
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("optimizer= cannot be LBFGS, which needs to evaluate the loss again within a step.")
-        return TorchOptimizer(optimizer, max_norm)
+        return TorchOptimizer(optimizer, max_norm, unit)
     if all(map(_kernels_reach, rates)):
         lookups = [part for part in everything.modules() if isinstance(part, Lookup) and part.table.requires_grad]
-        return FlatAdam(rates, lr, max_norm, epsilon, lookups)
-    return DeviceAdam(rates, max_norm, epsilon)
+        return FlatAdam(rates, lr, max_norm, epsilon, lookups, unit)
+    return DeviceAdam(rates, max_norm, epsilon, unit)
+
+
+@torch.no_grad()
+def _rows_to_length_one(matrices: Sequence[Tensor]) -> None:
+    for matrix in matrices:
+        matrix.copy_(nn.functional.normalize(matrix))
 
 
 def _kernels_reach(parameter: nn.Parameter) -> bool:

@@ -68,6 +68,7 @@ class PPO:
 
         rollout = parts.collect()
         rewards = parts.rewards(rollout)
+        parts.warm_up(rollout, rewards, objective)
         targets = first_targets = parts.estimate(rollout, rewards)
         losses: list[Losses] = []
         norm, too_far = 0.0, False

@@ -13,6 +13,7 @@ LEARNERS = {
     "ppo": "tropism.learners.ppo:PPO",
     "a2c": "tropism.learners.a2c:A2C",
     "sac": "tropism.learners.sac:SAC",
+    "dqn": "tropism.learners.dqn:DQN",
     "bc": "tropism.learners.bc:BC",
     "es": "tropism.learners.es:ES",
     "ars": "tropism.learners.ars:ARS",

@@ -73,6 +73,34 @@ class RewardScale:
         self.sums, self.squares, self.count = state["sums"].copy(), state["squares"], state["count"]
 
 
+class LargestReturn:
+    """The largest size that a discounted sum of rewards has had: what a critic with bins must have room for.
+
+    A value looks beyond a time limit, so there the sum counts as if its rewards had gone on for ever.
+    """
+
+    def __init__(self, columns: int, gamma: float) -> None:
+        self.gamma, self.size = gamma, 0.0
+        self.sums = np.zeros((2, columns))  # of each episode's rewards so far, and of as many ones
+
+    def update(self, rewards: np.ndarray, starts: np.ndarray, truncated: np.ndarray) -> None:
+        terms = np.ascontiguousarray(rewards, np.float64), np.ones(rewards.shape)
+        sums, weights = (discounted_sums(x, self.gamma * ~starts, last, False) for x, last in zip(terms, self.sums))
+        self.sums = np.stack([sums[-1], weights[-1]])
+        if self.gamma < 1:
+            sums[truncated] /= weights[truncated] * (1 - self.gamma)
+        self.allow_for(float(np.abs(sums).max()))
+
+    def allow_for(self, size: float) -> None:
+        self.size = max(self.size, size)
+
+    def state(self) -> dict[str, Any]:
+        return {"sums": self.sums, "size": self.size}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.sums, self.size = state["sums"].copy(), state["size"]
+
+
 def n_step_returns(
     rewards: np.ndarray, valid: np.ndarray, terminated: np.ndarray, gamma: float, n: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

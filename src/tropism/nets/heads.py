@@ -6,9 +6,9 @@ import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, nn
 
+from tropism.actions import Actions
 from tropism.errors import UsageError
 from tropism.maths import distributions
-from tropism.spaces import Actions
 
 LOG_STD_RANGE = (-10.0, 2.0)
 
@@ -20,8 +20,8 @@ class CategoricalHead(nn.Module):
         super().__init__()
         self.groups = actions.groups
         self.one_logit_per_bit = isinstance(actions.space, MultiBinary) and outputs == actions.size
-        if outputs != actions.width and not self.one_logit_per_bit:
-            raise UsageError(f"network= gives {outputs} outputs, but {actions.space} needs {actions.width} logits.")
+        if outputs != actions.logits and not self.one_logit_per_bit:
+            raise UsageError(f"network= gives {outputs} outputs, but {actions.space} needs {actions.logits} logits.")
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         if self.one_logit_per_bit:
@@ -48,9 +48,9 @@ class GaussianHead(nn.Module):
 
     def __init__(self, actions: Actions, outputs: int, squash: bool, std: float) -> None:
         super().__init__()
-        if outputs not in (actions.size, 2 * actions.size):
+        if outputs not in (actions.dimensions, 2 * actions.dimensions):
             raise UsageError(
-                f"network= gives {outputs} outputs, but {actions.space} needs {actions.size} means, "
+                f"network= gives {outputs} outputs, but {actions.space} needs {actions.dimensions} means, "
                 "or those and as many log standard deviations."
             )
         if squash and not actions.bounded.all():
@@ -59,7 +59,7 @@ class GaussianHead(nn.Module):
                 f"dimension {int(actions.bounded.argmin())}. Give the space bounds, or use ppo, a2c, es, ars or cem."
             )
         self.squash = squash
-        self.log_std = nn.Parameter(torch.full((outputs,), math.log(std))) if outputs == actions.size else None
+        self.log_std = nn.Parameter(torch.full((outputs,), math.log(std))) if outputs == actions.dimensions else None
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         if self.log_std is not None:
@@ -80,3 +80,37 @@ class GaussianHead(nn.Module):
         """For an unsquashed head. A squashed one is only ever scored on its own samples: see `squashed_gaussian`."""
         mean, log_std = params.chunk(2, -1)
         return distributions.gaussian(mean, log_std, actions)
+
+
+class MixedHead(nn.Module):
+    """For a space with both kinds of part. Its parameters are the categorical head's, and then the Gaussian's."""
+
+    def __init__(self, actions: Actions, outputs: int, std: float) -> None:
+        super().__init__()
+        if outputs not in (actions.width, actions.width + actions.dimensions):
+            raise UsageError(
+                f"network= gives {outputs} outputs, but {actions.space} needs {actions.logits} logits and then "
+                f"{actions.dimensions} means, with or without as many log standard deviations."
+            )
+        self.logits, self.choices = actions.logits, actions.choices
+        self.categorical = CategoricalHead(actions, actions.logits)
+        self.gaussian = GaussianHead(actions, outputs - actions.logits, squash=False, std=std)
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, rest = outputs[..., : self.logits], outputs[..., self.logits :]
+        return torch.cat([self.categorical(logits, mask), self.gaussian(rest, None)], -1)
+
+    def mode(self, params: Tensor) -> Tensor:
+        logits, rest = params[..., : self.logits], params[..., self.logits :]
+        return torch.cat([self.categorical.mode(logits).to(rest.dtype), self.gaussian.mode(rest)], -1)
+
+    def sample(self, params: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        logits, rest = params[..., : self.logits], params[..., self.logits :]
+        chosen = self.categorical.sample(logits, generator).to(rest.dtype)
+        return torch.cat([chosen, self.gaussian.sample(rest, generator)], -1)
+
+    def log_prob_and_entropy(self, params: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The parts are drawn independently, so both add up."""
+        first = self.categorical.log_prob_and_entropy(params[..., : self.logits], actions[..., : self.choices])
+        second = self.gaussian.log_prob_and_entropy(params[..., self.logits :], actions[..., self.choices :])
+        return first[0] + second[0], first[1] + second[1]

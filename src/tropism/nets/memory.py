@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tropism.actions import Actions
 from tropism.nets.cores import Core, Probe
 from tropism.nets.lookup import Id
 from tropism.nets.mlp import MLP
 from tropism.settings.policy import PolicySettings
-from tropism.spaces import Actions
 
 
 class Inputs(NamedTuple):
@@ -70,7 +70,7 @@ class Memory(nn.Module):
         """The input layer's output, [T, B, I], which drives the core."""
         parts, ongoing = [features], ~inputs.starts[..., None]
         if self.settings.action_input:
-            parts.append(self._embed(inputs.last_action).to(features.dtype) * ongoing)
+            parts.append(as_felt(self.actions, inputs.last_action).to(features.dtype) * ongoing)
         if self.settings.reward_input:  # on a logarithmic scale, since rewards come in any size
             reward = inputs.last_reward[..., None].to(features.dtype)
             parts.append(reward.sign() * reward.abs().log1p() * ongoing)
@@ -80,10 +80,12 @@ class Memory(nn.Module):
         """The output features, from the core's activity and its drive."""
         return torch.cat([h, x], -1) if self.settings.core_skip else h
 
-    def _embed(self, action: Tensor) -> Tensor:
-        """One-hot groups, or a Box action as the environment got it."""
-        if self.actions.continuous:
-            bounded = torch.as_tensor(self.actions.bounded, device=action.device)
-            return torch.where(bounded, action.clamp(-1, 1), action)
-        ranges = [torch.arange(n, device=action.device) for n in self.actions.groups]
-        return torch.cat([action[..., g, None] == options for g, options in enumerate(ranges)], -1).float()
+
+def as_felt(actions: Actions, raw: Tensor) -> Tensor:
+    """Raw actions [..., size] as the environment got them, [..., width]: one-hot groups, and numbers within bounds."""
+    ranges = [torch.arange(n, device=raw.device) for n in actions.groups]
+    parts = [(raw[..., g, None] == options).to(raw.dtype) for g, options in enumerate(ranges)]
+    if actions.dimensions:
+        numbers, bounded = raw[..., actions.choices :], torch.as_tensor(actions.bounded, device=raw.device)
+        parts.append(torch.where(bounded, numbers.clamp(-1, 1), numbers))
+    return torch.cat(parts, -1)

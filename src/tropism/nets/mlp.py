@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
 
+from tropism.nets.batch_norm import BatchNorm
 from tropism.nets.lookup import Id, Lookup
 from tropism.settings.policy import PolicySettings
 
@@ -17,7 +18,7 @@ class MLP(nn.Sequential):
 
     `gain` scales the last layer's initial weights; without one, the last layer is a hidden layer like the others.
     Weights start orthogonal (Saxe et al. 2014), or as PyTorch draws them, which is smaller, if not `orthogonal`.
-    If the input begins with `ids`, a `Lookup` comes before the rest.
+    If the input begins with `ids`, a `Lookup` comes before the rest. `batch_norm` takes the place of any LayerNorm.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class MLP(nn.Sequential):
         gain: float | None,
         orthogonal: bool = True,
         ids: Sequence[Id] = (),
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
@@ -42,8 +44,8 @@ class MLP(nn.Sequential):
                 nn.init.orthogonal_(linear.weight, math.sqrt(2) if hidden or gain is None else gain)
                 nn.init.zeros_(linear.bias)
             self.append(linear)
-            if hidden and settings.layer_norm:
-                self.append(nn.LayerNorm(outputs))
+            if hidden and (batch_norm or settings.layer_norm):
+                self.append(BatchNorm(outputs) if batch_norm else nn.LayerNorm(outputs))
             if hidden:
                 self.append(_ACTIVATIONS[settings.activation]())
 
@@ -51,3 +53,8 @@ class MLP(nn.Sequential):
     def lookup(self) -> Lookup | None:
         first = next(iter(self), None)
         return first if isinstance(first, Lookup) else None
+
+    def normalised_weights(self) -> list[Tensor]:
+        """The matrices whose outputs are normalised, so that their size changes nothing but how fast they learn."""
+        pairs = pairwise(self)
+        return [a.weight for a, b in pairs if isinstance(a, nn.Linear) and isinstance(b, BatchNorm | nn.LayerNorm)]

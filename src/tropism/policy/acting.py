@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
 
 from tropism import fused
+from tropism.actions import one_by_one
 from tropism.envs.casting import flatten_exactly
 from tropism.errors import UsageError
 from tropism.nets.encoder import evaluating
@@ -66,17 +67,17 @@ def act(policy: "Policy", obs: Any, state: Any, greedy: bool, mask: Any, reward:
 
 def act_batch(
     policy: "Policy", obs: Any, state: Any, starts: Any, greedy: bool, mask: Any, reward: Any
-) -> tuple[np.ndarray, ActingState]:
+) -> tuple[Any, ActingState]:
     rows = _count(policy, obs)
     leaves = checked_leaves(policy, obs, (rows,))
     if mask is None:
         _miss_masks(policy)
-    elif len(mask) != rows:
-        raise UsageError(f"mask needs a row for each of the {rows} observations, and has {len(mask)}.")
+    elif len(masks := one_by_one(mask)) != rows:
+        raise UsageError(f"mask needs a row for each of the {rows} observations, and has {len(masks)}.")
     else:
-        leaves[MASK] = np.stack([policy.actions.mask(row) for row in mask])
+        leaves[MASK] = np.stack([policy.actions.mask(row) for row in masks])
     after = _step(policy, _player_of(policy, rows), *_inputs(policy, leaves, state, starts, reward), greedy)
-    return policy.actions.decode(after.last_action), after
+    return policy.actions.members(policy.actions.decode(after.last_action)), after
 
 
 def distribution(policy: "Policy", obs: Any, state: Any, mask: Any, reward: float) -> Any:
@@ -88,17 +89,22 @@ def distribution(policy: "Policy", obs: Any, state: Any, mask: Any, reward: floa
     inputs, hidden = _inputs(policy, {path: leaf[None] for path, leaf in leaves.items()}, state, None, reward)
     with evaluating(policy):
         params = policy(inputs.select(None).tensors(policy.device), hidden).params[0, 0].double().cpu()
-    if actions.continuous:
-        mean, log_std = params.chunk(2)
-        low, middle, high = (
-            (raw.tanh() if policy.squash else raw).numpy() * actions.scale + actions.offset
-            for raw in (mean - log_std.exp(), mean, mean + log_std.exp())
-        )
-        return middle.reshape(actions.space.shape), ((high - low) / 2).reshape(actions.space.shape)
-    groups = [logits.softmax(0).numpy() for logits in params.split(list(actions.groups))]
-    if isinstance(actions.space, MultiBinary):
-        return np.reshape([on for _, on in groups], actions.space.shape)
-    return groups[0] if isinstance(actions.space, Discrete) else groups
+    groups = [logits.softmax(0).numpy() for logits in params[: actions.logits].split(list(actions.groups))]
+    mean, log_std = params[actions.logits :].reshape(2, actions.dimensions)
+    low, middle, high = (
+        (raw.tanh() if policy.squash else raw).numpy() * actions.scale + actions.offset
+        for raw in (mean - log_std.exp(), mean, mean + log_std.exp())
+    )
+
+    def described(space: Any, columns: slice) -> Any:
+        if isinstance(space, Box):
+            own = slice(columns.start - actions.choices, columns.stop - actions.choices)
+            return middle[own].reshape(space.shape), ((high - low)[own] / 2).reshape(space.shape)
+        if isinstance(space, MultiBinary):
+            return np.reshape([on for _, on in groups[columns]], space.shape)
+        return groups[columns.start] if isinstance(space, Discrete) else groups[columns]
+
+    return actions.nest([described(part.space, part.columns) for part in actions.parts])
 
 
 def _count(policy: "Policy", obs: Any) -> int:
@@ -146,7 +152,9 @@ def _step(policy: "Policy", player: fused.Player | None, inputs: Inputs, hidden:
 
 
 def _noise(policy: "Policy", rows: int) -> np.ndarray:
-    return (torch.randn if policy.actions.continuous else torch.rand)(rows, policy.actions.size).numpy()
+    return torch.cat(
+        [torch.rand(rows, policy.actions.choices), torch.randn(rows, policy.actions.dimensions)], 1
+    ).numpy()
 
 
 def _miss_masks(policy: "Policy") -> None:

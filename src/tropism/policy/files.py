@@ -56,5 +56,5 @@ def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module
         load_weights(policy, tree["weights"])
     except RuntimeError as error:
         raise UsageError(f"The weights in {path} do not fit the modules given. {error}") from error
-    policy.notes = tree["notes"]
+    policy.notes, policy._read_from = tree["notes"], Path(path).resolve().parent
     return policy.cpu().eval()

@@ -6,11 +6,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
+from tropism.actions import Actions
+from tropism.envs.narrowing import narrowed
 from tropism.envs.pixels import image_layout
 from tropism.errors import UsageError
 from tropism.nets.observer import intensity_range
 from tropism.policy.policy import Policy
-from tropism.spaces import Actions, Observations
+from tropism.spaces import Observations
 
 
 class Spaces(NamedTuple):
@@ -26,7 +28,7 @@ def check_fit(policy: Policy, env: Any) -> None:
 def check_spaces(trained: Spaces, env: Any, layout: str) -> None:
     """The parts of an observation are matched by name. `layout` is the policy's `image_layout`."""
     name = getattr(env, "name", "the environment")
-    mine, theirs = Observations(trained.observation_space).leaves, Observations(env.observation_space).leaves
+    mine, theirs = Observations(trained.observation_space).leaves, Observations(narrowed(env.observation_space)).leaves
     differing = [path for path in mine | theirs if not _same_input(mine.get(path), theirs.get(path), layout)]
     if differing:
         raise UsageError(
@@ -58,11 +60,9 @@ def _values(space: Any) -> tuple[Any, Any]:
 
 def _same_actions(first: Space, second: Space) -> bool:
     mine, theirs = Actions(first), Actions(second)
-    if (first.shape, mine.groups) != (second.shape, theirs.groups):
+    layouts = [[(part.route, part.space.shape) for part in actions.parts] for actions in (mine, theirs)]
+    if layouts[0] != layouts[1] or mine.groups != theirs.groups or not np.array_equal(mine.starts, theirs.starts):
         return False
-    if not mine.continuous:
-        return np.array_equal(mine.offset, theirs.offset)
     # Bounds may differ by float32's rounding, and "no bound" may be infinity or a huge number.
     bounds = [np.clip([actions.low, actions.high], -1e9, 1e9) for actions in (mine, theirs)]
-    whole = [actions.space.dtype.kind != "f" for actions in (mine, theirs)]
-    return whole[0] == whole[1] and np.allclose(bounds[0], bounds[1], rtol=1e-6, atol=0)
+    return np.array_equal(mine.whole, theirs.whole) and np.allclose(bounds[0], bounds[1], rtol=1e-6, atol=0)

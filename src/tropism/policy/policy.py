@@ -2,17 +2,18 @@
 
 import copy
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tropism.actions import Actions
 from tropism.errors import UsageError
 from tropism.nets.cores import Probe
 from tropism.nets.encoder import Encoder, UserEncoder, output_size
-from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.heads import CategoricalHead, GaussianHead, MixedHead
 from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
@@ -20,7 +21,7 @@ from tropism.nets.observer import Observer
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import acting
 from tropism.settings.policy import PolicySettings
-from tropism.spaces import MASK, Actions
+from tropism.spaces import MASK
 
 if TYPE_CHECKING:
     from tropism.experience.rollout import Rollout
@@ -59,6 +60,7 @@ class Policy(nn.Module):
         self.user_modules = [name for name, given in (("encoder", encoder), ("network", network)) if given is not None]
         self.notes: dict[str, Any] = {}  # saved with the policy, such as the preprocessing that it expects
         self._warned_of_masks = False
+        self._read_from: Path | None = None  # the folder of its file, from which no code may be imported
 
         self.observer = Observer(observation_space, settings)
         self.encoder: Encoder | UserEncoder
@@ -78,9 +80,11 @@ class Policy(nn.Module):
         else:
             self.mlp = nn.Identity() if encoder is None else network
             outputs = output_size(self.mlp, "network", torch.zeros(2, self.memory.features))
-        self.head: CategoricalHead | GaussianHead
+        self.head: CategoricalHead | GaussianHead | MixedHead
         if self.actions.continuous:
             self.head = GaussianHead(self.actions, outputs, self.squash, settings.initial_std)
+        elif self.actions.dimensions:
+            self.head = MixedHead(self.actions, outputs, settings.initial_std)
         else:
             self.head = CategoricalHead(self.actions, outputs)
 
@@ -156,7 +160,7 @@ class Policy(nn.Module):
 
     def act_batch(
         self, obs: Any, state: Any = None, starts: Any = None, greedy: bool = True, mask: Any = None, reward: Any = None
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[Any, Any]:
         """`act` for many observations at once. They, `mask` and `reward` have a leading axis, as a vector env's do.
 
         `starts` marks the rows whose episodes begin with this observation. With `state=None`, they all do.
@@ -168,7 +172,7 @@ class Policy(nn.Module):
 
         Discrete gives each action's probability, MultiDiscrete a list of those, and MultiBinary each entry's of being
         on. Box gives means and standard deviations, in the environment's units and before clipping. Under SAC's tanh
-        they are the median, and half the width of the central 68%.
+        they are the median, and half the width of the central 68%. A Dict or a Tuple gives these in its own nesting.
         """
         return acting.distribution(self, obs, state, mask, reward)
 

@@ -8,11 +8,13 @@
     hidden: [64, 64]
     critic_hidden: [64, 64]
     layer_norm: false
+    critic_batch_norm: false
+    actor_every: 1
+    target_entropy: null
     normalize_reward: false
     n_step: 1
     gamma: 0.9
     lr: 3e-3
-    lr_schedule: linear
     tau: 0.03
     temperature: 0.05
     minibatch_size: 128

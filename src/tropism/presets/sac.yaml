@@ -1,6 +1,14 @@
-# LayerNorm and longer returns each speed up learning what to remember.
+# Longer returns speed up learning what to remember. A minibatch is a few sequences, too few for batch statistics.
 - when: {algo: sac, recurrent: true}
-  set: {hidden: [64, 64, 64], layer_norm: true, n_step: 3, updates_per_step: 0.25, lr: 2e-3, tau: 0.02}
+  set:
+    hidden: [64, 64, 64]
+    critic_batch_norm: false
+    actor_every: 1
+    minibatch_size: 256
+    n_step: 3
+    updates_per_step: 0.25
+    lr: 2e-3
+    tau: 0.02
 
 - when: {algo: sac, images: true}
   set: {replay_size: 100_000, minibatch_size: 64, updates_per_step: 0.25, lr: 3e-4}
@@ -12,7 +20,6 @@
   set:
     steps: 25_000
     hidden: [32, 64, 64]
-    layer_norm: true
     core_size: 32
     sequence_length: 16
     burn_in: 4
@@ -20,8 +27,4 @@
     updates_per_step: 0.25
     gamma: 0.97
     lr: 3e-3
-    lr_schedule: linear
     tau: 0.02
-
-- when: {algo: sac, env: "HalfCheetah-v?"}
-  set: {steps: 300_000, critic_layer_norm: true, gamma: 0.98, tau: 0.02, updates_per_step: 0.5, warmup_steps: 2000}

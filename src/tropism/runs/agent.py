@@ -179,7 +179,8 @@ def _demonstrations(settings: Settings, objects: Objects) -> Any:
 def _refuse_unused(learner: type[Learner], config: Config, objects: Objects) -> None:
     given = {"critic": objects.critic, "optimizer": objects.optimizer, "curiosity": config.settings.curiosity}
     if objects.demonstrations is not None and "demonstrations" not in getattr(learner, "uses", ()):
-        raise UsageError(f"{config.algo} has no use for demonstrations=, which bc and sac take.")
+        raise UsageError(f"{config.algo} has no use for demonstrations=, which bc, sac and dqn take.")
     for name, value in given.items():
         if value is not None and name not in getattr(learner, "uses", ()):
-            raise UsageError(f"{config.algo} has no use for {name}=, which ppo, a2c and sac take.")
+            takers = "ppo, a2c and sac" if name == "critic" else "ppo, a2c, sac and dqn"
+            raise UsageError(f"{config.algo} has no use for {name}=, which {takers} take.")

@@ -7,8 +7,10 @@ import gymnasium as gym
 from torch import nn
 
 from tropism.envs.batch import Batch
+from tropism.envs.narrowing import narrow
 from tropism.envs.pixels import Pixels, preprocess
 from tropism.envs.task import Task
+from tropism.envs.wrapping import wrap_if_bare
 from tropism.errors import UsageError
 from tropism.experience import evaluation
 from tropism.experience.evaluation import Evaluation
@@ -38,7 +40,7 @@ def resume(path: saved.PathLike, **options: Any) -> Run:
     """Go on from a run's last checkpoint, to its horizon or to a later one given as `steps`.
 
     Whatever the run was given as an object (`env`, `eval_env`, `encoder`, `network`, `critic`, `optimizer`) must be
-    handed over again, and so must `algo` if it is a class that cannot be imported. It takes what `Run.resume` takes.
+    handed over again, and so must `algo` and `wrappers` if they cannot be imported. It takes what `Run.resume` takes.
     """
     return Run.resume(path, **options).finish()
 
@@ -79,8 +81,9 @@ def evaluate(
 ) -> Evaluation:
     """Play whole episodes, and give their `returns`, `lengths`, `mean_return` and the task's `metrics`.
 
-    `env` is an id, a function that makes an environment, or an environment: each gets the pixel preprocessing that
-    the policy was trained with. It may also be a run's folder, which brings its `env_args` and time limit too.
+    `env` is an id, a function that makes an environment, or an environment: each gets the wrappers, `obs_keys` and
+    pixel preprocessing that the policy was trained with. It may also be a run's folder, which brings its `env_args`
+    and time limit too.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"evaluate takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")
@@ -96,7 +99,7 @@ def evaluate(
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
     if saved.is_run(env):
         return saved.open_task(env, **given)
-    trained = validate_common(saved.preprocessing(policy) | given)
+    trained = validate_common(saved.preprocessing(policy, env) | given)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError("evaluate seeds each episode itself, so it needs single environments, not a vector of them.")
     if not isinstance(env, gym.Env) and not callable(env):
@@ -106,7 +109,10 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
         made = inner = _LeftOpen(env) if isinstance(env, gym.Env) else env(**arguments)
         while isinstance(inner, gym.Wrapper) and not isinstance(inner, Pixels):
             inner = inner.env
-        return made if isinstance(inner, Pixels) or not isinstance(made, gym.Env) else preprocess(made, trained)
+        if isinstance(inner, Pixels) or not isinstance(made, gym.Env):
+            return made
+        made = wrap_if_bare(made, trained.wrappers, policy.notes.get("wrapper_layers", ()))
+        return preprocess(narrow(made, trained.obs_keys), trained)
 
     prepared.__name__ = "the environment"
     return (_OneAtATime if isinstance(env, gym.Env) else Task)(prepared, validate_common(given))

@@ -6,18 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from tropism import storage
-from tropism.envs.pixels import image_layout
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError
+from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.registry import Algo, find_learner, name_of
-from tropism.runs import paths, presets, yaml_file
+from tropism.runs import paths, presets, traits, yaml_file
 from tropism.runs.paths import RelativePaths
 from tropism.runs.validation import validate, validate_stored
 from tropism.settings import Settings
+from tropism.settings.env import NOT_SAVED
 from tropism.settings.policy import FORMAT_1_MEANT
-from tropism.spaces import Actions, Observations
 
 _HEADER = ("format", "algo", "env", "objects", paths.KEY)
+_MEANT_IF_LACKING: dict[str, dict[str, Any]] = {
+    "ppo": {"critic_warmup": 0},
+    "a2c": {"critic_warmup": 0},
+    "sac": {"critic_warmup": 0, "value_bins": 1, "critic_batch_norm": False, "unit_weights": False}
+    | {"actor_every": 1, "hindsight": False},
+}
+"""A run's config holds every setting of its day, so one that lacks these was trained without what they turn on."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Config:
 
     def stored(self) -> dict[str, Any]:
         """The settings as they go into files: with paths as they were typed, so that the run can move again."""
-        return {**dict(self.settings), **self.typed}
+        wrappers = tuple(NOT_SAVED if callable(wrapper) else wrapper for wrapper in self.settings.wrappers)
+        return {**dict(self.settings), "wrappers": wrappers, **self.typed}
 
     def text(self) -> str:
         for name, value in self.settings.env_args.items():
@@ -95,6 +103,8 @@ class ConfigFile:
         storage.check_format(path, file.header.get("format", storage.FORMAT))
         if file.header.get("format") == 1:
             file.values = FORMAT_1_MEANT | file.values
+        if "format" in file.header:
+            file.values = _MEANT_IF_LACKING.get(str(file.header.get("algo")), {}) | file.values
         file.relative_paths = RelativePaths.read(file.header.get(paths.KEY), path)
         if file.relative_paths:
             found = file.relative_paths.find(file.values, path.parent)
@@ -103,40 +113,47 @@ class ConfigFile:
 
 
 def resolve(
-    algo: Algo, env: Any, given: Mapping[str, Any], path: Path | None = None, inherited: Mapping[str, Any] | None = None
+    algo: Algo,
+    env: Any,
+    given: Mapping[str, Any],
+    path: Path | None = None,
+    inherited: Mapping[str, Any] | None = None,
+    objects: tuple[str, ...] = (),
 ) -> tuple[Settings, Task]:
-    """A new run's settings and task. Later wins: presets, what `init_from` brings, the file at `path`, `given`."""
+    """A new run's settings and task.
+
+    Later wins: the defaults that suit the task, presets, what `init_from` brings, the file at `path`, `given`.
+    `objects` are the keywords that hold the user's own modules and the like.
+    """
     env_id = env if isinstance(env, str) else None
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
         file.values.pop("backend", None)  # it was chosen for another task
+    if "format" in file.header and "init_from" in given and not file.values.get("critic_warmup"):
+        file.values.pop("critic_warmup", None)  # that run had no trained policy to protect
     origins = {name: origin for name, origin in file.origins.items() if name not in given}
-    known = find_learner(algo).Settings.model_fields
+    model = find_learner(algo).Settings
 
-    def settle(facts: Mapping[str, Any]) -> Settings:
-        tuned = [{name: v for name, v in preset.items() if name in known} for preset in presets.matching(facts)]
-        return validate(algo, merge([*tuned, inherited or {}, file.values, given]), origins)
+    def settle(facts: Mapping[str, Any], suited: Mapping[str, Any]) -> Settings:
+        tuned = [{name: v for name, v in it.items() if name in model.model_fields} for it in presets.matching(facts)]
+        return validate(algo, merge([suited, *tuned, inherited or {}, file.values, given]), origins)
 
-    # Presets depend on traits, and traits on settings: a first draft is enough to find them.
+    # Defaults and presets depend on traits, and traits on settings: first drafts are enough to find them.
     facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2]}
-    draft = settle(facts)
+    draft = settle(facts, {})
     task = Task(env, draft)
-    settings = settle(facts | _traits(draft, task))
+    says_how_to_read = {"encoder", "network", "critic", "cnn"} & {*objects, *given, *file.values}
+    suited = {} if says_how_to_read else traits.reading_of(task)
+    facts |= traits.facts(settle(facts, suited), task)
+    chosen = frozenset(merge([*presets.matching(facts), file.values, given]))
+    if issubclass(model, GradientSettings):
+        suited |= model._suited_to(traits.of(settle(facts, suited), task, chosen, objects))
+    settings = settle(facts, suited)
     if task.num_envs is not None and "num_envs" not in given:  # a vector environment has its own size
         settings = validate(algo, dict(settings) | {"num_envs": task.num_envs})
     if settings != draft:
         task = task.with_settings(env, settings)
     return settings.model_copy(update={"backend": task.backend}), task
-
-
-def _traits(settings: Settings, task: Task) -> dict[str, Any]:
-    leaves = Observations(task.observation_space).leaves.values()
-    return {
-        "recurrent": settings.core != "none",
-        "curiosity": settings.curiosity,
-        "images": any(image_layout(leaf, settings.image_layout) for leaf in leaves),
-        "continuous": Actions(task.action_space).continuous,
-    }
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

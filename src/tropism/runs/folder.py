@@ -171,12 +171,18 @@ class Folder:
         self._logs.write(values)
 
     def log_at_checkpoint(self, values: Mapping[str, float]) -> None:
-        """Log at the step of the last checkpoint, whether or not the folder has been let go of since."""
+        """Log at the step of the last checkpoint."""
+        with self.held():
+            assert self._logs
+            self.log(values)
+            self._sizes = self._logs.sync()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """If the folder has been let go of, take it for just this block."""
         released = self._logs is None
         self.reclaim()
-        assert self._logs
-        self.log(values)
-        self._sizes = self._logs.sync()
+        yield
         if released:
             self.release()
 

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tropism import headroom
+from tropism.actions import Actions
 from tropism.envs.task import Task
 from tropism.experience.replay import least_rows
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.gradient_settings import GradientSettings
-from tropism.learners.off_policy.loop import OffPolicySettings
+from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.nets import lookup
 from tropism.nets.observer import Observer
 from tropism.runs.agent import Objects
 from tropism.settings import Settings
-from tropism.spaces import Actions
 from tropism.threads import cores
 
 # In bytes.

@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     """The nonlinearity of the hidden layers."""
     activity_penalty: float
     """The weight of a recurrent actor's squared hidden and input-layer activity."""
+    actor_every: int
+    """Updates of the critics for each one of the actor."""
     backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"]
     """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
     bfloat16: bool
@@ -51,12 +53,16 @@ class Options(TypedDict, total=False):
     """Units in the recurrent core."""
     core_skip: bool
     """Also pass the input layer around the core."""
+    critic_batch_norm: bool
+    """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
     critic_hidden: Sequence[int] | int | None
     """The critic's layer sizes. None: the same as `hidden`."""
     critic_layer_norm: bool
-    """Put LayerNorms in the critics, even if the policy has none."""
+    """Put LayerNorms in the critics, even if the policy has none, in place of BatchNorms."""
     critic_memory: bool
     """Give a recurrent policy's critic a core of its own. Otherwise it sees only the present."""
+    critic_warmup: int
+    """Steps in which only the critic learns. The policy gathers pace over as many again. Set by `init_from`."""
     crop: Sequence[int] | int | None
     """Pixels to cut from the top, bottom, left and right, before resizing."""
     curiosity: Literal["icm", "rnd", "e3b"] | None
@@ -83,6 +89,10 @@ class Options(TypedDict, total=False):
     """Episodes that each member's fitness is the mean of."""
     epochs: int
     """Passes over each rollout."""
+    epsilon: float
+    """The chance of a random action, once exploration has settled."""
+    epsilon_decay: float
+    """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
     eval_episodes: int
     """Greedy episodes in each evaluation."""
     eval_every: int | None
@@ -117,6 +127,8 @@ class Options(TypedDict, total=False):
     """Layer sizes; none gives a linear policy. A recurrent core sits after the first."""
     hide_death: bool
     """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""
+    hindsight: bool
+    """Where the environment has Gymnasium-Robotics' goal interface, also learn from the goals that were reached."""
     image_layout: Literal["auto", "chw", "hwc", "flat"]
     """Where an image's channels are. `flat` treats it as a vector."""
     image_size: Sequence[int] | int | None
@@ -155,6 +167,8 @@ class Options(TypedDict, total=False):
     """Divide rewards by the running size of their discounted sum."""
     num_envs: int
     """Environments stepped side by side."""
+    obs_keys: Sequence[str] | str
+    """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     observer_version: int
     """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
     population: int
@@ -184,7 +198,7 @@ class Options(TypedDict, total=False):
     stop_at: float | None
     """Stop once an evaluation's mean return reaches this."""
     target_entropy: float | None
-    """For actions scaled to [-1, 1]. None: -1 for each action dimension."""
+    """For actions scaled to [-1, 1]. None: -1 for each action dimension. Unless given, it is half of that."""
     target_kl: float | None
     """End an update once a minibatch's KL from the collecting policy passes 1.5 times this. None: off."""
     tau: float
@@ -193,8 +207,12 @@ class Options(TypedDict, total=False):
     """The starting weight of the entropy."""
     threads: int | None
     """Threads for arithmetic. None: chosen from the network's size."""
+    unit_weights: bool
+    """Hold each normalised unit's weights at length 1, except in a policy from `init_from`."""
     updates_per_step: float
-    """Gradient steps for each agent step."""
+    """Gradient steps for each agent step. Unless given, it is 1 for a small task."""
+    value_bins: int
+    """The critic gives the probabilities of this many returns. 1: it gives the return itself, as `critic=` does."""
     value_loss: Literal["squared", "huber"]
     """The form of the value loss."""
     value_weight: float
@@ -209,3 +227,5 @@ class Options(TypedDict, total=False):
     """Seconds that a worker may stay silent before it counts as hung."""
     workers: int | None
     """Worker processes. None: one for each core. Results do not depend on it."""
+    wrappers: Sequence[str | Callable[..., Any]] | str | Callable[..., Any]
+    """Wrappers for every copy, innermost first, each as module:Name. In Python, also classes or functions."""

@@ -1,6 +1,7 @@
 """Everything that is settled, and can still be refused, before a run starts or goes on."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from gymnasium import Space
 from tropism import storage
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError, suggest
-from tropism.learners.off_policy.loop import OffPolicySettings
+from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.learners.protocol import Learner
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit, load_policy
@@ -57,23 +58,26 @@ class Plan:
 
 def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
     path = None if config is None else Path(config).expanduser()
-    settings, task = resolve(algo, env, given, path)
+    settings, task = resolve(algo, env, given, path, objects=objects.given())
     start = _start(settings, objects)
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
-        settings, task = resolve(algo, env, given, path, inherited | saved.preprocessing(start))
+        inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
+        settings, task = resolve(algo, env, given, path, inherited, objects.given())
         check_fit(start, task)
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
     check_memory(settings, task, objects)
-    needed = (() if task.env_id else ("env",)) + objects.given()
+    if note := task.note_on_unread():
+        warnings.warn(note, stacklevel=1)
+    needed = (() if task.env_id else ("env",)) + objects.given() + ("wrappers",) * any(map(callable, settings.wrappers))
     return Plan(Config(name_of(algo), task.env_id, settings, needed), find_learner(algo), task, objects, start)
 
 
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - MOVABLE:
+    for name in changes.keys() - {*MOVABLE, "wrappers"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
             f"{', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
@@ -87,7 +91,9 @@ def plan_resume(
         )
     learner = _same_learner(before.algo, algo, folder.path)
     config = Config.read(path, learner, **changes, **({} if steps is None else {"steps": steps}))
-    _check_objects(config, env, objects)
+    _check_objects(config, env, objects, "wrappers" in changes)
+    if "wrappers" not in changes:
+        saved.refuse_wrappers_from(folder.path, config.settings.wrappers)
     checkpoint = _checkpoint(folder, config.settings)
     if checkpoint:
         check_edits(config, checkpoint["config"], path)
@@ -132,14 +138,14 @@ def _start(settings: Settings, objects: Objects) -> Policy | None:
     return load_policy(saved.policy_file(settings.init_from), objects.encoder, objects.network)
 
 
-def _check_objects(config: Config, env: Any, objects: Objects) -> None:
-    given = (() if env is None else ("env",)) + objects.given()
+def _check_objects(config: Config, env: Any, objects: Objects, wrappers: bool) -> None:
+    given = (() if env is None else ("env",)) + objects.given() + ("wrappers",) * wrappers
     if missing := [f"{name}=" for name in config.objects if name not in given]:
         raise UsageError(
             f"This run was given {', '.join(missing)} in Python, and objects are not saved. "
             "Hand them over again to tropism.resume."
         )
-    if extra := [f"{name}=" for name in given if name not in (*config.objects, "env", "eval_env")]:
+    if extra := [f"{name}=" for name in given if name not in (*config.objects, "env", "eval_env", "wrappers")]:
         raise UsageError(f"This run was started without {', '.join(extra)}, so it cannot go on with it.")
 
 

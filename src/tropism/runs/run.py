@@ -19,6 +19,7 @@ from tropism.learners.registry import Algo
 from tropism.policy import Policy, check_fit, save_policy
 from tropism.runs import saved, watch
 from tropism.runs.agent import Agent, Objects
+from tropism.runs.curriculum import Curriculum
 from tropism.runs.folder import Folder
 from tropism.runs.foreign import refuse_foreign
 from tropism.runs.history import History
@@ -158,20 +159,23 @@ class Run:
             self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start, plan.observation_space)
         self._evaluator: Evaluator | None = None
         self._evaluation_envs, opened = ExitStack(), ExitStack()
+        self._curriculum = Curriculum(self._task, self._eval_task)
+        opened.callback(self._curriculum.close)
         opened.callback(self._agent.close)
         opened.callback(self._evaluation_envs.close)
         self._close_learner = weakref.finalize(self, opened.close)
         self._tally, self._interrupts, self._history = Tally(), Interrupts(), History()
         self._progress: Progress | None = None
         self._saved_steps, self._save_by = 0, time.monotonic() + _CHECKPOINT_SECONDS
-        self.policy.notes |= saved.notes(plan.config)
+        saved.note_origin(self.policy, plan.config, plan.task)
         if self._eval_task:
             with self._closing_on_failure():
                 check_fit(self.policy, self._eval_task)
 
     def _restore(self, checkpoint: dict[str, Any], path: Path) -> None:
         try:
-            self._agent.restore(checkpoint["agent"])
+            with self._curriculum.restoring(checkpoint.get("set_env")):
+                self._agent.restore(checkpoint["agent"])
         except TropismError:
             raise
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
@@ -235,6 +239,20 @@ class Run:
             self._folder.log(row)
         else:
             raise UsageError("This run has failed, and its logs end at its last checkpoint.")
+
+    def set_env(self, **values: Any) -> None:
+        """Set attributes on every copy of the environment, evaluation's too, from the next step on.
+
+        Each is set wherever among the wrappers it is found, or is one of a compiled environment's params. Checkpoints
+        keep them.
+        """
+        if not (self._close_learner.alive or self.finished):
+            raise UsageError("This run is closed. If it has a folder, tropism.resume goes on from its checkpoint.")
+        self._curriculum.set(values, later=self.finished)
+        if self._folder and self.steps == self._saved_steps:  # a resumed run begins after this call
+            with self._interrupts, self._folder.held(), self._closing_on_failure():
+                self._checkpoint()
+            self._interrupts.deliver()
 
     def value(self, obs: Any) -> float:
         """The critic's estimate of the discounted return from an observation, in the environment's reward units.
@@ -343,7 +361,8 @@ class Run:
     def _checkpoint(self) -> None:
         assert self._folder
         began, config = time.monotonic(), {"algo": self._config.algo, **self._config.stored()}
-        self._folder.save_checkpoint({"config": config, "tally": self._tally.state(), "agent": self._agent.state()})
+        states = {"tally": self._tally.state(), "agent": self._agent.state(), "set_env": self._curriculum.state()}
+        self._folder.save_checkpoint({"config": config, **states})
         self._save_policy(self._folder.path / POLICY)
         pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
         self._saved_steps, self._save_by = self.steps, began + pause

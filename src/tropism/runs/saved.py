@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 
@@ -18,13 +20,15 @@ from tropism.runs.config import Config, merge
 from tropism.runs.foreign import refuse_foreign
 from tropism.runs.layout import BEST, CONFIG, POLICY
 from tropism.runs.validation import validate_common
+from tropism.settings.env import NOT_SAVED
 from tropism.settings.pixels import PixelSettings
 
 PathLike = str | os.PathLike[str]
 
-_PREPROCESSING = (*PixelSettings.model_fields, "image_layout")
+_PREPROCESSING = (*PixelSettings.model_fields, "image_layout", "wrappers", "obs_keys")
 _SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
 """The settings that decide what an environment is, as opposed to how it is stepped."""
+_WRAPPERS: WeakKeyDictionary[Policy, tuple] = WeakKeyDictionary()  # not on the policy, which must stay picklable
 
 
 def notes(config: Config) -> dict[str, Any]:
@@ -36,9 +40,30 @@ def notes(config: Config) -> dict[str, Any]:
     return origin | ({paths.KEY: config.relative_paths.model_dump()} if config.relative_paths else {})
 
 
-def preprocessing(policy: Policy) -> dict[str, Any]:
-    """The settings of the pixel pipeline that a policy was trained behind."""
-    return {name: value for name, value in policy.notes.get("task", {}).items() if name in _PREPROCESSING}
+def note_origin(policy: Policy, config: Config, task: Task) -> None:
+    """Have a policy in training remember what it is trained on. Wrappers that have no name last only as long as it."""
+    policy.notes |= notes(config)
+    if config.settings.wrappers:
+        policy.notes["wrapper_layers"], _WRAPPERS[policy] = task.wrapper_layers, config.settings.wrappers
+
+
+def preprocessing(policy: Policy, env: Any, wrappers_given: bool = False) -> dict[str, Any]:
+    """The settings of what a policy was trained behind, for use on `env`: wrappers, `obs_keys` and the pixels'."""
+    found = {name: value for name, value in policy.notes.get("task", {}).items() if name in _PREPROCESSING}
+    if wrappers_given:
+        found.pop("wrappers", None)
+    elif policy in _WRAPPERS:
+        found["wrappers"] = _WRAPPERS[policy]
+    elif NOT_SAVED in found.get("wrappers", ()) and not isinstance(env, str):  # an id is refused for it
+        del found["wrappers"]
+        warnings.warn(
+            "This policy was trained behind a wrapper that was given as an object, and is not saved. None of its "
+            "wrappers is applied here, so the environment that you give must have them all.",
+            stacklevel=1,
+        )
+    elif policy._read_from is not None:
+        refuse_wrappers_from(policy._read_from, found.get("wrappers", ()))
+    return found
 
 
 def is_run(env: Any) -> bool:
@@ -86,7 +111,10 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
         raise FormatError(f"{path} does not say which environment it was trained on.") from error
     if relative := paths.RelativePaths.read(saved.get(paths.KEY), path):
         shaping = relative.find(shaping, folder if (folder / CONFIG).is_file() else None)
+    if env is not None and NOT_SAVED in shaping.get("wrappers", ()):
+        del shaping["wrappers"]  # the function that stands in must apply them
     settings = validate_common(merge([shaping, changes]))
+    refuse_wrappers_from(folder, settings.wrappers)
     return Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
 
 
@@ -100,6 +128,11 @@ def trusted(env_id: str | None, env_args: Mapping[str, Any], folder: Path) -> st
     for name in (env_id, *env_args.values()):  # some environments wrap another, which an argument names
         refuse_code_from(folder, name)
     return env_id
+
+
+def refuse_wrappers_from(folder: Path, wrappers: Iterable[Any]) -> None:
+    for wrapper in wrappers:
+        refuse_code_from(folder, wrapper)
 
 
 def refuse_code_from(folder: Path, name: Any) -> None:

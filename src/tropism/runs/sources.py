@@ -9,7 +9,7 @@ from tropism.analysis.recording import Recording
 from tropism.errors import UsageError, require
 from tropism.experience.demonstrations import Demonstration
 
-_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 
 def read_demonstrations(source: Any) -> list[Demonstration]:

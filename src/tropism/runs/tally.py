@@ -19,8 +19,18 @@ WINDOW = 20
 """Reported returns are means over this many of the latest episodes, or over an iteration's if it ended more."""
 
 _RUNS_OWN = ("return", "length", "episodes", "steps", "train_seconds")
-_AFTER_WARM_UP = ("value", "entropy", "critic_loss", "actor_loss", "temperature", "lr")
-"""SAC reports these only once it updates, and a task's metric must keep one name from the start."""
+_AFTER_WARM_UP = (
+    "value",
+    "entropy",
+    "critic_loss",
+    "actor_loss",
+    "temperature",
+    "epsilon",
+    "lr",
+    "at_edge",
+    "value_gap",
+)
+"""SAC and DQN report these only once they update, and a task's metric must keep one name from the start."""
 
 
 @dataclass

@@ -39,15 +39,15 @@ def _clip(x: float, low: float, high: float) -> float:
 
 
 def _cartpole_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
-    gravity, pole_mass, total_mass, length, dt = 9.8, 0.1, 1.1, 0.5, 0.02
+    gravity, total_mass, length, dt = params.gravity, params.total_mass, params.length, params.tau
     x, x_dot, theta, theta_dot = state[0], state[1], state[2], state[3]
     sin, cos = _sincos(theta)
-    push = (20.0 * action[0] - 10.0 + pole_mass * length * theta_dot**2 * sin) / total_mass
-    theta_acc = (gravity * sin - cos * push) / (length * (4 / 3 - pole_mass * cos**2 / total_mass))
-    x_acc = push - pole_mass * length * theta_acc * cos / total_mass
+    push = (params.force_mag * (2 * action[0] - 1) + params.polemass_length * theta_dot**2 * sin) / total_mass
+    theta_acc = (gravity * sin - cos * push) / (length * (4 / 3 - params.masspole * cos**2 / total_mass))
+    x_acc = push - params.polemass_length * theta_acc * cos / total_mass
     state[0], state[1] = x + dt * x_dot, x_dot + dt * x_acc
     state[2], state[3] = theta + dt * theta_dot, theta_dot + dt * theta_acc
-    return 1.0, abs(state[0]) > 2.4 or abs(state[2]) > 12 * 2 * math.pi / 360
+    return 1.0, abs(state[0]) > params.x_threshold or abs(state[2]) > params.theta_threshold_radians
 
 
 def _acrobot_slope(y: _Four, torque: float) -> _Four:
@@ -86,27 +86,30 @@ def _acrobot_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Gener
 
 
 def _pendulum_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
-    theta, speed, dt = state[0], state[1], 0.05
-    torque = np.float32(_clip(action[0], -2.0, 2.0))  # Gymnasium works on the action in its own precision
+    theta, speed, dt = state[0], state[1], params.dt
+    torque = np.float32(
+        _clip(action[0], -params.max_torque, params.max_torque)
+    )  # Gymnasium works on the action in its own precision
     cost = _wrap(theta) ** 2 + 0.1 * speed**2 + np.float32(0.001) * (torque * torque)
-    speed = _clip(speed + (15.0 * _sincos(theta)[0] + np.float32(3.0) * torque) * dt, -8.0, 8.0)
+    pull, leverage = 3 * params.g / (2 * params.l), np.float32(3.0 / (params.m * params.l**2))
+    speed = _clip(speed + (pull * _sincos(theta)[0] + leverage * torque) * dt, -params.max_speed, params.max_speed)
     state[0], state[1] = theta + speed * dt, speed
     return -cost, False
 
 
-def _drive_car(state: np.ndarray, push: float, goal: float) -> bool:
-    speed = _clip(state[1] + (push - 0.0025 * _sincos(3 * state[0])[1]), -0.07, 0.07)
+def _drive_car(state: np.ndarray, push: float, gravity: float, goal: float) -> bool:
+    speed = _clip(state[1] + (push - gravity * _sincos(3 * state[0])[1]), -0.07, 0.07)
     position = _clip(state[0] + speed, -1.2, 0.6)
     state[0], state[1] = position, 0.0 if position == -1.2 and speed < 0 else speed
     return position >= goal and speed >= 0
 
 
 def _mountain_car_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
-    return -1.0, _drive_car(state, 0.001 * (action[0] - 1), 0.5)
+    return -1.0, _drive_car(state, params.force * (action[0] - 1), params.gravity, params.goal_position)
 
 
 def _continuous_car_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
-    terminated = _drive_car(state, 0.0015 * _clip(action[0], -1.0, 1.0), 0.45)
+    terminated = _drive_car(state, params.power * _clip(action[0], -1.0, 1.0), 0.0025, params.goal_position)
     state[0], state[1] = np.float32(state[0]), np.float32(state[1])  # as Gymnasium stores them
     return 100.0 * terminated - 0.1 * action[0] ** 2, terminated
 
@@ -160,3 +163,17 @@ PENDULUM = {"reset": _pendulum_reset, "step": _pendulum_step, "observe": _observ
 PENDULUM_NO_VEL = PENDULUM | {"observe": _observe_angle}
 MOUNTAIN_CAR = {"reset": _mountain_car_reset, "step": _mountain_car_step, "observe": _observe_state}
 MOUNTAIN_CAR_CONTINUOUS = MOUNTAIN_CAR | {"step": _continuous_car_step}
+
+_CART = {"gravity": 9.8, "masspole": 0.1, "total_mass": 1.1, "length": 0.5, "polemass_length": 0.05, "force_mag": 10.0}
+_CART |= {"tau": 0.02, "x_threshold": 2.4, "theta_threshold_radians": 12 * 2 * math.pi / 360}
+_PENDULUM = {"g": 10.0, "m": 1.0, "l": 1.0, "dt": 0.05, "max_speed": 8.0, "max_torque": 2.0}
+PARAMS = {
+    "CARTPOLE": _CART,
+    "CARTPOLE_NO_VEL": _CART,
+    "ACROBOT": {},
+    "PENDULUM": _PENDULUM,
+    "PENDULUM_NO_VEL": _PENDULUM,
+    "MOUNTAIN_CAR": {"force": 0.001, "gravity": 0.0025, "goal_position": 0.5},
+    "MOUNTAIN_CAR_CONTINUOUS": {"power": 0.0015, "goal_position": 0.45},
+}
+"""The attributes of Gymnasium's classes that `run.set_env` can change here too."""

@@ -6,10 +6,10 @@ import pytest
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from tests.envs.specimens import Counter, Faulty, play
+from tropism.actions import Actions
 from tropism.envs.task import Task
 from tropism.errors import RunError, UsageError
 from tropism.settings import Settings
-from tropism.spaces import Actions
 
 BOTH = np.arange(2)
 

@@ -1,10 +1,12 @@
 """The `native` backend: a batch of compiled environments, whose whole state is a few arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from tropism.actions import Actions
 from tropism.envs.batch import Step
 from tropism.envs.compiled.faults import explain
 from tropism.envs.compiled.functions import place_of
@@ -13,7 +15,7 @@ from tropism.envs.compiled.program import Program
 from tropism.errors import RunError, in_slot
 from tropism.kernels.pcg import WORDS
 from tropism.kernels.slots import AS_IT_IS, NO_FAULT, TO_FLOAT32, TO_WHOLE, Results, Slots, Units, advance_each
-from tropism.spaces import MASK, ROOT, Actions, Obs
+from tropism.spaces import MASK, ROOT, Obs
 
 NO_LIMIT = np.iinfo(np.int64).max
 _NO_SEEDS, _NO_ACTIONS = np.zeros(0, np.int64), np.zeros((0, 0))
@@ -26,6 +28,7 @@ class NativeBatch:
         self.program, self.name, self.size, self._all = program, name, size, np.arange(size)
         self.definition = definition = program.definition
         self.params = params.changed({})  # a copy of its own
+        self._changed: dict[str, Any] = {}  # by `set_env`
         self.slots = Slots(
             address=program.address(params),
             limit=limit or NO_LIMIT,
@@ -50,6 +53,10 @@ class NativeBatch:
         params = self.params.changed(changes)
         self.slots = self.slots._replace(address=self.program.address(params), params=params.packed)
         self.params = params
+
+    def set_env(self, values: Mapping[str, Any], slots: np.ndarray | None = None) -> None:
+        self.set_params(**values)
+        self._changed |= values
 
     def reset(self, slots: np.ndarray, seeds: np.ndarray) -> Obs:
         return self._advance(slots, np.ascontiguousarray(seeds, np.int64), _NO_ACTIONS).obs
@@ -89,13 +96,16 @@ class NativeBatch:
             raise in_slot(RunError(f"{where}: {explain(self.program, self.params, self.slots, failed)}"), failed)
 
     def state(self) -> dict[str, Any]:
-        return {"states": self.slots.states, "elapsed": self.slots.elapsed, "generators": self.slots.generators}
+        slots = self.slots
+        return {"states": slots.states, "elapsed": slots.elapsed, "generators": slots.generators, "set": self._changed}
 
     def restore(self, state: dict[str, Any]) -> bool:
         if "states" not in state or state["states"].shape != self.slots.states.shape:
             return False
         self.slots.states[:], self.slots.elapsed[:] = state["states"], state["elapsed"]
         self.slots.generators[:] = state.get("generators", 0)  # format 1's tasks draw only when they are reset
+        if state.get("set"):
+            self.set_env(state["set"])
         return True
 
     def close(self) -> None:
@@ -105,7 +115,7 @@ class NativeBatch:
 def _units(actions: Actions) -> Units:
     if not actions.continuous:
         ones = np.ones(actions.size)
-        return Units(ones, actions.offset.astype(np.float64), -np.inf * ones, np.inf * ones, AS_IT_IS)
+        return Units(ones, actions.starts.astype(np.float64), -np.inf * ones, np.inf * ones, AS_IT_IS)
     dtype = actions.space.dtype
     rounding = TO_FLOAT32 if dtype == np.float32 else AS_IT_IS if dtype.kind == "f" else TO_WHOLE
     return Units(actions.scale, actions.offset, actions.low, actions.high, rounding)

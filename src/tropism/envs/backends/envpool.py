@@ -59,6 +59,8 @@ class Pools:
             self.observation_space, self.action_space = spec.gymnasium_observation_space, spec.gymnasium_action_space
         self._spare_steps = int(envpool.registration.registry.specs[env_id][0] in _ONLY_STOPPED)
         has_masks = f"info:{_LEGAL}" in spec._state_keys or f"obs:{MASK}" in spec._state_keys
+        if isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple):
+            raise UsageError(f"EnvPool's {env_id} takes {self.action_space}, and that backend takes no nested actions.")
         self.masked = has_masks and isinstance(self.action_space, gym.spaces.Discrete)
         if has_masks and not self.masked:
             warnings.warn(

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from tropism.actions import Actions
 from tropism.envs.backends.share import STRETCH, Lookout, Order, Outcome, Share
 from tropism.envs.backends.sync import blank_obs
 from tropism.envs.batch import Step, Watch
+from tropism.envs.changes import Values
 from tropism.envs.recipe import Recipe
 from tropism.envs.stepping import Tape
-from tropism.spaces import Actions, Obs, Observations
+from tropism.spaces import Obs, Observations
 from tropism.threads import cores
 from tropism.workers.process import START_SECONDS, Worker
 
@@ -113,6 +115,9 @@ class _Mapped:
         shared["reward"][rows], shared["terminated"][rows], shared["truncated"][rows] = step[1:4]
         return step.metrics
 
+    def set_env(self, values: Values, slots: list[int]) -> None:
+        self._batch.set_env(values, np.array(slots))
+
     def outside_state(self) -> dict[str, str]:
         return self._batch.outside_state()
 
@@ -128,9 +133,10 @@ class ProcessBatch:
     def __init__(self, recipe: Recipe, size: int, observation_space: Space, action_space: Any, watch: Watch) -> None:
         self.size, self.runs = size, shares(size, recipe.settings.workers or cores())
         self._everyone = [(number, slice(run.start, run.stop)) for number, run in enumerate(self.runs)]
-        obs = blank_obs(Observations(observation_space), Actions(action_space), size)
+        space = Actions(action_space)
+        obs = blank_obs(Observations(observation_space), space, size)
         self._keys = list(obs)
-        actions, flags = np.empty((size, *action_space.shape), action_space.dtype), np.empty(size, bool)
+        actions, flags = np.empty((size, *space.shape), space.dtype), np.empty(size, bool)
         arrays, layout = obs | {"actions": actions} | dict(zip(_RESULTS, (np.empty(size), flags, flags))), _Layout()
         places = {name: layout.place(array) for name, array in arrays.items()}
         self.workers: list[Worker] = []
@@ -170,6 +176,10 @@ class ProcessBatch:
             arrays = [shared[name][slots] for name in (*_RESULTS, *self._keys)]
         metrics = {rows.start + row: found for (_, rows), reply in zip(parts, replies) for row, found in reply.items()}
         return Step(dict(zip(self._keys, arrays[3:])), arrays[0], arrays[1], arrays[2], metrics)
+
+    def set_env(self, values: Values, slots: np.ndarray | None = None) -> None:
+        slots = np.arange(self.size) if slots is None else slots
+        self._ask("set_env", [(i, values, self._own(i, slots[rows])) for i, rows in deal(slots, self.runs)])
 
     def roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
         shared, orders = self._shared_like(tape), [order.part(run) for run in self.runs]

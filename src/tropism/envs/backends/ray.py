@@ -11,6 +11,7 @@ from tropism.envs.backends.process import deal, describe_share, shares
 from tropism.envs.backends.share import STRETCH, Lookout, Order, Outcome, Share
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.batch import Step, Watch
+from tropism.envs.changes import Values
 from tropism.envs.journal import Journal
 from tropism.envs.recipe import Recipe
 from tropism.envs.stepping import Tape
@@ -80,6 +81,11 @@ class _Shares:
         reward, terminated, truncated = (np.concatenate([step[field] for step in steps]) for field in (1, 2, 3))
         metrics = {rows.start + row: m for (_, rows), step in zip(parts, steps) for row, m in step.metrics.items()}
         return Step(_join([step.obs for step in steps]), reward, terminated, truncated, metrics)
+
+    def set_env(self, values: Values, slots: np.ndarray | None = None) -> None:
+        slots = np.arange(self.size) if slots is None else slots
+        parts = deal(slots, self.runs)
+        self._ask(SyncBatch.set_env, {i: (values, slots[rows] - self.runs[i].start) for i, rows in parts})
 
     def roll_out(self, role: bytes, order: Order, tape: Tape) -> list[Outcome]:
         try:

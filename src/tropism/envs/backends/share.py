@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.batch import Watch, unwatched
 from tropism.envs.recipe import Recipe
 from tropism.envs.sharing import Sharing
 from tropism.envs.stepping import Endings, Ongoing, Stepper, Tape
-from tropism.spaces import Actions, Obs
+from tropism.spaces import Obs
 
 if TYPE_CHECKING:
     from tropism.kernels.acting import Statistics

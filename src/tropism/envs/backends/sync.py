@@ -8,12 +8,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
+from tropism.actions import Actions
 from tropism.envs.batch import Step, Watch, episode_metrics, unwatched
 from tropism.envs.casting import flatten_exactly
+from tropism.envs.changes import Values, set_on
 from tropism.envs.masks import with_masks_in_info
+from tropism.envs.narrowing import narrowed
 from tropism.envs.outside import kinds, layers, snapshot
 from tropism.errors import TropismError, UsageError, in_slot
-from tropism.spaces import MASK, ROOT, Actions, Obs, Observations
+from tropism.spaces import MASK, ROOT, Obs, Observations
 from tropism.workers.failures import OLD_API, blame
 
 _VALUES = (int, float, str, tuple, np.generic, type(None))  # two copies may hold the same one by chance
@@ -23,7 +26,7 @@ def blank_obs(observations: Observations, actions: Actions, n: int) -> Obs:
     """Room for `n` observations, with masks that allow everything if the actions are discrete."""
     obs = {path: np.empty((n, *leaf.shape), leaf.dtype) for path, leaf in observations.leaves.items()}
     if not actions.continuous:
-        obs[MASK] = np.ones((n, actions.width), bool)
+        obs[MASK] = np.ones((n, actions.logits), bool)
     return obs
 
 
@@ -43,7 +46,7 @@ class SyncBatch:
         except BaseException:
             self.close()
             raise
-        self._observations = Observations(self.envs[0].observation_space)
+        self._observations = Observations(narrowed(self.envs[0].observation_space))
         self._actions = Actions(self.envs[0].action_space)
         self._plain_shape = self._observations.space.shape if ROOT in self._observations.leaves else "nested"
         self._scalar_box = isinstance(self._actions.space, Box) and self._actions.space.shape == ()
@@ -101,12 +104,18 @@ class SyncBatch:
                 raise self._blame(error, slot) from error
         return step
 
+    def set_env(self, values: Values, slots: np.ndarray | None = None) -> None:
+        for env in self.envs if slots is None else [self.envs[slot] for slot in slots]:
+            set_on(env, values, self.name)
+
     def close(self) -> None:
         while self.envs:
             with suppress(Exception):  # an environment that has failed often fails again here, and hides the cause
                 self.envs.pop().close()
 
     def _members(self, actions: np.ndarray) -> Iterable[Any]:
+        if self._actions.nested:
+            return map(self._actions.member, actions)
         actions = actions.copy()  # an environment may keep its action, or change it
         return map(np.asarray, actions) if self._scalar_box else actions
 

@@ -5,16 +5,18 @@ import time
 import zlib
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import psutil
 
+from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.recipe import Recipe
 from tropism.envs.stepping import WORTH_HANDING_OVER
 from tropism.errors import TropismError
 from tropism.settings import Settings
-from tropism.spaces import MASK, Actions, Obs
+from tropism.spaces import MASK, Obs
 from tropism.threads import cores
 from tropism.workers.process import Worker
 
@@ -30,10 +32,9 @@ _TIME_SLICE = 4e-3  # seconds that a worker may wait for a core that other work 
 
 def random_actions(actions: Actions, obs: Obs, rng: np.random.Generator) -> np.ndarray:
     """One legal action drawn evenly, as a batch of one. An unbounded dimension is drawn from [-1, 1]."""
-    if actions.continuous:
-        return actions.decode(rng.uniform(-1, 1, (1, actions.size)))
-    scores = np.split(np.where(obs[MASK][0], rng.random(actions.width), -1), actions.edges[1:-1])
-    return actions.decode(np.array([[group.argmax() for group in scores]]))
+    scores = np.where(obs[MASK][0], rng.random(actions.logits), -1) if actions.choices else np.zeros(0)
+    chosen = [scores[first:last].argmax() for first, last in pairwise(actions.edges)]
+    return actions.decode(np.concatenate([chosen, rng.uniform(-1, 1, actions.dimensions)])[None])
 
 
 class _Trial:

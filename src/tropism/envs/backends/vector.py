@@ -1,19 +1,23 @@
 """A user's ready vector environment, in any of Gymnasium's three autoreset modes, as a batch. It is left open."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from tropism.actions import Actions
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics
 from tropism.envs.casting import flatten_exactly
+from tropism.envs.changes import Values
 from tropism.envs.masks import vector_method, with_masks_in_info
+from tropism.envs.narrowing import narrowed
 from tropism.envs.sharing import Sharing
 from tropism.errors import UsageError
-from tropism.spaces import MASK, Actions, Obs, Observations
+from tropism.spaces import MASK, Obs, Observations
 from tropism.workers.failures import blame
 
 
@@ -23,6 +27,14 @@ def open_vector(env: VectorEnv, name: str) -> Batch:
         return VectorBatch(env, name)
     next_copy = partial(next, map(with_masks_in_info, env.envs[:2]))  # pickled together, they share what they did
     return BorrowedBatch(env.envs, name, partial(Sharing(name).watch, next_copy))
+
+
+def check_vector_changes(env: VectorEnv, values: Values, name: str) -> None:
+    inner = env.unwrapped
+    of_copies = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+    for key in values:
+        if not (all(inner.call("has_wrapper_attr", key)) if of_copies else hasattr(inner, key)):  # type: ignore[attr-defined]
+            raise UsageError(f"The environments of {name} have no attribute {key!r} to set.")
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -50,7 +62,7 @@ class VectorBatch:
     def __init__(self, env: VectorEnv, name: str) -> None:
         self.env, self.name, self.size, self._mode = env, name, env.num_envs, autoreset_mode(env)
         self._by_mask = self._mode == AutoresetMode.DISABLED or type(env) is AsyncVectorEnv
-        self._observations = Observations(env.single_observation_space)
+        self._observations = Observations(narrowed(env.single_observation_space))
         self._actions = Actions(env.single_action_space)
         self._latest: Obs = {}  # what the environment gave last, [size, ...]
         self._ended = np.zeros(self.size, bool)  # by the last step
@@ -81,6 +93,14 @@ class VectorBatch:
         except Exception as error:
             raise blame(error, f"{self.name}, at step {self._steps}") from error
 
+    def set_env(self, values: Values, slots: np.ndarray | None = None) -> None:
+        inner = self.env.unwrapped
+        for key, value in values.items():
+            if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+                inner.set_attr(key, [deepcopy(value) for _ in range(self.size)])
+            else:
+                setattr(inner, key, deepcopy(value))
+
     def close(self) -> None:
         """The environment is the user's."""
 
@@ -96,7 +116,7 @@ class VectorBatch:
         self._ended[chosen] = self._restarting[chosen] = False
 
     def _step(self, actions: np.ndarray) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(actions.copy())
+        obs, reward, terminated, truncated, info = self.env.step(self._actions.members(actions.copy()))
         idle, self._restarting = self._restarting, np.zeros(self.size, bool)
         terminated = np.asarray(terminated, bool) & ~idle
         truncated = np.asarray(truncated, bool) & ~terminated & ~idle
@@ -119,7 +139,7 @@ class VectorBatch:
         if not self._actions.continuous:
             if self._ask_for_masks and MASK not in info:
                 info = {MASK: self._ask_for_masks()}
-            flat[MASK] = np.ones((self.size, self._actions.width), bool)
+            flat[MASK] = np.ones((self.size, self._actions.logits), bool)
             for row in np.flatnonzero(acting).tolist() if MASK in info else ():
                 try:
                     if (mask := info_row(info, row, [MASK]).get(MASK)) is not None:

@@ -13,9 +13,10 @@ from typing import Any
 
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+from tropism.actions import Actions
 from tropism.envs.compiled.functions import line_of, place, place_of, plain
 from tropism.errors import UsageError
-from tropism.spaces import Actions, Observations
+from tropism.spaces import Observations
 
 ROLES = {
     "reset": ("state", "params", "rng"),

@@ -29,7 +29,7 @@ def built_in(twin: str, name: str, observation_space: gym.Space, action_space: g
     module, _, task = twin.partition(":")
     home = import_module(module)
     definition = Definition(getattr(home, task), home.STATE_SIZE, observation_space, action_space, cached_as=task)
-    return partial(NativeBatch, Program(definition), Params({}), name)
+    return partial(NativeBatch, Program(definition), Params(home.PARAMS[task]), name)
 
 
 def users(env: gym.Env, recipe: Recipe) -> Opener | None:

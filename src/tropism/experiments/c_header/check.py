@@ -21,7 +21,7 @@ _PLAYER = """
 
 int main(void) {{
     static float obs[{NAME}_OBS_SIZE], state[{NAME}_STATE_SIZE], action[{NAME}_ACTION_SIZE];
-    static bool mask[{width}];
+    static bool mask[{width} + 1];
     double value;
     for (int step = 0; step < {steps}; step++) {{
         for (int i = 0; i < {NAME}_OBS_SIZE + {width}; i++) {{
@@ -55,7 +55,7 @@ def check(header: str, name: str, policy: Policy, layout: Layout, compiler: str)
     """Raise unless the header acts as the policy does."""
     obs, masks = _random_inputs(policy, layout)
     player = _PLAYER.format(name=name, NAME=name.upper(), width=masks.shape[1], steps=_STEPS, episode=_EPISODE)
-    given = " ".join(map(repr, np.hstack([obs, masks]).ravel().tolist()))
+    given = " ".join(map(repr, np.hstack([obs, masks[:, np.argsort(layout.mask)]]).ravel().tolist()))
     try:
         printed = _run(compiler, {"main.c": player, "exported.h": header}, given)
     except subprocess.CalledProcessError as error:
@@ -65,7 +65,7 @@ def check(header: str, name: str, policy: Policy, layout: Layout, compiler: str)
         ) from error
     states, actions = np.split(np.array(printed.split(), float).reshape(_STEPS, -1), [layout.state_size], 1)
     with limited(1), torch.no_grad():
-        agrees = _agrees(policy, layout, obs, masks, states, actions)
+        agrees = _agrees(policy, layout, obs, masks, states, actions[:, layout.action])
     if not agrees:
         raise RunError("The header acts otherwise than the policy, so it was not written. Export as ONNX instead.")
 
@@ -97,7 +97,7 @@ def _random_inputs(policy: Policy, layout: Layout) -> tuple[np.ndarray, np.ndarr
     obs = as_float(obs)
     for index, value in layout.constants.items():
         obs[obs[:, index] == as_float(value), index] = value
-    masks = rng.random((_STEPS, policy.actions.width)) < 0.5
+    masks = rng.random((_STEPS, policy.actions.logits)) < 0.5
     masks[::2] = True
     for edge, n in zip(policy.actions.edges, policy.actions.groups):
         masks[np.arange(_STEPS), edge + rng.integers(n, size=_STEPS)] = True
@@ -122,21 +122,21 @@ def _agrees(
         return False
 
     # Rounding may break a tie either way, so any action passes that outputs within the tolerance would give.
-    if space.continuous:
-        raw = policy.head.mode(params[0]).double().numpy()
-        slack = _TOLERANCE * max(np.abs(raw).max(), 1)
-        if policy.recurrent and not np.allclose(states[:, layout.last_action], raw, rtol=0, atol=slack):
-            return False
-        least, most = (as_float(space.decode(raw + shift)).reshape(actions.shape) for shift in (-slack, slack))
-        if space.space.dtype == np.float16:  # C has no such type, so the header leaves this rounding to its caller
-            actions = actions.astype(np.float16)
-        return bool(((least <= actions) & (actions <= most)).all())
-    if policy.recurrent and (as_float(states[:, layout.last_action] + space.offset) != actions).any():
+    raw, kept, n = policy.head.mode(params[0]).double().numpy(), states[:, layout.last_action], space.choices
+    slack = _TOLERANCE * max(np.abs(raw[:, n:]).max(initial=0), 1) * (np.arange(space.size) >= n)
+    if policy.recurrent and not np.isclose(kept, raw, rtol=0, atol=slack)[:, n:].all():
         return False
-    logits = params[0].numpy()
-    slack = _TOLERANCE * np.abs(logits[masks]).max()
-    for group, start, chosen in zip(np.split(logits, space.edges[1:-1], 1), space.offset, actions.T):
+    least, most = (as_float(space.decode(raw + shift)).reshape(actions.shape) for shift in (-slack, slack))
+    if space.dtype == np.float16:  # C has no such type, so the header leaves this rounding to its caller
+        actions = actions.astype(np.float16)
+    if not ((least <= actions) & (actions <= most))[:, n:].all():
+        return False
+    if policy.recurrent and (as_float(kept[:, :n] + space.starts) != actions[:, :n]).any():
+        return False
+    logits = params[0, :, : space.logits].numpy()
+    margin = _TOLERANCE * np.abs(logits[masks]).max(initial=0)
+    for group, start, chosen in zip(np.split(logits, space.edges[1:-1], 1), space.starts, actions.T):
         is_chosen = as_float(start + np.arange(group.shape[1])) == chosen[:, None]
-        if not (is_chosen & (group >= group.max(1, keepdims=True) - slack)).any(1).all():
+        if not (is_chosen & (group >= group.max(1, keepdims=True) - margin)).any(1).all():
             return False
     return True

@@ -27,6 +27,10 @@ class Layout:
         self.reward = size if policy.recurrent and policy.settings.reward_input else None
         self.obs_size = size + (self.reward is not None)
 
+        # The caller's `action` and `mask` have the parts in the space's own order, and the policy in its own.
+        self.parts, self.mask = policy.actions.in_own_order(), policy.actions.mask_order
+        self.action = np.argsort([i for part in self.parts for i in range(part.columns.start, part.columns.stop)])
+
         self.last_action = slice(policy.memory.state_size, policy.memory.state_size + policy.actions.size)
         self.begun = self.last_action.stop
         self.state_size = self.begun + 1 if policy.recurrent else 1  # C has no empty arrays
@@ -72,7 +76,8 @@ def _coarse(centre: np.ndarray, spread: np.ndarray) -> bool:
 
 def _coarse_actions(policy: Policy) -> bool:
     actions = policy.actions
-    if not actions.continuous:
-        return bool((np.abs(actions.offset) + actions.groups > _WHOLE).any())
-    varies = actions.scale > 0
-    return not np.can_cast(actions.space.dtype, np.float32) and _coarse(actions.offset[varies], actions.scale[varies])
+    doubles = [not np.can_cast(part.space.dtype, np.float32) for part in actions.parts]
+    fine = np.repeat(doubles, [part.columns.stop - part.columns.start for part in actions.parts])[actions.choices :]
+    varies = fine & (actions.scale > 0)
+    too_large = bool((np.abs(actions.starts) + actions.groups > _WHOLE).any())
+    return too_large or _coarse(actions.offset[varies], actions.scale[varies])

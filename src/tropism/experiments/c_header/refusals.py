@@ -2,13 +2,12 @@
 
 from typing import NoReturn
 
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import nn
 
 from tropism.errors import UsageError
 from tropism.nets.cores import Core
 from tropism.nets.encoder import Encoder
-from tropism.nets.heads import CategoricalHead, GaussianHead
+from tropism.nets.heads import CategoricalHead, GaussianHead, MixedHead
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.normalizer import Normalizer
@@ -27,7 +26,9 @@ _PLACES: dict[str, tuple[type, ...]] = {
     "memory.core": (Core,),
     "memory.core.layer": (nn.RNN, nn.GRU, nn.LSTM),
     "mlp": (MLP,),
-    "head": (CategoricalHead, GaussianHead),
+    "head": (CategoricalHead, GaussianHead, MixedHead),
+    "head.categorical": (CategoricalHead,),
+    "head.gaussian": (GaussianHead,),
 }
 """The types that each part may have. They are compared exactly, since a subclass may compute anything."""
 
@@ -35,8 +36,6 @@ _PLACES: dict[str, tuple[type, ...]] = {
 def refuse_unknown_parts(policy: Policy) -> None:
     if policy.user_modules:
         refuse(f"your own module, given as {policy.user_modules[0]}=")
-    if not isinstance(policy.action_space, Box | Discrete | MultiDiscrete | MultiBinary):
-        refuse(f"the action space {policy.action_space}")
     _refuse_unknown_observations(policy)
     _refuse_unknown_modules(policy)
     if isinstance(policy.head, CategoricalHead) and policy.head.one_logit_per_bit:

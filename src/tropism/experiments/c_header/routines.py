@@ -59,7 +59,7 @@ static inline void $name_lstm(const float *driven, const float *recurrent, float
 static inline int $name_best(const float *logits, const bool *mask, int first, int n) {
     int best = -1;
     for (int i = 0; i < n; i++)
-        if ((!mask || mask[first + i]) && (best < 0 || logits[first + i] > logits[first + best])) best = i;
+        if ((!mask || mask[first + i]) && (best < 0 || logits[i] > logits[best])) best = i;
     return best < 0 ? 0 : best;
 }""",
 }

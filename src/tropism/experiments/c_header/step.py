@@ -42,10 +42,9 @@ class Step:
             self._recall(x)
             x = self._remember(policy.memory.core, self._layers(policy.memory.input_layer, "input", x))
         outputs, raw = self._layers(policy.mlp, "mlp", x), self._vector("raw", policy.actions.size)
-        if policy.actions.continuous:
+        self._choose(outputs)
+        if policy.actions.dimensions:
             self._scale(outputs)
-        else:
-            self._choose(outputs)
         if policy.recurrent:
             self._each(raw.size, f"state[{layout.last_action.start} + i] = raw[i];")
             self.statements.append(f"state[{layout.begun}] = 1.0f;")
@@ -84,13 +83,14 @@ class Step:
             return
         self._each(x.size - first, f"x[{first} + i] = 0.0f;")
         self.statements.append(f"if (state[{layout.begun}] > 0.0f) {{")
-        if self.policy.settings.action_input and actions.continuous:
-            limit = self._table("limit", np.where(actions.bounded, 1, np.inf))
-            clipped = f"fminf(fmaxf(state[{layout.last_action.start} + i], -{limit}[i]), {limit}[i])"
-            self.statements.append(f"    for (int i = 0; i < {actions.size}; i++) x[{first} + i] = {clipped};")
-        elif self.policy.settings.action_input:
+        if self.policy.settings.action_input:
             for index, (edge, n) in enumerate(zip(actions.edges, actions.groups), layout.last_action.start):
                 self.statements.append(f"    $name_one_hot((double)state[{index}], {n}, x + {first + edge});")
+        if self.policy.settings.action_input and actions.dimensions:
+            limit = self._table("limit", np.where(actions.bounded, 1, np.inf))
+            clipped = f"fminf(fmaxf(state[{layout.last_action.start + actions.choices} + i], -{limit}[i]), {limit}[i])"
+            place = f"x[{first + actions.logits} + i]"
+            self.statements.append(f"    for (int i = 0; i < {actions.dimensions}; i++) {place} = {clipped};")
         if layout.reward is not None:
             reward = f"(float)obs[{layout.reward}]"
             self.statements.append(f"    x[{x.size - 1}] = copysignf(log1pf(fabsf({reward})), {reward});")
@@ -131,21 +131,26 @@ class Step:
 
     def _scale(self, outputs: Vector) -> None:
         """`GaussianHead.mode`, in the environment's units. Any outputs after the means are deviations."""
-        actions, mean = self.policy.actions, f"{outputs.name}[i]"
-        scale, offset, low, high = (
-            self._table(name, getattr(actions, name), "double") + "[i]" for name in ("scale", "offset", "low", "high")
-        )
-        value = f"$name_clip((double)raw[i] * {scale} + {offset}, {low}, {high})"
-        self.statements.append("(void)mask;")
-        self._each(actions.size, f"raw[i] = tanhf({mean});" if self.policy.head.squash else f"raw[i] = {mean};")
-        self._each(actions.size, f"action[i] = {value if actions.space.dtype.kind == 'f' else f'rint({value})'};")
+        actions = self.policy.actions
+        mean, raw = f"{outputs.name}[{actions.logits} + i]", f"raw[{actions.choices} + i]"
+        self._each(actions.dimensions, f"{raw} = tanhf({mean});" if self.policy.squash else f"{raw} = {mean};")
+        tables = [self._table(name, getattr(actions, name), "double") for name in ("scale", "offset", "low", "high")]
+        for _, space, columns in (part for part in actions.parts if part.columns.start >= actions.choices):
+            scale, offset, low, high = (f"{table}[{columns.start - actions.choices} + i]" for table in tables)
+            value = f"$name_clip((double)raw[{columns.start} + i] * {scale} + {offset}, {low}, {high})"
+            value = value if space.dtype.kind == "f" else f"rint({value})"
+            self._each(columns.stop - columns.start, f"action[{self.layout.action[columns.start]} + i] = {value};")
 
     def _choose(self, logits: Vector) -> None:
         """`CategoricalHead.mode`, counted from the space's own start."""
-        actions = self.policy.actions
-        for index, (edge, n, start) in enumerate(zip(actions.edges, actions.groups, actions.offset)):
-            self.statements.append(f"raw[{index}] = (float)$name_best({logits.name}, mask, {edge}, {n});")
-            self.statements.append(f"action[{index}] = (double)raw[{index}] + {float(start)};")
+        actions, layout = self.policy.actions, self.layout
+        if not actions.choices:
+            self.statements.append("(void)mask;")
+        for index, (edge, n, start) in enumerate(zip(actions.edges, actions.groups, actions.starts)):
+            self.statements.append(
+                f"raw[{index}] = (float)$name_best({logits.name} + {edge}, mask, {layout.mask[edge]}, {n});"
+            )
+            self.statements.append(f"action[{layout.action[index]}] = (double)raw[{index}] + {float(start)};")
 
     def _linear(self, name: str, weight: Any, bias: Any, x: Vector) -> Vector:
         if weight.shape[1] != x.size:

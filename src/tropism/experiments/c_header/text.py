@@ -5,6 +5,7 @@ import re
 import textwrap
 
 from tropism import __version__
+from tropism.actions import Part
 from tropism.experiments.c_header.layout import Layout, as_float
 from tropism.experiments.c_header.routines import called_by
 from tropism.experiments.c_header.step import Step, literal
@@ -47,7 +48,7 @@ def header_text(policy: Policy, layout: Layout, name: str, checked: bool) -> str
         "OBS_SIZE": layout.obs_size,
         "STATE_SIZE": layout.state_size,
         "ACTION_SIZE": actions.size,
-        "MASK_SIZE": None if actions.continuous else actions.width,
+        "MASK_SIZE": actions.logits or None,
         "REWARD_INDEX": layout.reward,
     }
     code = _CODE.format(
@@ -90,7 +91,7 @@ def _manual(policy: Policy, layout: Layout, name: str, checked: bool, stack: int
     if policy.actions.continuous:
         lines.append("mask    Unused. Pass NULL.")
     else:
-        lines.append("mask    True where an action is legal, or NULL if all are. The groups of a MultiDiscrete lie")
+        lines.append("mask    True where an action is legal, or NULL if all are. The groups of all discrete parts lie")
         lines.append("        end to end, and a MultiBinary has an (off, on) pair for each entry.")
         if policy.notes.get("masked"):
             lines.append("        This policy was trained with masks, so pass one on every call.")
@@ -101,10 +102,16 @@ def _manual(policy: Policy, layout: Layout, name: str, checked: bool, stack: int
     return [
         *lines,
         f"action  The action, flat, in the environment's units: {policy.action_space}",
+        *(_action_part(part, layout) for part in layout.parts if part.route),
         "",
         f"Nothing is allocated, and nothing is kept between calls but `state`. Local arrays take {stack} bytes.",
         f"Link with -lm. To give the two functions external linkage, define {name.upper()}_API as nothing.",
     ]
+
+
+def _action_part(part: Part, layout: Layout) -> str:
+    first, size = layout.action[part.columns.start], part.columns.stop - part.columns.start
+    return f"          [{f'{first}..{first + size - 1}' if size > 1 else first}] {'.'.join(map(str, part.route))}"
 
 
 def _harmless(line: str) -> str:

@@ -15,7 +15,7 @@ class Genome:
 
     def __init__(self, policy: Policy) -> None:
         named = policy.named_parameters()
-        self.parameters = {name: p for name, p in named if p.requires_grad and name != "head.log_std"}
+        self.parameters = {name: p for name, p in named if p.requires_grad and not name.startswith("head.")}
         self.shapes = [tuple(p.shape) for p in self.parameters.values()]
         self.sizes = [p.numel() for p in self.parameters.values()]
         self.size = sum(self.sizes)

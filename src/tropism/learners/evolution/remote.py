@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 import torch
 
+from tropism.envs.changes import Values
 from tropism.envs.task import Task
 from tropism.learners.evolution.arena import Generation, Outcomes, open_arena
 from tropism.learners.evolution.settings import EvolutionSettings
@@ -20,14 +21,15 @@ _SHARES_PER_WORKER = 2  # more would even out the finish, but each costs a round
 
 class Remote:
     def __init__(self, policy: Policy, task: Task, settings: EvolutionSettings) -> None:
-        self._normalizer = policy.observer.normalizer
+        self._normalizer, self._changes = policy.observer.normalizer, task.changes
         worker = partial(_Worker, copy.deepcopy(policy).cpu(), task.local(), settings.model_copy(update={"threads": 1}))
         self.pool = Pool(settings.workers, settings.ray_address, worker, settings.worker_timeout)
 
     def play(self, generation: Generation) -> Iterator[Outcomes]:
         shares = min(_SHARES_PER_WORKER * self.pool.size, len(generation.members))
         statistics = {name: buffer.cpu().numpy() for name, buffer in self._normalizer.state_dict().items()}
-        return chain.from_iterable(self.pool.map(_Worker.play, range(shares), (shares, generation, statistics)))
+        work = shares, generation, statistics, self._changes.values
+        return chain.from_iterable(self.pool.map(_Worker.play, range(shares), work))
 
     def close(self) -> None:
         self.pool.close()
@@ -37,10 +39,12 @@ class _Worker:
     """It remembers nothing between calls, so any worker can redo a lost one's share."""
 
     def __init__(self, policy: Policy, task: Task, settings: EvolutionSettings) -> None:
-        self.policy, self.arena = policy, open_arena(policy, task, settings)
+        self.policy, self.task, self.arena = policy, task, open_arena(policy, task, settings)
 
-    def play(self, share: int, work: tuple[int, Generation, dict[str, np.ndarray]]) -> list[Outcomes]:
-        shares, generation, statistics = copy.deepcopy(work)  # Ray's arrays are read-only
+    def play(self, share: int, work: tuple[int, Generation, dict[str, np.ndarray], Values]) -> list[Outcomes]:
+        shares, generation, statistics, changed = copy.deepcopy(work)  # Ray's arrays are read-only
+        if changed:
+            self.task.changes.add(changed)
         self.policy.observer.normalizer.load_state_dict({name: torch.as_tensor(x) for name, x in statistics.items()})
         with limited(1):
             return list(self.arena.play(generation, share, shares))

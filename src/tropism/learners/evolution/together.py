@@ -1,10 +1,13 @@
 """A ready vector environment, whose slots can only step all together, made to look as if they could stop."""
 
+from itertools import pairwise
+
 import numpy as np
 
+from tropism.actions import Actions
 from tropism.envs.backends.vector import VectorBatch
 from tropism.envs.batch import Step
-from tropism.spaces import MASK, Actions, Obs
+from tropism.spaces import MASK, Obs
 
 
 class Together:
@@ -37,10 +40,10 @@ class Together:
         return Step(obs, step.reward[slots], step.terminated[slots], step.truncated[slots], metrics)
 
     def _idle_actions(self) -> np.ndarray:
-        if self._actions.continuous:
-            return self._actions.decode(np.zeros((self.size, self._actions.size)))
-        groups = np.split(self._obs[MASK], self._actions.edges[1:-1], axis=1)
-        return self._actions.decode(np.stack([legal.argmax(axis=1) for legal in groups], axis=1))
+        raw = np.zeros((self.size, self._actions.size))
+        for group, (first, last) in enumerate(pairwise(self._actions.edges)):
+            raw[:, group] = self._obs[MASK][:, first:last].argmax(axis=1)
+        return self._actions.decode(raw)
 
     def close(self) -> None:
         self._batch.close()

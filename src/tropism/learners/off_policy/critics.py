@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from tropism.errors import UsageError
+from tropism.maths.bins import Bins
+from tropism.nets.batch_norm import BatchNorm
 from tropism.nets.encoder import Encoder, UserEncoder, frozen, output_size
 from tropism.nets.memory import Inputs, Memory
 from tropism.nets.mlp import MLP
@@ -26,24 +28,28 @@ class Critics(nn.Module):
     argument, with the two side by side. Its twin is a copy with fresh weights.
     """
 
-    def __init__(self, policy: Policy, settings: PolicySettings, custom: nn.Module | None) -> None:
+    def __init__(
+        self, policy: Policy, settings: PolicySettings, bins: Bins, batch_norm: bool, custom: nn.Module | None
+    ) -> None:
         super().__init__()
+        self.bins, self.batch_norm = bins, batch_norm and custom is None
         observer, size = policy.observer, policy.actions.size
-        self.custom, self._joined = custom is not None, custom is None or _takes_one_argument(custom)
+        self.custom, self._one_argument = custom is not None, custom is None or _takes_one_argument(custom)
         self.encoder: Encoder | UserEncoder | None = None  # None: the twins read the observations themselves
         features = 0
         if "encoder" in policy.user_modules:
             self.encoder, features = deepcopy(policy.encoder), policy.encoder.features
-        elif self._joined:
+        elif self._one_argument:
             self.encoder = encoder = Encoder(observer, settings, with_ids=not self.custom)
             features = encoder.features
         if self.custom:
             settings = settings.model_copy(update={"core": "none"})
         self.memory = Memory(features, policy.actions, settings, self.encoder.ids if self.encoder else ())
         if custom is None:
-            sizes = [self.memory.features + size, *self.memory.later_layers, 1]
+            sizes = [self.memory.features + size, *self.memory.later_layers, self.bins.size]
             self.twins = nn.ModuleList(
-                MLP(sizes, settings, gain=1.0, orthogonal=False, ids=self.memory.ids) for _ in range(2)
+                MLP(sizes, settings, gain=1.0, orthogonal=False, ids=self.memory.ids, batch_norm=batch_norm)
+                for _ in range(2)
             )
             return
         self.twins = nn.ModuleList([custom])
@@ -58,27 +64,43 @@ class Critics(nn.Module):
     def encode(self, observer: Observer, obs: dict[str, Tensor]) -> Any:
         return observer.nested(obs) if self.encoder is None else self.encoder(observer, obs)
 
-    def forward(self, seen: Any, actions: Tensor) -> Tensor:
-        """Both twins' values, [2, N]. The built-in twins go through each layer together."""
+    def forward(self, seen: Any, actions: Tensor, learning: int = 0) -> Tensor:
+        """Both twins' outputs, [2, N, bins]. The built-in twins go through each layer together.
+
+        `learning` is for their `BatchNorm`s, which otherwise go by their running statistics.
+        """
         arguments = self._arguments(seen, actions)
         if self.custom:
-            return torch.stack([twin(*arguments).reshape(-1) for twin in self.twins])
+            return torch.stack([twin(*arguments).reshape(-1, 1) for twin in self.twins])
         x = arguments[0].expand(2, -1, -1)
         for layer, other in zip(*self.twins):  # type: ignore[call-overload]
-            x = _together(layer, other, x)
-        return x[..., 0]
+            x = _together(layer, other, x, learning)
+        return x
+
+    def beside(self, seen: Any, actions: Tensor, others_seen: Callable[[], Any], others_actions: Tensor) -> Tensor:
+        """The same, normalised by the statistics of these steps and of some others together (Bhatt et al. 2024).
+
+        The replay's actions and the policy's own are distributed differently. With both in one batch, a value and its
+        target are measured alike, and the noise in the batch's statistics cancels between them.
+        """
+        if not self.batch_norm:
+            return self(seen, actions)
+        with torch.no_grad():
+            others = others_seen()
+        return self(torch.cat([seen, others]), torch.cat([actions, others_actions]), len(actions))[:, : len(actions)]
 
     def _arguments(self, seen: Any, actions: Tensor) -> tuple[Any, ...]:
         seen = seen.to(actions.device) if isinstance(seen, Tensor) else seen
-        return (torch.cat([seen, actions], 1),) if self._joined else (seen, actions)
+        return (torch.cat([seen, actions], 1),) if self._one_argument else (seen, actions)
 
-    @torch.no_grad()
-    def follow(self, leader: "Critics", tau: float) -> None:
-        """Polyak averaging of the weights. Buffers, such as BatchNorm's statistics, are copied."""
-        for mine, theirs in zip(self.parameters(), leader.parameters()):
-            mine.lerp_(theirs, tau)
-        for buffer, source in zip(self.buffers(), leader.buffers()):
-            buffer.copy_(source)
+
+@torch.no_grad()
+def follow(target: nn.Module, leader: nn.Module, tau: float) -> None:
+    """Polyak averaging of the weights. Buffers, such as the statistics in a user's module, are copied."""
+    for mine, theirs in zip(target.parameters(), leader.parameters()):
+        mine.lerp_(theirs, tau)
+    for buffer, source in zip(target.buffers(), leader.buffers()):
+        buffer.copy_(source)
 
 
 def reader(
@@ -102,10 +124,12 @@ def reader(
     return lambda rows: remembered[rows]
 
 
-def _together(layer: Any, other: Any, x: Tensor) -> Tensor:
+def _together(layer: Any, other: Any, x: Tensor, learning: int) -> Tensor:
     """Take x [2, N, units] through a layer of each twin: in one call, where the layer is of a kind that allows it."""
     if type(layer) in (nn.Tanh, nn.ReLU, nn.LeakyReLU):
         return layer(x)
+    if type(layer) is BatchNorm:
+        return torch.stack([layer(x[0], learning), other(x[1], learning)])
     if type(layer) not in (nn.Linear, nn.LayerNorm) or layer.bias is None:
         return torch.stack([layer(x[0]), other(x[1])])
     weight, bias = torch.stack([layer.weight, other.weight]), torch.stack([layer.bias, other.bias])[:, None]

@@ -4,59 +4,33 @@ A learner's iteration is `collect`, then an update on a `sample` for each one th
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tropism.errors import UsageError
 from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
+from tropism.experience.hindsight import Hindsight
 from tropism.experience.replay import Replay, Windows
 from tropism.experience.rollout import Rollout
-from tropism.learners.gradient_settings import GradientSettings
+from tropism.learners.off_policy.rewards import Rewards
+from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
-from tropism.maths.returns import RewardScale, n_step_returns
-from tropism.policy import Policy
+from tropism.maths.returns import n_step_returns
+from tropism.maths.schedules import released
+from tropism.policy import Inputs, Policy
 from tropism.seeding import stream
-from tropism.settings.demonstrations import DemonstrationSettings
-from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
 
 _BYTES_AT_ONCE = 4 << 20
-_RETURN_SIZE = 10.0
-"""What normalised returns measure. Much larger, and the critics spend long just growing; much smaller, and the
-differences between actions drown in the optimiser's noise."""
-
-
-class OffPolicySettings(DemonstrationSettings, GradientSettings):
-    steps: Count = 50_000
-    num_envs: Count = 1
-    rollout_steps: Count = 50
-    hidden: Sizes = (128, 128)
-    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
-    lr_schedule: Literal["linear", "constant"] = "constant"
-    max_grad_norm: Positive | None = None
-    minibatch_size: Count = 256
-    """Steps in a minibatch. A recurrent policy takes them in whole sequences, at least one."""
-    replay_size: Count = 1_000_000
-    """Steps that the replay holds."""
-    warmup_steps: Natural = 500
-    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own."""
-    updates_per_step: Positive = 1.0
-    """Gradient steps for each agent step."""
-    n_step: Count = 1
-    """Rewards in a return before it bootstraps."""
-    tau: Fraction = 0.01
-    """How far the target critics move towards the critics at each update."""
-    sequence_length: Count | None = 32
-    """Trained steps in a recurrent policy's replayed window. None: whole episodes."""
-    burn_in: Natural = 8
-    """Untrained steps that refresh the state before a window that opens in mid-episode."""
+_GAP_EVERY = 500  # steps, at the least, between two measurements of `value_gap`
 
 
 class Collected(NamedTuple):
     rollout: Rollout
-    updates: int  # that are now due
+    updates: range  # the numbers of those that are now due, counted from the start of the run
     metrics: dict[str, float]
 
 
@@ -91,74 +65,82 @@ class OffPolicyLoop:
         columns = task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
-        self.reward_scale = RewardScale(columns, settings.gamma)
+        self.rewards = Rewards(settings, columns, self.bonus, plain=supplies.critic is not None)
+        self._changes = task.changes
+        self.hindsight = Hindsight.of(task) if settings.hindsight else None
+        if self.hindsight:
+            self.rewards.largest.allow_for(self.hindsight.return_at_goal(settings.gamma))
         self.demonstrations = None if supplies.demonstrations is None else self._take_in(supplies.demonstrations)
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
         self.rng = stream(settings.seed, "minibatches")
-        self._steps, self._updates_owed = 0, 0.0
+        self.steps, self._updates, self._updates_owed, self._gap_due = 0, 0, 0.0, 0
 
     def _take_in(self, episodes: Sequence[Demonstration]) -> Replay:
         """Demonstrations get a replay of their own, which nothing overwrites, and count in the running statistics."""
         rollouts = as_rollouts(episodes, self.policy, with_rewards=True)
         for rollout in rollouts:
-            self.policy.update_statistics(rollout)
-            self.reward_scale.add_episode(rollout.rewards)
+            self._update_statistics(rollout)
+            self.rewards.observe_episode(rollout)
         return as_replay(rollouts, self.policy)
 
-    def collect(self) -> Collected:
-        """Add a rollout to the replay, and to the statistics of observations and rewards."""
-        settings = self.settings
-        warming_up = self._steps < settings.warmup_steps and settings.init_from is None
-        collect = self.collector.collect_at_random if warming_up else self.collector.collect
-        rollout = collect(settings.rollout_steps)
-        self.replay.add(rollout)
+    def _update_statistics(self, rollout: Rollout) -> None:
         self.policy.update_statistics(rollout)
-        self.reward_scale.update(rollout.rewards, rollout.starts)
-        metrics = {}
-        if self.bonus is not None and rollout.steps:
-            metrics = rollout.reward_metrics(self.bonus.observe(rollout.transitions()))
-        return Collected(rollout, self._updates_due(rollout.steps), metrics)
+        if self.hindsight:  # the networks see such goals too. A real goal that never varies would read as nothing
+            self.policy.observer.update(self.hindsight.as_if_achieved(rollout.live_obs()))
 
-    def _updates_due(self, steps: int) -> int:
+    @property
+    def policy_share(self) -> float:
+        """The share of its learning rate that the policy has by now: less than 1 only in `critic_warmup`."""
+        return released(self.steps - self.settings.warmup_steps, self.settings.critic_warmup)
+
+    def collect(self, epsilon: float | None = None) -> Collected:
+        """Add a rollout to the replay, and to the statistics of observations and rewards.
+
+        Actions are sampled from the policy, or are epsilon-greedy if `epsilon` is given.
+        """
+        settings = self.settings
+        if self.steps < settings.warmup_steps and settings.init_from is None:
+            rollout = self.collector.collect_at_random(settings.rollout_steps)
+        elif epsilon is None:
+            rollout = self.collector.collect(settings.rollout_steps)
+        else:
+            rollout = self.collector.collect_greedily(settings.rollout_steps, epsilon)
+        self.replay.add(rollout)
+        self._update_statistics(rollout)
+        return Collected(rollout, self._updates_due(rollout.steps), self.rewards.observe(rollout))
+
+    def _updates_due(self, steps: int) -> range:
         """Each step past the warm-up is owed `updates_per_step`, and what is left of a whole one is carried over."""
-        self._steps += steps
-        past_warm_up = min(steps, max(self._steps - self.settings.warmup_steps, 0))
+        self.steps += steps
+        past_warm_up = min(steps, max(self.steps - self.settings.warmup_steps, 0))
         self._updates_owed += self.settings.updates_per_step * past_warm_up
         if self._updates_owed < 1 or self.replay.empty:
-            return 0
-        updates, self._updates_owed = divmod(self._updates_owed, 1)
-        return int(updates)
+            return range(0)
+        due, self._updates_owed = divmod(self._updates_owed, 1)
+        self._updates += int(due)
+        return range(self._updates - int(due), self._updates)
 
     def sample(self) -> Minibatch:
         return self._minibatch(self._windows())
 
-    def samples(self, updates: int, noise_shape: tuple[int, ...]) -> Iterator[tuple[Minibatch, np.ndarray]]:
-        """Without a core: the minibatches of K updates at a time as one, and each update's normal noise, [K, ...].
+    def samples(self, updates: range, noise_shape: tuple[int, ...]) -> Iterator[tuple[range, Minibatch, np.ndarray]]:
+        """Without a core: K updates at a time, their minibatches as one, and each one's normal noise, [K, ...].
 
-        With no demonstrations, they are the very numbers that `sample` and a draw from `rng` would give in turn.
+        With no demonstrations or hindsight, they are the very numbers that `sample` and `rng` would give in turn.
         """
         size, n_step = self.settings.minibatch_size, self.settings.n_step
-        most = max(
-            1, _BYTES_AT_ONCE // (size * (n_step + 1) * (self.replay.step_bytes + 4 * self.policy.encoder.features))
-        )
-        for done in range(0, updates, most):
-            noise = np.empty((min(most, updates - done), *noise_shape), np.float32)
-            own, shown = self._shares(size)
-            windows = self.replay.many_transitions(self.rng, own, n_step, noise)
+        one = size * (n_step + 1) * (self.replay.step_bytes + 4 * self.policy.encoder.features)
+        most, (own, shown) = max(1, _BYTES_AT_ONCE // one), self._shares()
+        for done in range(0, len(updates), most):
+            some = updates[done : done + most]
+            noise = np.empty((len(some), *noise_shape), np.float32)
+            windows = self._relabelled(self.replay.many_transitions(self.rng, own, n_step, noise), self.replay)
             if self.demonstrations and shown:
-                windows = windows.beside(
-                    self.demonstrations.transitions(self.rng, len(noise) * shown, n_step), len(noise)
-                )
-            yield self._minibatch(windows), noise
+                windows = windows.beside(self._drawn(self.demonstrations, len(some) * shown), len(some))
+            yield some, self._minibatch(windows), noise
 
     def _minibatch(self, windows: Windows) -> Minibatch:
-        settings = self.settings
-        rewards = windows.inputs.last_reward[1:]
-        if settings.normalize_reward:
-            rewards = _RETURN_SIZE * self.reward_scale(rewards)
-        rewards = settings.extrinsic_weight * rewards
-        if self.bonus is not None:  # scored now, since what was new when it was stored may be familiar by now
-            rewards += settings.intrinsic_weight * _RETURN_SIZE * self.bonus.score(windows.transitions())
+        settings, rewards = self.settings, self.rewards.of(windows)
         looked_ahead = n_step_returns(rewards, windows.valid, windows.terminated, settings.gamma, settings.n_step)
         now, count = np.flatnonzero(windows.trained), len(windows.state)
         returns, discounts, spans = (x.take(now) for x in looked_ahead)
@@ -167,57 +149,80 @@ class OffPolicyLoop:
             windows, now, now + spans * count, actions, *(x.astype(np.float32) for x in (returns, discounts))
         )
 
-    def _shares(self, steps: int) -> tuple[int, int]:
+    def _shares(self) -> tuple[int, int]:
         """Of a minibatch: the agent's own steps, and demonstrated ones, which are half (Ball et al. 2023)."""
-        shown = steps // 2 if self.demonstrations else 0
-        return steps - shown, shown
+        shown = self.settings.minibatch_size // 2 if self.demonstrations else 0
+        return self.settings.minibatch_size - shown, shown
 
     def _windows(self) -> Windows:
-        own, shown = self._shares(self.settings.minibatch_size)
+        own, shown = self._shares()
         windows = self._drawn(self.replay, own)
         return windows.beside(self._drawn(self.demonstrations, shown)) if self.demonstrations and shown else windows
 
     def _drawn(self, replay: Replay, steps: int) -> Windows:
         settings = self.settings
         if not self.policy.recurrent:
-            return replay.transitions(self.rng, steps, settings.n_step)
+            return self._relabelled(replay.transitions(self.rng, steps, settings.n_step), replay)
         length = min(settings.sequence_length or math.inf, replay.mean_episode_length)
         count = max(1, round(steps / length))
-        return replay.sequences(self.rng, count, settings.sequence_length, settings.burn_in)
+        return self._relabelled(replay.sequences(self.rng, count, settings.sequence_length, settings.burn_in), replay)
 
-    def reward_unit(self) -> float:
-        """What one unit of the environment's reward counts for in a target."""
-        scale = _RETURN_SIZE * float(self.reward_scale(np.ones(()))) if self.settings.normalize_reward else 1.0
-        return self.settings.extrinsic_weight * scale
+    def _relabelled(self, windows: Windows, replay: Replay) -> Windows:
+        return self.hindsight.relabel(windows, replay, self.rng) if self.hindsight else windows
 
-    def finish(self, collected: Collected, reports: list[dict[str, float]], **latest: float) -> Iteration:
-        """If there were updates, report their means and the learner's `latest` values, and let any bonus learn."""
+    def finish(
+        self, collected: Collected, reports: list[dict[str, float]], value: Callable[[Inputs], float], **latest: float
+    ) -> Iteration:
+        """If there were updates, report their means and the learner's `latest` values, and let any bonus learn.
+
+        `value` is the learner's, of an episode's first inputs.
+        """
         rollout, metrics = collected.rollout, collected.metrics
         if reports:
-            metrics = metrics | {name: sum(report[name] for report in reports) / len(reports) for name in reports[0]}
-            metrics |= latest
+            names = dict.fromkeys(name for report in reports for name in report)
+            if self.rewards.bins.size == 1:
+                del names["at_edge"]
+            means = {name: fmean(report[name] for report in reports if name in report) for name in names}
+            metrics = metrics | means | latest | self._value_gap(rollout, value)
             if self.bonus is not None:  # it learns from the replay that it scores
                 metrics |= self.bonus.update(self._windows().transitions())
         return Iteration(rollout.steps, rollout.episodes, metrics)
 
+    def _value_gap(self, rollout: Rollout, value: Callable[[Inputs], float]) -> dict[str, float]:
+        """How much more the critic expects from the start of the latest episodes than they earned, in their units."""
+        if self.bonus is not None or not rollout.episodes or self.steps < self._gap_due:
+            return {}  # with a bonus, the critic's value is not of the reward alone
+        self._gap_due, gamma, gaps = self.steps + _GAP_EVERY, self.settings.gamma, []
+        for episode in self.replay.last_episodes(np.flatnonzero(rollout.ended.any(0))[:4]):
+            earned = episode.rewards @ gamma ** np.arange(len(episode.rewards))
+            to_come = 0.0 if episode.terminated else gamma ** len(episode.rewards) * value(episode.last)
+            gaps.append(value(episode.first) - earned - to_come)
+        return {"value_gap": fmean(gaps)} if gaps else {}
+
     def state(self) -> dict[str, Any]:
         return {
             "replay": self.replay.state(),
-            "reward_scale": self.reward_scale.state(),
+            **self.rewards.state(),
             "collector": self.collector.state(),
             "rng": self.rng.bit_generator.state,
-            "counts": (self._steps, self._updates_owed),
+            "counts": (self.steps, self._updates_owed),
+            "due": (self._updates, self._gap_due),
         } | ({"demonstrations": self.demonstrations.checksum()} if self.demonstrations else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         if self.demonstrations:
             self.demonstrations.refuse_other(state["demonstrations"])
         self.replay.restore(state["replay"])
-        self.reward_scale.restore(state["reward_scale"])
+        self.rewards.restore(state)
+        if self.hindsight:
+            self.hindsight.set_env(self._changes.values)
         if not self.collector.restore(state["collector"]):
             self.replay.abandon_episodes()
         self.rng.bit_generator.state = state["rng"]
-        self._steps, self._updates_owed = state["counts"]
+        self.steps, self._updates_owed = state["counts"]
+        self._updates, self._gap_due = state.get("due", (0, 0))  # format 1 has no use for either
 
     def close(self) -> None:
         self.collector.close()
+        if self.hindsight:
+            self.hindsight.close()

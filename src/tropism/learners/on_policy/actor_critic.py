@@ -1,6 +1,7 @@
 """The steps that PPO and A2C are made of: collect a rollout, estimate its advantages, and take a loss's gradient."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -14,13 +15,17 @@ from tropism.learners.on_policy.critic import Critic, Valuer
 from tropism.learners.on_policy.halves import Halves
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.on_policy.targets import Steps, Targets
+from tropism.learners.on_policy.warm_up import held_back
 from tropism.learners.optimizers import learning, make_optimizer
 from tropism.learners.protocol import Context, task_and_supplies
 from tropism.maths.losses import approximate_kl, value_loss
 from tropism.maths.returns import Ends, RewardScale, advantages, explained_variance, standardize
+from tropism.maths.schedules import released
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs
 from tropism.threads import Pair, worth_a_thread
+
+_WARM_UP_STEPS = 16
 
 
 class Objective(Protocol):
@@ -72,6 +77,7 @@ class ActorCritic:
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self._critic_state = np.zeros((self.collector.size, critic.memory.state_size), np.float32)
+        self._steps = 0  # that have been learnt from
 
     def collect(self) -> Rollout:
         self.optimizer.discard()
@@ -110,13 +116,28 @@ class ActorCritic:
             advantage = standardize(advantage, rollout.live)
         return Targets(rollout, advantage.astype(np.float32), returns, predicted, self._critic_state, next_state)
 
+    def warm_up(self, rollout: Rollout, rewards: Rewards, objective: Objective) -> None:
+        """Until a trained policy learns at its full rate, give the fresh critic some steps of its own on a rollout."""
+        for _ in range(_WARM_UP_STEPS if rollout.steps and self._policy_share < 1 else 0):
+            targets = self.estimate(rollout, rewards)
+            with self.learning(policy_share=0):
+                self.gradient(targets, self.units(rollout), objective)
+                self.optimizer.step()
+
+    @property
+    def _policy_share(self) -> float:
+        return released(self._steps, self.settings.critic_warmup)
+
     def units(self, rollout: Rollout) -> np.ndarray:
         """What minibatches are made of: whole columns for a recurrent policy, and otherwise steps, as t * B + b."""
         return np.arange(self.collector.size) if self.policy.recurrent else np.flatnonzero(rollout.live)
 
-    def learning(self) -> AbstractContextManager:
-        """Surrounds the gradient steps."""
-        return self.twin.learning() if self.twin else learning(self.policy, self.critic)
+    @contextmanager
+    def learning(self, policy_share: float | None = None) -> Iterator[None]:
+        """Surrounds an iteration's gradient steps."""
+        mode = self.twin.learning() if self.twin else learning(self.policy, self.critic)
+        with held_back(self.policy, self._policy_share if policy_share is None else policy_share), mode:
+            yield
 
     def gradient(self, targets: Targets, rows: np.ndarray, objective: Objective) -> Losses:
         """Add the gradient of the actor's and the critic's losses on some of the `units`."""
@@ -150,6 +171,7 @@ class ActorCritic:
         """Only now do the observation statistics move, so that the update saw what acting saw."""
         self.policy.update_statistics(targets.rollout)
         self._critic_state = targets.next_critic_state
+        self._steps += targets.rollout.steps
 
     def metrics(self, rewards: Rewards, targets: Targets, losses: list[Losses]) -> dict[str, float]:
         if not losses:  # every environment spent the rollout resetting
@@ -173,6 +195,7 @@ class ActorCritic:
             "optimizer": self.optimizer.state(),
             "collector": self.collector.state(),
             "reward_scale": self._reward_scale.state(),
+            "steps": self._steps,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -181,6 +204,7 @@ class ActorCritic:
         self.optimizer.restore(state["optimizer"])
         self.collector.restore(state["collector"])
         self._reward_scale.restore(state["reward_scale"])
+        self._steps = state.get("steps", 0)  # format 1 has no warm-up to count them for
 
     def close(self) -> None:
         if self.twin:

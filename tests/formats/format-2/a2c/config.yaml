@@ -12,6 +12,8 @@ device: cpu
 threads: 1
 fused: true
 env_args: {}
+wrappers: []
+obs_keys: []
 max_episode_steps: 5
 num_envs: 2
 backend: native
@@ -54,6 +56,7 @@ gamma: 0.99
 normalize_reward: true
 critic_hidden: null
 critic_memory: true
+critic_warmup: 0
 gae_lambda: 0.95
 entropy_weight: 0.0
 value_weight: 0.5

@@ -12,6 +12,8 @@ device: cpu
 threads: 1
 fused: true
 env_args: {}
+wrappers: []
+obs_keys: []
 max_episode_steps: 5
 num_envs: 6
 backend: native

@@ -18,6 +18,8 @@ device: cpu
 threads: null
 fused: true
 env_args: {}
+wrappers: []
+obs_keys: []
 max_episode_steps: 5
 num_envs: 8
 backend: native

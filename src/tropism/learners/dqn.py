@@ -1,0 +1,154 @@
+"""Deep Q-learning (Mnih et al. 2015): n-step, double (van Hasselt et al. 2016), and with a categorical critic.
+
+This file has the loss and the update. `off_policy/loop.py` collects and samples, and `off_policy/action_values.py`
+makes action values of an ordinary policy's outputs.
+"""
+
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tropism import fused
+from tropism.actions import Actions
+from tropism.errors import UsageError
+from tropism.learners.off_policy.action_values import ActionValues
+from tropism.learners.off_policy.critics import follow
+from tropism.learners.off_policy.loop import Minibatch, OffPolicyLoop
+from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.optimizers import learning, make_optimizer
+from tropism.learners.protocol import Context, Iteration, task_and_supplies
+from tropism.maths.schedules import scheduled
+from tropism.nets.encoder import evaluating
+from tropism.nets.weights import load_weights, weights_of
+from tropism.policy import Inputs
+from tropism.settings.fields import Count, Fraction, Positive, Sizes
+from tropism.settings.traits import Traits
+
+_LARGE_TASK = 256  # numbers in an observation
+
+
+class DQNSettings(OffPolicySettings):
+    updates_per_step: Positive = 0.5
+    """Gradient steps for each agent step. Unless given, it is 0.25 where observations are large."""
+    steps: Count = 100_000
+    minibatch_size: Count = 64
+    critic_hidden: Sizes | None = ()
+    """Layers between the policy's last hidden layer and the state's value. None: the same as `hidden`."""
+    epsilon: Fraction = 0.02
+    """The chance of a random action, once exploration has settled."""
+    epsilon_decay: Fraction = 0.1
+    """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
+
+    @classmethod
+    def _suited_to(cls, task: Traits) -> dict[str, Any]:
+        """Large observations make an update dear, and tend to come with long runs."""
+        return super()._suited_to(task) | ({"updates_per_step": 0.25} if task.observations > _LARGE_TASK else {})
+
+
+class QLosses(NamedTuple):
+    """Means over a minibatch."""
+
+    critic_loss: float
+    value: float
+    at_edge: float
+
+
+class DQN:
+    Settings = DQNSettings
+    uses = ("optimizer", "curiosity", "demonstrations")
+
+    def __init__(self, settings: DQNSettings, context: Context) -> None:
+        task, supplies = task_and_supplies(context)
+        if Actions(task.action_space).dimensions:
+            raise UsageError(
+                f"dqn needs discrete actions, but {task.name} has continuous ones, in {task.action_space}. "
+                "Use sac if all of them are continuous, or ppo, a2c, es, ars or cem, which take any."
+            )
+        if not settings.critic_memory:
+            raise UsageError("dqn cannot have critic_memory=False: its critic is its policy, memory and all.")
+        self.settings = settings
+        self.policy = policy = context.make_policy()
+        self.loop = OffPolicyLoop("dqn", settings, context, policy)
+        self.values = values = ActionValues(policy, settings, self.loop.rewards.bins).to(policy.device).eval()
+        self.targets = deepcopy(values).requires_grad_(False)
+        self.optimizers = [
+            make_optimizer([part], settings, epsilon=1e-8, factory=supplies.optimizer)
+            for part in (policy, values.state_value)
+        ]
+        self.twin: fused.QLearningTwin | None = None
+        if fused.applies(policy, values.state_value, wanted=settings.fused, optimizers=self.optimizers):
+            self.twin = fused.QLearningTwin(policy, values, self.targets, self.optimizers)
+        self.fused = self.twin is not None
+
+    def step(self, remaining: float) -> Iteration:
+        rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)
+        for optimizer in self.optimizers:
+            optimizer.discard()
+        collected = self.loop.collect(epsilon)
+        rates = rate * self.loop.policy_share, rate
+        if self.twin and not self.policy.recurrent:  # the same as `_update`, many to a kernel call
+            batches = (batch for _, batch, _ in self.loop.samples(collected.updates, (0,)))
+            size, tau = self.settings.minibatch_size, self.settings.tau
+            losses = [row for batch in batches for row in self.twin.updates(batch, size, rates, tau)]
+        else:
+            with learning(self.policy, self.values):
+                losses = [self._update(self.loop.sample(), rates) for _ in collected.updates]
+        reports = [dict(zip(QLosses._fields, row)) for row in losses]
+        return self.loop.finish(collected, reports, self.value, epsilon=epsilon, lr=self.optimizers[0].lr * rate)
+
+    def _epsilon(self, progress: float) -> float:
+        final, span = self.settings.epsilon, self.settings.epsilon_decay
+        if self.settings.init_from is not None or progress >= span:
+            return final
+        return 1 + (final - 1) * progress / span
+
+    def _update(self, batch: Minibatch, rates: tuple[float, float]) -> list[float]:
+        losses = (self.twin or self).gradient(batch)
+        for optimizer, rate in zip(self.optimizers, rates):
+            optimizer.step(rate)
+        if self.twin:
+            self.twin.follow(self.settings.tau)
+        else:
+            follow(self.targets, self.values, self.settings.tau)
+        return list(losses)
+
+    def gradient(self, batch: Minibatch) -> QLosses:
+        """Add the gradient of the loss between Q(s, a) and the return plus Q'(s', argmax Q(s', .))."""
+        policy, bins, windows = self.policy, self.values.bins, batch.windows
+        arrays = batch.actions, batch.returns, batch.discounts
+        actions, returns, discounts = (torch.as_tensor(x, device=policy.device) for x in arrays)
+        online = self.values.reading(policy, windows.inputs, windows.state)
+        with evaluating(self.values):
+            following = self.targets.reading(policy, windows.inputs, windows.state)(batch.then)
+            target = bins.target(self.targets.of(following, online(batch.then).best), returns, discounts)
+        outputs = self.values.of(online(batch.now), actions)
+        loss = bins.loss(outputs, target).mean()
+        loss.backward()
+        return QLosses(*torch.stack([loss, bins.mean(outputs).mean(), bins.at_edge(target)]).tolist())
+
+    def value(self, first: Inputs) -> float:
+        """The greedy action's value, in the environment's units."""
+        with evaluating(self.values):
+            seen = self.values.reading(self.policy, first, None)(np.zeros(1, np.int64))
+            outputs = self.values.of(seen, seen.best)
+            return self.values.bins.mean(outputs).item() / self.loop.rewards.unit
+
+    def state(self) -> dict[str, Any]:
+        return {
+            **self.loop.state(),
+            "optimizers": [optimizer.state() for optimizer in self.optimizers],
+            "state_value": weights_of(self.values.state_value),
+            "targets": weights_of(self.targets),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.loop.restore(state)
+        for optimizer, saved in zip(self.optimizers, state["optimizers"]):
+            optimizer.restore(saved)
+        load_weights(self.values.state_value, state["state_value"])
+        load_weights(self.targets, state["targets"])
+
+    def close(self) -> None:
+        self.loop.close()

@@ -1,0 +1,92 @@
+"""Action values made of an ordinary policy, so that what DQN learns is the one policy type and exports as any does.
+
+The policy's outputs are advantages, and a small network beside its last layer gives the state's value (Wang et al.
+2016). With bins, the value is a distribution p(z), and an action tilts it: Q(s, a) is p(z) exp(A(s, a) z), normalised.
+The mean of that rises with A, so the policy's greedy action is exactly the one of the highest mean. With several groups
+of actions their advantages add up, and the same holds for the joint action.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropism.learners.off_policy.critics import reader
+from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.maths.bins import Bins
+from tropism.nets.encoder import Encoder
+from tropism.nets.memory import Inputs
+from tropism.nets.mlp import MLP
+from tropism.policy import Policy
+from tropism.spaces import MASK
+
+_TILT = 4.0
+"""What an advantage of 1 adds to the highest bin's logit, and takes from the lowest's."""
+_SHAPE_SHARE = 0.1
+"""How much of the gradient for the value's distribution reaches the layers that it shares with the advantages. At its
+full size it drowns theirs, and learning takes several times the steps."""
+
+
+class Seen(NamedTuple):
+    state_value: Tensor  # [M, bins]
+    advantages: Tensor  # [M, logits]
+    best: Tensor  # [M, groups]: the greedy action, among the legal ones
+
+
+class StateValue(nn.Module):
+    """It reads the policy's last hidden layer. A user's `network=` shows none, and then it reads the observations."""
+
+    def __init__(self, policy: Policy, settings: OffPolicySettings, outputs: int) -> None:
+        super().__init__()
+        self.encoder: Encoder | None = None
+        if isinstance(policy.mlp, MLP) and "network" not in policy.user_modules:
+            sizes = [policy.mlp.sizes[-2], *settings.for_critic().hidden]
+        else:
+            self.encoder = Encoder(policy.observer, settings)
+            sizes = [self.encoder.features, *(settings.critic_hidden or settings.hidden)]
+        ids = self.encoder.ids if self.encoder else ()
+        self.mlp = MLP([*sizes, outputs], settings, gain=0.1, orthogonal=False, ids=ids)
+
+
+class ActionValues(nn.Module):
+    """It holds the policy's own layers, and not copies. Its copy is the target network."""
+
+    slopes: Tensor
+
+    def __init__(self, policy: Policy, settings: OffPolicySettings, bins: Bins) -> None:
+        super().__init__()
+        self.encoder, self.memory, self.mlp = policy.encoder, policy.memory, policy.mlp
+        self.state_value, self.bins = StateValue(policy, settings, bins.size), bins
+        self.groups, self.shared = list(policy.actions.groups), _SHAPE_SHARE if bins.size > 1 else 1.0
+        slopes = torch.linspace(-_TILT, _TILT, bins.size) if bins.size > 1 else torch.ones(1)
+        self.register_buffer("slopes", slopes, persistent=False)
+
+    def reading(self, policy: Policy, inputs: Inputs, state: np.ndarray | None) -> Callable[[np.ndarray], Seen]:
+        """A function from row numbers of `inputs` to what the network makes of them, unrolled from `state`."""
+        remembered, own = reader(policy, self.encoder, self.memory, inputs, state), self.state_value.encoder
+        mask = inputs.obs[MASK].reshape(inputs.starts.size, -1) if MASK in inputs.obs else None
+
+        def seen(rows: np.ndarray) -> Seen:
+            x = remembered(rows)
+            if own is None:
+                *hidden_layers, last = self.mlp.children()
+                for layer in hidden_layers:
+                    x = layer(x)
+                features, outputs = x, last(x)
+            else:
+                features, outputs = reader(policy, own, self.memory, inputs)(rows), self.mlp(x)
+            features = features.detach().lerp(features, self.shared)
+            outputs = outputs.reshape(len(rows), -1)
+            legal = None if mask is None else torch.as_tensor(mask[rows], device=policy.device)
+            best = policy.head.mode(policy.head(outputs, legal))
+            return Seen(self.state_value.mlp(features), policy.head(outputs, None), best)
+
+        return seen
+
+    def of(self, seen: Seen, actions: Tensor) -> Tensor:
+        """The critic's outputs [M, bins] for raw actions [M, groups]. Advantages count from their group's mean."""
+        groups = zip(seen.advantages.split(self.groups, 1), actions.long().split(1, 1))
+        advantage = sum(group.gather(1, chosen) - group.mean(1, keepdim=True) for group, chosen in groups)
+        return seen.state_value + advantage * self.slopes

@@ -1,0 +1,64 @@
+"""What a task is like, for the defaults and presets that depend on that."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+from gymnasium.spaces import flatdim
+
+from tropism.actions import Actions
+from tropism.envs.pixels import image_layout, requested
+from tropism.envs.task import Task
+from tropism.settings import Settings
+from tropism.settings.traits import Traits
+from tropism.spaces import Observations
+
+_LARGEST_BOARD = 32 * 32  # cells
+_MOST_SYMBOLS = 32
+
+
+def reading_of(task: Task) -> dict[str, Any]:
+    """A small board of symbols is read as a vector.
+
+    As a picture, a code of 5 in a space that goes to 255 would be all but black, and each step would cost far more.
+    """
+    observations = Observations(task.observation_space)
+    images = {path: leaf for path, leaf in observations.leaves.items() if image_layout(leaf)}
+    if not images or requested(task.settings) or not all(map(_is_small_and_whole, images.values())):
+        return {}
+    greatest = max(leaf.high.max() for leaf in images.values())
+    if greatest >= _MOST_SYMBOLS and task.num_envs is None:  # MiniGrid declares 255, and uses 10
+        with suppress(Exception), closing(task.make()) as env:  # training will meet any fault, and say where
+            first = observations.flatten(env.reset(seed=0)[0])
+            greatest = max(first[path].max() for path in images) or greatest  # all black may yet be a picture
+    return {"image_layout": "flat"} if greatest < _MOST_SYMBOLS else {}
+
+
+def _is_small_and_whole(image: Any) -> bool:
+    height, width = image.shape[:2] if image_layout(image) == "hwc" else image.shape[-2:]
+    return image.dtype.kind in "biu" and height * width <= _LARGEST_BOARD
+
+
+def facts(settings: Settings, task: Task) -> dict[str, Any]:
+    """What presets can ask about."""
+    leaves = Observations(task.observation_space).leaves.values()
+    return {
+        "recurrent": settings.core != "none",
+        "curiosity": settings.curiosity,
+        "images": any(image_layout(leaf, settings.image_layout) for leaf in leaves),
+        "continuous": Actions(task.action_space).continuous,
+    }
+
+
+def of(settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> Traits:
+    leaves = Observations(task.observation_space).leaves.values()
+    vectors = [leaf for leaf in leaves if not image_layout(leaf, settings.image_layout)]
+    return Traits(
+        observations=sum(map(flatdim, vectors)),
+        actions=Actions(task.action_space).width,
+        time_limit=task.max_episode_steps,
+        images=len(vectors) < len(leaves),
+        warm_start=settings.init_from is not None,
+        steps=settings.steps,
+        chosen=chosen,
+        objects=objects,
+    )

@@ -1,0 +1,14 @@
+"""What defaults may depend on: what a task is, and never what it is called."""
+
+from typing import NamedTuple
+
+
+class Traits(NamedTuple):
+    observations: int  # the numbers in one, without any images
+    actions: int  # Box dimensions, or logits
+    time_limit: int | None
+    images: bool
+    warm_start: bool  # whether the policy starts from `init_from`
+    steps: int  # of the run
+    chosen: frozenset[str]  # the settings that the user or a preset gave
+    objects: tuple[str, ...]  # the keywords that hold the user's own modules and the like
