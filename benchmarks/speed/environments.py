@@ -1,4 +1,4 @@
-"""The peers' virtual environments, under `.venv-bench/`.
+"""The virtual environments of the peers and of other people's tasks, under `.venv-bench/`.
 
 Each sees this environment's packages behind its own, so every library runs on the same PyTorch, NumPy and Gymnasium.
 """
@@ -20,7 +20,20 @@ PINS = {
     "jax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "optax==0.2.9", "distrax==0.1.9"],
     "rltools": ["rltools==2.2.1"],
 }
-_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "jax": "rejax"}  # to import, if not the name
+TASK_PINS = {
+    # Gymnasium-Robotics' Fetch tasks fail on MuJoCo 4.
+    "field": [
+        PINS["sb3"][0],
+        "gymnasium-robotics==1.4.2",
+        "mujoco==3.3.7",
+        "minatar==1.0.15",
+        "minigrid==3.3.0",
+        "popgym==1.0.7",
+    ],
+    "myosuite": ["myosuite==3.0.0"],
+}
+_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "jax": "rejax", "field": "gymnasium_robotics"}
+"""What to import, if not the name."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -48,7 +61,8 @@ def python(name: str | None) -> Path:
     """The interpreter of a peer's environment, which is made if need be. None: this one."""
     if name is None:
         return Path(sys.executable)
-    folder, pins = HOME / name, " ".join(PINS[name])
+    wanted = (PINS | TASK_PINS)[name]
+    folder, pins = HOME / name, " ".join(wanted)
     interpreter, receipt = folder / "bin" / "python", folder / "installed.txt"
     if receipt.is_file() and receipt.read_text() == pins:
         return interpreter
@@ -56,7 +70,7 @@ def python(name: str | None) -> Path:
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "shared.pth").write_text(sysconfig.get_path("purelib") + "\n")
-    install = ["-m", "pip", "install", "-q", "--no-compile", *PINS[name]]
+    install = ["-m", "pip", "install", "-q", "--no-compile", *wanted]
     for arguments in install, ["-c", f"import {_MODULES.get(name, name)}"]:
         done = subprocess.run([interpreter, *arguments], env=variables(), capture_output=True, text=True)
         if done.returncode:

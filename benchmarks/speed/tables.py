@@ -35,7 +35,7 @@ def spread(values: Sequence[float]) -> str:
     return figure(median(values)) + ends * (len(values) > 1)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     if not (rows := list(rows)):
         return _UNMEASURED
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [head, ["---"] * len(head), *rows])
@@ -74,7 +74,7 @@ def _throughput(workload: str, records: Records) -> str:
         rows.append([entrant.title, spread(record["rates"]), ratio, share, *costs])
     notes = [f"The arithmetic limit is {figure(limit)} steps a second."] if limit and rows else []
     notes += [note.format(figure(rates[a] / rates[b])) for a, b, note in _NOTES if a in rates and b in rates]
-    return "\n\n".join(filter(None, [_table(head, rows), "\n".join(notes)]))
+    return "\n\n".join(filter(None, [table(head, rows), "\n".join(notes)]))
 
 
 def _median_is_a_bound(runs: list[dict[str, Any]]) -> bool:
@@ -106,10 +106,10 @@ def _marks(records: Records) -> str:
             rows.append([*row, _ratio(*ratios[-1]) if ours and theirs else ""])
     head = ["task", "mark", "Tropism, s", "steps", "reached", "Stable-Baselines3, s", "steps", "reached", "ratio"]
     if len(ratios) < len(RACES):
-        return _table(head, rows)
+        return table(head, rows)
     values, too_low, too_high = zip(*ratios)
     mean = _ratio(geometric_mean(values), any(too_low), any(too_high))
-    return f"{_table(head, rows)}\n\nThe geometric mean of the ratios is {mean}."
+    return f"{table(head, rows)}\n\nThe geometric mean of the ratios is {mean}."
 
 
 def _backends(records: Records) -> str:
@@ -122,12 +122,12 @@ def _backends(records: Records) -> str:
         for size in BACKEND_SIZES
         if (rates := records.get(f"backends/{size}"))
     ]
-    return _table(["environments", "`sync`, steps a second", "`process`, steps a second", "ratio"], rows)
+    return table(["environments", "`sync`, steps a second", "`process`, steps a second", "ratio"], rows)
 
 
 def _side_by_side(head: Sequence[str], rows: dict[str, list[list[float]]]) -> str:
     cells = [[title, spread(a), spread(b), figure(median(a) / median(b))] for title, (a, b) in rows.items()]
-    return _table([*head, "ratio"], cells)
+    return table([*head, "ratio"], cells)
 
 
 def _pairs(name: str, records: Records) -> str:
@@ -148,7 +148,7 @@ def _startup(records: Records) -> str:
     for cache in "warm", "cold":
         more = median(times[cache]) - median(times["import"])
         rows.append([f"`tropism {times['arguments']}`, {cache}", spread(times[cache]), f"{more:.1f}"])
-    return _table(["command", "seconds", "more than the import"], rows)
+    return table(["command", "seconds", "more than the import"], rows)
 
 
 def _tenfold(records: Records) -> str:
@@ -159,7 +159,7 @@ def _tenfold(records: Records) -> str:
             ratio = figure(median(times["large"]) / median(times["small"]))
             grown = f"{name}, {sizes[0]:,} to {sizes[1]:,}"
             rows.append([grown, workload, spread(times["small"]), spread(times["large"]), ratio])
-    return _table(["what grows", "workload", "seconds before", "seconds after", "ratio"], rows)
+    return table(["what grows", "workload", "seconds before", "seconds after", "ratio"], rows)
 
 
 def _memory(records: Records) -> str:
@@ -168,7 +168,7 @@ def _memory(records: Records) -> str:
         for workload in LONG_RUNS
         if (record := records.get(f"memory/{workload}"))
     ]
-    return _table(["workload", "steps", "MB after a tenth", "halfway", "at the end"], rows)
+    return table(["workload", "steps", "MB after a tenth", "halfway", "at the end"], rows)
 
 
 TABLES: dict[str, Callable[[Records], str]] = {

@@ -1,0 +1,1 @@
+"""The off-policy learners on other people's tasks."""
