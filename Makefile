@@ -1,17 +1,23 @@
 # Every target sets up what it needs in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+# Packages are installed without bytecode, and Python writes it for the few modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mario lint oldest bench clean
+.PHONY: demo test test-all wheel mario lint oldest bench field clean
 
 demo: .venv/core.stamp
 	$(BIN)/tropism train ppo CartPole-v1
 
 # Installing takes one core, so Mario's environment is set up beside the main one.
 test:
-	$(MAKE) --no-print-directory -j2 mario lint
-	$(BIN)/python -m compileall -q src  # many tests start a new interpreter
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(MAKE) --no-print-directory -j2 mario lint wheel
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(LONG)
+
+test-all:
+	$(MAKE) --no-print-directory test LONG=--long
+
+wheel: .venv/dev.stamp
 	.ci/wheel
 
 mario:
@@ -30,6 +36,9 @@ oldest: | $(BIN)/python
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
 
+field: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.field
+
 # Forget the compiled kernels, to time a first run.
 clean:
 	find src -name '*.nb[ci]' -delete
@@ -40,9 +49,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/core.stamp: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e .
 	touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
