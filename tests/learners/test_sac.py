@@ -123,10 +123,12 @@ def test_values_lie_within_the_bins_in_any_unit_and_are_what_episodes_earn(unit)
     assert gaps[0] < -unit and abs(gaps[-1]) < 0.3 * unit
 
 
-def test_returns_beyond_the_bins_are_reported():
+def test_returns_beyond_the_bins_are_reported(monkeypatch):
     env, small = partial(Probe, length=50, ending="truncated", action_space=MUSCLES), {"hidden": (8,), "lr": 0.03}
     learner = build("sac", env, temperature=100, learn_temperature=False, warmup_steps=20, **small)
-    assert [learner.step(1.0).metrics["at_edge"] for _ in range(3)][-1] > 0.5
+    monkeypatch.setattr("tropism.learners.off_policy.loop._SETTLED", 100)
+    with pytest.warns(UserWarning, match="beyond its bins"):
+        assert [learner.step(1.0).metrics["at_edge"] for _ in range(3)][-1] > 0.5
 
 
 def test_sizes_and_the_discount_follow_the_task_unless_they_are_given():

@@ -5,6 +5,8 @@ import torch
 
 import tropism as tp
 from tests.conformance import tiny
+from tropism.experience.rollout import Episode
+from tropism.learners.off_policy.tether import Tether
 from tropism.maths.schedules import released
 
 
@@ -27,6 +29,21 @@ def test_only_the_critic_learns_at_first_and_a_resumed_run_knows_how_far_it_is(a
     whole = tiny.train(algo, env, **options | {"out": tmp_path / "whole"})
     assert not any(map(torch.equal, start, whole.policy.parameters()))
     assert tiny.differences(tiny.learned(tp.resume(tmp_path / "run").out), tiny.learned(whole.out)) == []
+
+
+def test_the_tether_lengthens_while_returns_hold_and_is_cut_in_the_end():
+    policy = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(policy.weight, 10)
+    tether = Tether(policy, warmup=100)
+
+    def strays(steps, *returns):
+        policy.weight.data += 1000
+        tether.pull(steps, [Episode(total, 1, {}) for total in returns])
+        return policy.weight.item() - 10
+
+    found = [strays(50, 90, 110), strays(150, 95), strays(200, 200), strays(250), strays(300, 80)]
+    assert found == pytest.approx([0.03, 0.039, 0.0507, 0.0507, 0.0355], rel=0.01)
+    assert strays(2000) > 1000
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     critic_hidden: Sizes | None = None
     """The critics' layer sizes. None: the same as `hidden`. If neither is given, they follow the task's size."""
     temperature: Positive = 0.05
-    """The starting weight of the entropy."""
+    """The starting weight of the entropy. Unless given, it is a tenth of this with `init_from`."""
     learn_temperature: bool = True
     """Adjust the temperature to hold the entropy at `target_entropy`."""
     target_entropy: Real | None = None
@@ -61,6 +61,8 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     @classmethod
     def _suited_to(cls, task: Traits) -> dict[str, Any]:
         suited = super()._suited_to(task)
+        if task.warm_start:  # the usual start would push a trained policy back towards noise
+            suited["temperature"] = 0.005
         if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
             return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
         small = task.observations + task.actions <= _SMALL_TASK and not task.images

@@ -14,7 +14,7 @@
   set: {replay_size: 100_000, minibatch_size: 64, updates_per_step: 0.25, lr: 3e-4}
 
 - when: {algo: sac, env: Pendulum-v1}
-  set: {steps: 10_000, hidden: [64, 64], gamma: 0.98, n_step: 3, lr: 2e-3, tau: 0.02}
+  set: {steps: 10_000, hidden: [64, 64], minibatch_size: 64, actor_every: 1, n_step: 3, lr: 4e-3, tau: 0.05}
 
 - when: {algo: sac, env: tropism/PendulumNoVel-v0}
   set:

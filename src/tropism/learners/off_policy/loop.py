@@ -4,6 +4,7 @@ A learner's iteration is `collect`, then an update on a `sample` for each one th
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tropism.experience.replay import Replay, Windows
 from tropism.experience.rollout import Rollout
 from tropism.learners.off_policy.rewards import Rewards
 from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.off_policy.tether import Tether
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.returns import n_step_returns
 from tropism.maths.schedules import released
@@ -26,6 +28,11 @@ from tropism.seeding import stream
 
 _BYTES_AT_ONCE = 4 << 20
 _GAP_EVERY = 500  # steps, at the least, between two measurements of `value_gap`
+_TOO_MUCH_AT_EDGE, _SETTLED = 0.5, 5000  # a share, after this many updates
+_CUT_OFF = (
+    "Most of the critic's targets lie beyond its bins (see `at_edge`), where it cannot tell actions apart. If the "
+    "temperature is fixed, lower it. Otherwise lower updates_per_step, or set value_bins=1 for a critic with no bounds."
+)
 
 
 class Collected(NamedTuple):
@@ -72,6 +79,7 @@ class OffPolicyLoop:
             self.rewards.largest.allow_for(self.hindsight.return_at_goal(settings.gamma))
         self.demonstrations = None if supplies.demonstrations is None else self._take_in(supplies.demonstrations)
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
+        self._tether = Tether(policy, settings.critic_warmup if settings.init_from else 0)
         self.rng = stream(settings.seed, "minibatches")
         self.steps, self._updates, self._updates_owed, self._gap_due = 0, 0, 0.0, 0
 
@@ -178,11 +186,14 @@ class OffPolicyLoop:
         `value` is the learner's, of an episode's first inputs.
         """
         rollout, metrics = collected.rollout, collected.metrics
+        self._tether.pull(self.steps - self.settings.warmup_steps, rollout.episodes)
         if reports:
             names = dict.fromkeys(name for report in reports for name in report)
             if self.rewards.bins.size == 1:
                 del names["at_edge"]
             means = {name: fmean(report[name] for report in reports if name in report) for name in names}
+            if means.get("at_edge", 0) > _TOO_MUCH_AT_EDGE and self._updates > _SETTLED:
+                warnings.warn(_CUT_OFF, stacklevel=1)
             metrics = metrics | means | latest | self._value_gap(rollout, value)
             if self.bonus is not None:  # it learns from the replay that it scores
                 metrics |= self.bonus.update(self._windows().transitions())
@@ -206,6 +217,7 @@ class OffPolicyLoop:
             "collector": self.collector.state(),
             "rng": self.rng.bit_generator.state,
             "counts": (self.steps, self._updates_owed),
+            "tether": self._tether.state(),
             "due": (self._updates, self._gap_due),
         } | ({"demonstrations": self.demonstrations.checksum()} if self.demonstrations else {})
 
@@ -214,6 +226,8 @@ class OffPolicyLoop:
             self.demonstrations.refuse_other(state["demonstrations"])
         self.replay.restore(state["replay"])
         self.rewards.restore(state)
+        if "tether" in state:
+            self._tether.restore(state["tether"])
         if self.hindsight:
             self.hindsight.set_env(self._changes.values)
         if not self.collector.restore(state["collector"]):

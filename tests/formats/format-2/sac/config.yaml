@@ -47,12 +47,12 @@ hide_death: false
 curiosity_lr: 0.001
 curiosity_features: 64
 curiosity_minibatch_size: 256
-lr: 0.002
+lr: 0.004
 core_lr: null
 lr_schedule: linear
 max_grad_norm: null
 rollout_steps: 4
-gamma: 0.98
+gamma: 0.95
 normalize_reward: true
 critic_hidden: null
 critic_memory: true
@@ -64,7 +64,7 @@ replay_size: 200
 warmup_steps: 16
 updates_per_step: 0.25
 n_step: 3
-tau: 0.02
+tau: 0.05
 hindsight: true
 sequence_length: 32
 burn_in: 8
