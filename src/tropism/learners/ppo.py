@@ -18,7 +18,8 @@ from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
 from tropism.seeding import stream
-from tropism.settings.fields import Count, Positive
+from tropism.settings.fields import Count, NonNegative, Positive
+from tropism.settings.traits import Traits
 
 
 class PPOSettings(OnPolicySettings):
@@ -34,6 +35,13 @@ class PPOSettings(OnPolicySettings):
     """End an update once a minibatch's KL from the collecting policy passes 1.5 times this. None: off."""
     recompute_advantages: bool = False
     """Estimate the advantages again before each epoch (Andrychowicz et al. 2021)."""
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus. Unless given, it is 0.03 where observations and actions are all discrete."""
+
+    @classmethod
+    def _suited_to(cls, task: Traits) -> dict[str, Any]:
+        """Where states recur exactly, a little early luck makes a policy sure of itself before it has seen the rest."""
+        return super()._suited_to(task) | ({"entropy_weight": 0.03} if task.symbolic else {})
 
 
 @dataclass(frozen=True)

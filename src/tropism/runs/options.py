@@ -82,7 +82,7 @@ class Options(TypedDict, total=False):
     elite_fraction: float
     """The share of the directions, each a mirrored pair of members, that the step is taken along."""
     entropy_weight: float
-    """The weight of the entropy bonus."""
+    """The weight of the entropy bonus. Unless given, it is 0.03 where observations and actions are all discrete."""
     env_args: Mapping[str, Any] | None
     """Keywords for the environment's constructor."""
     episodes_per_member: int
@@ -204,7 +204,7 @@ class Options(TypedDict, total=False):
     tau: float
     """How far the target critics move towards the critics at each update."""
     temperature: float
-    """The starting weight of the entropy."""
+    """The starting weight of the entropy. Unless given, it is a tenth of this with `init_from`."""
     threads: int | None
     """Threads for arithmetic. None: chosen from the network's size."""
     unit_weights: bool

@@ -52,11 +52,13 @@ def facts(settings: Settings, task: Task) -> dict[str, Any]:
 def of(settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> Traits:
     leaves = Observations(task.observation_space).leaves.values()
     vectors = [leaf for leaf in leaves if not image_layout(leaf, settings.image_layout)]
+    actions, images = Actions(task.action_space), len(vectors) < len(leaves)
     return Traits(
         observations=sum(map(flatdim, vectors)),
-        actions=Actions(task.action_space).width,
+        actions=actions.width,
         time_limit=task.max_episode_steps,
-        images=len(vectors) < len(leaves),
+        images=images,
+        symbolic=not (images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves)),
         warm_start=settings.init_from is not None,
         steps=settings.steps,
         chosen=chosen,

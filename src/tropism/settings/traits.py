@@ -8,6 +8,7 @@ class Traits(NamedTuple):
     actions: int  # Box dimensions, or logits
     time_limit: int | None
     images: bool
+    symbolic: bool  # whether observations and actions are all whole numbers or categories, with no pictures
     warm_start: bool  # whether the policy starts from `init_from`
     steps: int  # of the run
     chosen: frozenset[str]  # the settings that the user or a preset gave
