@@ -1,4 +1,4 @@
-"""The results as tables and as a chart. A run has a `score`, its `minutes` and a `curve`."""
+"""The results as tables and as a chart. A run has a `score`, its `cpu_minutes` and a `curve`."""
 
 from pathlib import Path
 from statistics import fmean
@@ -30,13 +30,13 @@ def _published(method: str, case: Case) -> float | None:
 
 
 def _of(results: Results, case: Case, field: str) -> list:
-    return [run[field] for _, run in sorted(results.get(case.name, {}).items())]
+    return [run[field] for _, run in sorted(results.get(case.name, {}).items()) if field in run]
 
 
 def _row(results: Results, case: Case) -> list[str]:
-    scores, minutes = _of(results, case, "score"), _of(results, case, "minutes")
+    scores, minutes = _of(results, case, "score"), _of(results, case, "cpu_minutes")
     seeds = [_shown(score, case) for score in scores] + [_NOT_RUN] * (case.seeds - len(scores))
-    means = [_shown(fmean(scores), case), f"{fmean(minutes):.1f}"] if scores else ["", ""]
+    means = [_shown(fmean(scores), case) if scores else "", f"{fmean(minutes):.1f}" if minutes else ""]
     return [case.task, f"{case.steps // 1000:,}k", "; ".join(seeds), *means]
 
 
@@ -50,12 +50,12 @@ def _beside_published(results: Results) -> str:
             ours = fmean(fmean(_of(results, other, "score")) for other in five) if whole else None
             means = [ours, None, *(fmean(_published(method, other) for other in five) for method in PUBLISHED)]
             rows.append(["**mean of the five**", rows[-1][1], "", *(_shown(mean, case) for mean in means)])
-    return table(["task", "steps", "by seed", "Tropism", "minutes", *PUBLISHED], rows)
+    return table(["task", "steps", "by seed", "Tropism", "CPU minutes", *PUBLISHED], rows)
 
 
 def _others(results: Results) -> str:
     cases = [case for case in CASES if not case.variant and _published("SAC", case) is None]
-    head = ["learner", "task", "steps", "by seed", "mean", "minutes"]
+    head = ["learner", "task", "steps", "by seed", "mean", "CPU minutes"]
     return table(head, ([f"`{case.algo}`", *_row(results, case)] for case in cases))
 
 
