@@ -1,7 +1,7 @@
 """Keeps a trained policy near where it started, for as long as straying costs it return.
 
-A fresh critic knows only the actions that the policy takes, and is wrong about the rest. A policy that follows it freely
-is wrecked within a thousand steps. On a tether it strays a little, which shows the critic its mistakes.
+A fresh critic knows only the actions that the policy takes, and is wrong about the rest. A policy that follows it
+freely is wrecked within a thousand steps. On a tether it strays a little, which shows the critic its mistakes.
 """
 
 import math

@@ -1,0 +1,40 @@
+"""What a step of sac costs on its defaults, as a ratio to a step of the `sac` workload. It needs an idle machine."""
+
+import time
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+import tropism as tp
+from benchmarks.speed.libraries import tropism
+from benchmarks.speed.workloads import SAC
+
+TASKS: dict[str, dict[str, Any]] = {
+    "HalfCheetah-v5": {},
+    "Ant-v5": {},
+    "Humanoid-v5": {},
+    "DogStand-v1": {"backend": "envpool"},
+}
+_WARM_UP, _ROUNDS = 11, 7  # iterations
+
+
+def defaults(env: str) -> Iterator[int]:
+    for report in tp.Run("sac", env, eval_every=0, **TASKS[env]):
+        yield report.steps
+
+
+def main() -> None:
+    runs = {"the workload": tropism.sac(SAC())} | {env: defaults(env) for env in TASKS}
+    steps = {name: [next(run) for _ in range(_WARM_UP)][-1] for name, run in runs.items()}
+    costs: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(_ROUNDS):
+        for name, run in runs.items():
+            before, began = steps[name], time.perf_counter()
+            steps[name] = next(run)
+            costs[name].append((time.perf_counter() - began) / (steps[name] - before))
+    for name, cost in costs.items():
+        print(f"{name:16}{1e3 * median(cost):6.1f} ms{median(cost) / median(costs['the workload']):6.2f}")
+
+
+if __name__ == "__main__":
+    main()
