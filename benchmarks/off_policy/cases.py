@@ -32,7 +32,8 @@ ABLATIONS = {
     "no bins": {"value_bins": 1},
     "no BatchNorm": {"critic_batch_norm": False},
     "free weights": {"unit_weights": False},
-    "one-step returns": {"n_step": 1},
+    "the actor at every update": {"actor_every": 1},
+    "half the updates": {"updates_per_step": 1},
 }
 ABLATED, ABLATION_STEPS = ("Walker2d", "HalfCheetah"), 50_000
 

@@ -19,19 +19,20 @@ _WARM_UP, _ROUNDS = 11, 7  # iterations
 
 
 def defaults(env: str) -> Iterator[int]:
-    for report in tp.Run("sac", env, eval_every=0, **TASKS[env]):
-        yield report.steps
+    """The steps that each iteration takes, as a workload gives them."""
+    run = tp.Run("sac", env, eval_every=0, **TASKS[env])
+    for _ in run:
+        yield run.settings.rollout_steps * run.settings.num_envs
 
 
 def main() -> None:
     runs = {"the workload": tropism.sac(SAC())} | {env: defaults(env) for env in TASKS}
-    steps = {name: [next(run) for _ in range(_WARM_UP)][-1] for name, run in runs.items()}
     costs: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS):
+    for turn in range(_WARM_UP + _ROUNDS):
         for name, run in runs.items():
-            before, began = steps[name], time.perf_counter()
-            steps[name] = next(run)
-            costs[name].append((time.perf_counter() - began) / (steps[name] - before))
+            began, steps = time.perf_counter(), next(run)
+            if turn >= _WARM_UP:
+                costs[name].append((time.perf_counter() - began) / steps)
     for name, cost in costs.items():
         print(f"{name:16}{1e3 * median(cost):6.1f} ms{median(cost) / median(costs['the workload']):6.2f}")
 
