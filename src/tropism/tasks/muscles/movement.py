@@ -64,6 +64,7 @@ class Condition:
     pose: np.ndarray  # the starting qpos
     signal: np.ndarray  # what the policy is told, [S]
     held_out: bool = False
+    phases: np.ndarray | None = None  # [T + 1]: the cycles completed, if the movement is periodic
 
 
 class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -104,6 +105,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._condition = self._trained[0]
         self._feedback: deque[np.ndarray] = deque(maxlen=options.delay + 1)
         self._errors: list[float] = []  # at the start and after each step
+        self._began = limb.positions()
         self._sketch: Sketch | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
@@ -112,7 +114,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._condition = self._choose((options or {}).get("condition"))
         self.limb.place(self._condition.pose, nudge)
         self._feedback.clear()
-        self._errors = []
+        self._errors, self._began = [], self.limb.positions()
         return self._sense()
 
     def _choose(self, wanted: str | float | None) -> Condition:
@@ -143,13 +145,18 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
     def _sense(self) -> tuple[np.ndarray, dict[str, Any]]:
         limb, targets = self.limb, self._condition.targets
         position = limb.positions()
-        offset = targets[min(len(self._errors), len(targets) - 1)] - position
+        now = min(len(self._errors), len(targets) - 1)
+        target = targets[now]
+        offset = target - position
         offset[np.isnan(offset)] = 0.0  # on a free axis, the target is wherever the marker is
         error = float(np.sqrt((offset * offset).sum(axis=1)).sum()) / len(offset)
         self._errors.append(error)
         felt = limb.lengths(), limb.velocities() * _VELOCITY_SCALE, offset[self._sensed] / self.options.error_scale
         self._feedback.append(np.concatenate([*felt, self._condition.signal], dtype=np.float32))
         info = {"position": position, "target": position + offset, "error": error, "activation": limb.activations()}
+        info["still_error"] = float(np.linalg.norm(np.nan_to_num(target - self._began), axis=1).mean())
+        if self._condition.phases is not None:
+            info["phase"] = float(self._condition.phases[now])
         return self._feedback[0].copy(), info
 
     def render(self) -> Any:

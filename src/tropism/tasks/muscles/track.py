@@ -1,18 +1,17 @@
 """Following kinematics: cycling with the planar arm, or the user's own movements with the user's own model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from tropism.errors import UsageError, suggest
-from tropism.recordings import Series, read_series
+from tropism.errors import UsageError
 from tropism.recordings.conditions import choose_conditions, for_each_condition, spelt
-from tropism.recordings.labels import METRES, split_label
-from tropism.settings.fields import Positive, Real
+from tropism.recordings.kinematics import KinematicsOptions, Trajectory, read_kinematics
+from tropism.settings.fields import Positive
+from tropism.settings.lists import Positives, Vector, listed
 from tropism.tasks.muscles.limb import ARM, Limb
 from tropism.tasks.muscles.movement import Condition, Movement, MovementOptions, checked
 
@@ -20,33 +19,20 @@ _HELD_OUT_SPEEDS = (0.8, 1.1)
 _SPIN_UP = 0.1  # seconds: the time constant with which cycling reaches its speed
 
 
-def _listed(value: Any) -> Any:
-    """Read 3, "a" and "a,b" as lists."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int | float | np.number) else value
-
-
 def _names(value: Any) -> Any:
-    return [spelt(item) if isinstance(item, int | float | np.number) else item for item in _listed(value)]
+    return [spelt(item) if isinstance(item, int | float | np.number) else item for item in listed(value)]
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Positives = Annotated[tuple[Positive, ...], Field(min_length=1), BeforeValidator(_listed)]
-Vector = Annotated[tuple[Real, ...], Field(min_length=1), BeforeValidator(_listed)]
 
 
-class TrackOptions(MovementOptions):
+class TrackOptions(KinematicsOptions, MovementOptions):
     """What has one value for each condition is a dict by name, or a list in the order of the kinematics."""
 
     xml: Path = ARM
     """The MuJoCo model."""
     markers: Annotated[Names, Field(min_length=1)] = ("hand",)
     """The sites or bodies that follow the kinematics."""
-    kinematics: Any = None
-    """World positions in each condition, as `read_series` takes them. None: cycling."""
-    rate: Positives | dict[Any, Positive] | None = None
-    """The kinematics' sampling rate in Hz, or one for each condition. None: as the file says."""
     held_out: Names | None = None
     """Conditions that training never draws. None: two of the default speeds."""
     signals: tuple[Vector, ...] | dict[Any, Vector] | None = None
@@ -75,7 +61,7 @@ class Track(Movement):
         elif unused := sorted({"speeds", "radius", "duration"} & set(keywords)):
             raise UsageError(f"`{unused[0]}` shapes the built-in cycling, and has no effect on your own kinematics.")
         else:
-            paths = {s.name: _targets(s, options.markers, dt) for s in read_series(options.kinematics, options.rate)}
+            paths = read_kinematics(options, options.markers, dt)
 
         held_out: Sequence[str] | None = options.held_out
         if held_out is None:
@@ -84,13 +70,13 @@ class Track(Movement):
         signals = _signals(options, list(paths), np.array(options.speeds) if cycling else np.arange(len(paths)))
         poses = _poses(limb, options, paths)
         conditions = [
-            Condition(name, targets, pose, signal, name in held_out)
-            for (name, targets), pose, signal in zip(paths.items(), poses, signals)
+            Condition(name, path.targets, pose, signal, name in held_out, path.phases)
+            for (name, path), pose, signal in zip(paths.items(), poses, signals)
         ]
         super().__init__(limb, conditions, options, render_mode)
 
 
-def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, np.ndarray]:
+def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, Trajectory]:
     """Anticlockwise from rest, at each speed."""
     if len(options.markers) > 1:
         raise UsageError("Cycling moves one marker. For several, give `kinematics`.")
@@ -100,60 +86,10 @@ def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, np.ndarr
     times = dt * np.arange(max(1, round(options.duration / dt)) + 1)
     angles = 2 * np.pi * np.outer(options.speeds, times + _SPIN_UP * np.expm1(-times / _SPIN_UP))
     circles = options.radius * np.stack([np.cos(angles), np.sin(angles), np.full_like(angles, np.nan)], axis=-1)
-    return {f"{speed:g}": limb.positions() + circle[:, None] for speed, circle in zip(options.speeds, circles)}
-
-
-def _targets(series: Series, markers: tuple[str, ...], dt: float) -> np.ndarray:
-    """A condition's kinematics in metres at every control step, [T + 1, M, 3]."""
-    if series.columns is None and len(series.values) < series.values.shape[1] > 3 * len(markers):
-        if series.times is not None:  # the clock was counted along the wrong axis too
-            interval = series.times[1] if len(series.times) > 1 else np.nan
-            series = replace(series, times=interval * np.arange(series.values.shape[1]))
-        series = replace(series, values=series.values.T)
-    if series.times is None:
-        raise UsageError("The kinematics do not say when they were sampled. Add a `time` column, or give `rate` in Hz.")
-    if not series.times[-1] >= dt:
-        raise UsageError(f"Condition {series.name} lasts {series.times[-1]:g} s, less than one step of {dt:g} s.")
-    values = series.at(dt * np.arange(int(series.times[-1] / dt + 1e-6) + 1))
-    targets = np.full((len(values), len(markers), 3), np.nan)
-    for column, (marker, axis, metres) in enumerate(_layout(series, markers)):
-        targets[:, marker, axis] = metres * values[:, column]
-    if np.isnan(targets).all():
-        raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
-    return targets
-
-
-def _layout(series: Series, markers: tuple[str, ...]) -> list[tuple[int, int, float]]:
-    """Each column's marker, axis and unit in metres: by its name if it has one, else by its place."""
-    width = series.values.shape[1]
-    if series.columns is None:
-        if width not in (2 * len(markers), 3 * len(markers)):
-            raise UsageError(
-                f"Condition {series.name} has {width} columns, but the markers {', '.join(markers)} need x and y, "
-                "or x, y and z, each. Name the columns, or set `markers`."
-            )
-        return [(marker, axis, 1.0) for marker in range(len(markers)) for axis in range(width // len(markers))]
-    known: dict[str, tuple[int, int]] = {}
-    for m, marker in enumerate(split_label(name)[0] for name in markers):
-        for a, axis in enumerate("xyz"):
-            spellings = [f"{marker}_{axis}", f"{marker}{axis}", f"{axis}_{marker}"] + [axis] * (len(markers) == 1)
-            known |= dict.fromkeys(spellings, (m, a))
-    layout: list[tuple[int, int, float]] = []
-    for label in series.columns:
-        name, unit = split_label(label)
-        if name not in known:
-            raise UsageError(
-                f"The kinematics have a column {label!r}, which is not an axis of {', '.join(markers)}. Name columns "
-                f"like {markers[0]}_x, set `markers`, or remove the column.{suggest(name, known)}"
-            )
-        if (unit or "m") not in METRES:
-            raise UsageError(f"The column {label!r} is in {unit!r}. Positions must be in m, cm or mm.")
-        if any(known[name] == (marker, axis) for marker, axis, _ in layout):
-            raise UsageError(f"The kinematics give the axis {label!r} twice.")
-        layout.append((*known[name], METRES[unit or "m"]))
-    if unused := [name for m, name in enumerate(markers) if all(m != marker for marker, _, _ in layout)]:
-        raise UsageError(f"The kinematics have no column for the marker {unused[0]!r}.")
-    return layout
+    return {
+        f"{speed:g}": Trajectory(limb.positions() + circle[:, None], turned / (2 * np.pi))
+        for speed, circle, turned in zip(options.speeds, circles, angles)
+    }
 
 
 def _signals(options: TrackOptions, names: list[str], ranks: np.ndarray) -> np.ndarray:
@@ -166,7 +102,7 @@ def _signals(options: TrackOptions, names: list[str], ranks: np.ndarray) -> np.n
     return np.array(signals)
 
 
-def _poses(limb: Limb, options: TrackOptions, paths: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _poses(limb: Limb, options: TrackOptions, paths: dict[str, Trajectory]) -> list[np.ndarray]:
     if options.pose is not None:
         given = for_each_condition(options.pose, paths, "pose") if isinstance(options.pose, dict) else options.pose
         poses = [np.array(pose) for pose in (given if np.ndim(given[0]) else [given])]
@@ -176,7 +112,7 @@ def _poses(limb: Limb, options: TrackOptions, paths: dict[str, np.ndarray]) -> l
             )
         return poses * (len(paths) // len(poses))
     solved: dict[bytes, tuple[np.ndarray, float]] = {}
-    for name, targets in paths.items():
+    for name, (targets, _) in paths.items():
         if (start := targets[0].tobytes()) not in solved:
             solved[start] = limb.solve_pose(targets[0], options.pose_tolerance)
         if solved[start][1] > options.pose_tolerance:
@@ -186,4 +122,4 @@ def _poses(limb: Limb, options: TrackOptions, paths: dict[str, np.ndarray]) -> l
                 f"{targets[0].round(3).tolist()}; at rest they are at {limb.positions().round(3).tolist()}. Kinematics "
                 "are in metres, in the model's world frame. If these are, give `pose` or raise `pose_tolerance`."
             )
-    return [solved[targets[0].tobytes()][0] for targets in paths.values()]
+    return [solved[targets[0].tobytes()][0] for targets, _ in paths.values()]
