@@ -14,7 +14,7 @@ from scipy.io.matlab import MatReadError, mat_struct
 from tropism.errors import UsageError, suggest
 from tropism.recordings.conditions import spelt
 from tropism.recordings.labels import CONDITION_NAMES, RATE_NAMES, TIME_NAMES, split_label
-from tropism.recordings.series import Series, hertz, seconds
+from tropism.recordings.series import Series, hertz, stamped
 
 _DESCRIPTIONS = TIME_NAMES | RATE_NAMES | CONDITION_NAMES | {"dt"}
 _FEW_SAMPLES = 10
@@ -71,9 +71,10 @@ def conditions_in(node: Any, name: str | int, where: str, timed: bool, variable:
     if variable is not None:
         raise UsageError(f"{where} holds one unnamed array, so it has no variable {variable!r}.")
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
-        found = [series for k, item in enumerate(node) for series in conditions_in(item, k, where, timed)]
+        parts = [conditions_in(item, k, where, timed) for k, item in enumerate(node)]
+        found = [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
         heights, widths = ({series.values.shape[axis] for series in found} for axis in (0, 1))
-        if len(heights) == 1 < len(widths) and all(series.times is None for series in found):
+        if len(heights) == 1 < len(widths) and all(one.times is None and not one.session for one in found):
             return [replace(series, values=series.values.T) for series in found]  # what varies must be time
         return found
     try:
@@ -179,5 +180,5 @@ def _timed(found: list[Series], key: str, value: Any, where: str) -> list[Series
             raise UsageError(
                 f"{where} has {len(stamps)} times in {key!r}, but condition {series.name} has shape {values.shape}."
             )
-        timed.append(replace(series, values=values, times=seconds(stamps, unit, f"{where} (condition {series.name})")))
+        timed.append(stamped(replace(series, values=values), stamps, unit, f"{where} (condition {series.name})"))
     return timed

@@ -1,37 +1,104 @@
-"""Recorded firing rates, matched to a task's conditions and put on its clock."""
+"""Recorded firing rates or EMG, matched to a task's conditions and put on its clock."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from tropism.errors import UsageError
-from tropism.recordings import Series, is_files, read_series
 from tropism.recordings.conditions import find_condition, listed, meaning, pair_by_distinct_parts
+from tropism.recordings.cycles import at_phases, closed, opening
 from tropism.recordings.labels import SECONDS, split_label
+from tropism.recordings.reading import RateReading, rate_reading
+from tropism.recordings.repeats import averaged, check_channels, mean_of_known
+from tropism.recordings.series import Series
+from tropism.recordings.sessions import NO_TIMES, prepared
+from tropism.recordings.sources import described, gather, is_files
 
 _FEWEST_TICKS = 8
 _CLOCK_JITTER = 0.1  # of a step: times are often rounded
+_PERIOD_SLACK = 0.1  # of a cycle
+_WIDEST_OPENING = 0.25  # of the rates' range
 
 
-def read_rates(source: Any, rate: Any, steps: Mapping[str, int], dt: float | None) -> dict[str, np.ndarray]:
+def read_rates(
+    source: Any,
+    rate: Any,
+    steps: Mapping[str, int],
+    dt: float | None,
+    *,
+    reading: Mapping[str, Any] | None = None,
+    phases: Mapping[str, np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
     """Rates [T, N] at each step of the conditions that `source` covers. `steps` gives T for each condition's name.
+
+    `reading` holds fields of `RateReading`. `phases` gives each condition's phase [T] in cycles, at which one cycle of
+    rates is repeated. A neuron is NaN in the conditions that it was not recorded in.
 
     They come sorted by name, so that nothing made from them depends on the order of a file or of a recording.
     """
-    found, conditions = read_series(source, rate), list(steps)
-    names, doubt = _matched(found, conditions, is_files(source))
-    rates = {name: _on_clock(series, name, steps[name], dt) for name, series in zip(names, found)}
+    settings, where = rate_reading(reading), described(source)
+    if rate is not None and settings.rate is not None:
+        raise UsageError("The rates' sampling rate is given twice: on its own, and as the reading's `rate`. Keep one.")
+    rate = settings.rate if rate is None else rate
+    found = prepared(gather(source, rate is None), rate, settings, where)
+    found = averaged(found, settings.periodic, by_session=True)
+    places = _places(found, settings, where)
+
+    distinct = list({series.name: series for series in found}.values())
+    names, doubt = _matched(distinct, list(steps), is_files(source))
+    condition_of = {series.name: name for series, name in zip(distinct, names)}
+    sessions, neurons = defaultdict(list), 1 + max(max(columns) for columns in places)
+    for series, columns in zip(found, places):
+        name, series = condition_of[series.name], _smoothed(series, settings)
+        block = np.full((steps[name], neurons), np.nan)
+        if settings.periodic:
+            block[:, columns] = _repeated(series, name, (phases or {}).get(name), dt, settings.stretch)
+        elif settings.stretch:
+            block[:, columns] = series.at_shares(np.arange(steps[name]) / steps[name])
+        else:
+            block[:, columns] = _on_clock(series, name, steps[name], dt)
+        sessions[name].append(block)
+
     if doubt:
-        pairs = listed(f"{series.name} as {name}" for series, name in zip(found, names))
+        pairs = listed(f"{given} as {name}" for given, name in condition_of.items())
         warnings.warn(
             f"{doubt}, so they were matched to the task's conditions by their order: {pairs}. To be sure, give them "
-            "the task's names, in a `condition` column, a `conditions` variable, the files' names or a dict's keys.",
+            "the task's names, with `conditions` or in a `condition` column, the files' names or a dict's keys.",
             stacklevel=3,
         )
-    _warn_of_a_clock(found)
-    return {name: rates[name] for name in sorted(rates, key=lambda name: (meaning(name), name))}
+    for columns in dict.fromkeys(places):
+        _warn_of_a_clock([series for series, its in zip(found, places) if its == columns])
+    return {name: mean_of_known(sessions[name]) for name in sorted(sessions, key=lambda name: (meaning(name), name))}
+
+
+def _places(found: list[Series], reading: RateReading, where: str) -> list[tuple[int, ...]]:
+    """Where each series' columns stand among the neurons of all sessions."""
+    if reading.neurons is None:
+        advice = " For sessions with different neurons, set neurons=by_session, or neurons=by_name to go by the header."
+        check_channels(found, where, advice)
+    elif reading.neurons == "by_session":
+        for session in dict.fromkeys(series.session for series in found):
+            advice = " Each file or folder in a list is one session. To go by the header, set neurons=by_name."
+            check_channels([series for series in found if series.session == session], f"A session of {where}", advice)
+    known: dict[Any, int] = {}
+    places = []
+    for series in found:
+        owner = series.session if reading.neurons else ""
+        keys: list[Any] = [(owner, k) for k in range(series.values.shape[1])]
+        if reading.neurons == "by_name":
+            keys = [meaning(label) for label in series.columns or ()]
+            if len(set(keys)) < series.values.shape[1]:
+                raise UsageError(
+                    f"neurons=by_name needs a different name for each column, and condition {series.name} lacks them. "
+                    "If no neuron is in two sessions, set neurons=by_session."
+                )
+        places.append(tuple(known.setdefault(key, len(known)) for key in keys))
+    return places
 
 
 def _matched(found: list[Series], conditions: list[str], from_files: bool) -> tuple[list[str], str | None]:
@@ -59,7 +126,7 @@ def _matched(found: list[Series], conditions: list[str], from_files: bool) -> tu
         return conditions, doubt
     raise UsageError(
         f"The rates have {len(names)} conditions ({listed(names)}), and the task has {len(conditions)} "
-        f"({listed(conditions)}). Use the task's names, or give one for each, in its order."
+        f"({listed(conditions)}). Use the task's names (`conditions` renames them), or give one for each, in its order."
     )
 
 
@@ -73,26 +140,70 @@ def _warn_of_a_clock(found: list[Series]) -> None:
     if suspects:
         warnings.warn(
             f"Column {repr(labels[suspects[0]]) if labels else suspects[0] + 1} of the rates looks like a time or a "
-            "count of samples, but was read as a neuron. Name it `time_s` or `time_ms`, or remove it.",
+            "count of samples, but was read as a neuron. Name it `time_s` or `time_ms`, say so with "
+            "columns={time_ms: COLUMN}, or leave it out with `ignore`.",
             stacklevel=4,
         )
 
 
+def _smoothed(series: Series, reading: RateReading) -> Series:
+    if reading.smooth is None:
+        return series
+    if series.times is None or not series.interval:
+        raise UsageError(f"`smooth` is in seconds, and condition {series.name} has no times. {NO_TIMES}")
+    if reading.smooth > series.times[-1]:
+        raise UsageError(f"smooth={reading.smooth:g} is in seconds, and longer than condition {series.name}.")
+    width, ends = reading.smooth / series.interval, "wrap" if reading.periodic else "reflect"
+    known = ~np.isnan(series.values)
+    total, weight = (
+        gaussian_filter1d(x, width, axis=0, mode=ends) for x in (np.nan_to_num(series.values), 1.0 * known)
+    )
+    return replace(series, values=total / np.where(known, weight, np.nan))
+
+
+def _repeated(series: Series, name: str, phases: np.ndarray | None, dt: float | None, stretch: bool) -> np.ndarray:
+    if phases is None or not np.isfinite(phases).all():
+        raise UsageError(
+            f"periodic=true repeats the rates at the movement's phase, and condition {name} has none. Give the task "
+            "one cycle of kinematics, with `cycles`."
+        )
+    pace = np.diff(phases).max(initial=0.0)  # cycles a step, once the movement is up to speed
+    period = dt / pace if dt and pace and not stretch else None
+    cycle = closed(series, period)
+    if period and cycle.times is not None and abs(cycle.times[-1] - period) > _PERIOD_SLACK * period + cycle.interval:
+        raise UsageError(
+            f"A cycle of condition {name} lasts {period:.3g} s, but its rates last {cycle.times[-1]:.3g} s. Check the "
+            "sampling rate, keep one cycle with `crop`, or set stretch=true if they are one cycle."
+        )
+    if opening(series) > _WIDEST_OPENING:
+        warnings.warn(
+            f"The rates of condition {name} end far from where they start, so they jump once a cycle. If they are not "
+            "one whole cycle, set `crop`, or leave `periodic` out.",
+            stacklevel=4,
+        )
+    return at_phases(cycle, np.asarray(phases))
+
+
 def _on_clock(series: Series, name: str, steps: int, dt: float | None) -> np.ndarray:
     samples, neurons = series.values.shape
-    turned = " If neurons are its rows, transpose it." if series.columns is None and neurons >= steps else ""
+    turned = (
+        " If neurons are its rows, set transpose=true."
+        if series.columns is None and neurons >= min(samples, steps)
+        else ""
+    )
+    others = f" For one cycle set periodic=true, and to fit them to the episode stretch=true.{turned}"
     if series.times is None or dt is None:
         if samples not in (steps, steps + 1):  # kinematics have a sample after the last step too
             advice = "Give the sampling rate, or a `time` column." if dt else "Give one sample for each step."
             raise UsageError(
                 f"Condition {name} has {steps} steps, but its rates have {samples} samples of {neurons} neurons. "
-                f"{advice}{turned}"
+                f"{advice}{others}"
             )
         return series.values[:steps]
     slack = 1.5 * max(dt, series.times[-1] / max(samples - 1, 1))
     if samples < 2 or abs(series.times[-1] - steps * dt) > slack:
         raise UsageError(
             f"Condition {name} lasts {steps * dt:g} s, but its rates last {series.times[-1]:g} s ({samples} samples of "
-            f"{neurons} neurons). Check the sampling rate, and cut the rates to the movement.{turned}"
+            f"{neurons} neurons). Check the sampling rate, and cut the rates to the movement with `crop`.{others}"
         )
     return series.at(dt * np.arange(steps))

@@ -1,6 +1,6 @@
 """One condition's signals over time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,11 +17,24 @@ class Series:
     times: np.ndarray | None = None  # seconds from the first sample, [T]; None where the file does not say
     columns: tuple[str, ...] | None = None  # as the header spells them
     named: bool = True  # False where `name` is only its place among the others
+    start: float = 0.0  # the first sample's time on the file's own clock, in seconds
+    session: str = ""  # which of several files, folders or structs it came from
+
+    @property
+    def interval(self) -> float:
+        """The usual time between samples, in seconds."""
+        assert self.times is not None
+        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
 
     def at(self, times: np.ndarray) -> np.ndarray:
         """The values at other times, by linear interpolation, [len(times), C]. The ends hold."""
         assert self.times is not None
         return np.stack([np.interp(times, self.times, column) for column in self.values.T], axis=1)
+
+    def at_shares(self, shares: np.ndarray) -> np.ndarray:
+        """The values at shares of the way from the first sample, 0, to the last, 1."""
+        times = np.arange(len(self.values), dtype=np.float64) if self.times is None else self.times
+        return replace(self, times=times).at(shares * times[-1])
 
 
 def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
@@ -31,8 +44,8 @@ def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
     return rates * HERTZ[unit or "hz"]
 
 
-def seconds(times: np.ndarray, unit: str | None, where: str) -> np.ndarray:
-    """A file's time stamps as seconds from the first."""
+def stamped(series: Series, times: np.ndarray, unit: str | None, where: str) -> Series:
+    """The series on the clock of a file's time stamps."""
     if unit is not None and unit not in SECONDS:
         raise UsageError(f"{where} gives time in {unit!r}. Use s or ms.")
     steps = np.diff(times)
@@ -49,4 +62,5 @@ def seconds(times: np.ndarray, unit: str | None, where: str) -> np.ndarray:
             f"{where} has time steps of {np.median(steps):g}, which could be seconds, milliseconds or frames. "
             "Name them `time_s` or `time_ms`, or give the sampling rate."
         )
-    return (times - times[0]) * SECONDS[unit or "s"]
+    seconds = SECONDS[unit or "s"]
+    return replace(series, times=(times - times[0]) * seconds, start=times[0] * seconds)

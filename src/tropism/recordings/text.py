@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -22,7 +23,7 @@ from tropism.recordings.labels import (
     same_unit,
     split_label,
 )
-from tropism.recordings.series import Series, hertz, seconds
+from tropism.recordings.series import Series, hertz, stamped
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand or so in one country and about one in another
@@ -66,14 +67,15 @@ def read_text(path: Path, timed: bool) -> list[Series]:
     columns = tuple(header[k] for k in signals) if header else None
     found = []
     for name in dict.fromkeys(names.tolist()):
-        block, where, times = values[names == name], f"{path} (condition {name})", None
+        block, where = values[names == name], f"{path} (condition {name})"
+        series = Series(name, block[:, signals], columns=columns)
         if timed and time is not None:
-            times = seconds(block[:, time], labels[time][1], where)
+            series = stamped(series, block[:, time], labels[time][1], where)
         elif timed and rate is not None:
             if not (block[0, rate] > 0 and (block[:, rate] == block[0, rate]).all()):
                 raise UsageError(f"{where} must have one positive sampling rate in its column {labels[rate][0]!r}.")
-            times = np.arange(len(block)) / hertz(block[0, rate], labels[rate][1], where)
-        found.append(Series(name, block[:, signals], times, columns))
+            series = replace(series, times=np.arange(len(block)) / hertz(block[0, rate], labels[rate][1], where))
+        found.append(series)
     return found
 
 
