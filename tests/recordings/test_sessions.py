@@ -104,3 +104,20 @@ def test_smoothing_spreads_a_count_and_keeps_its_sum():
 def test_a_wrong_reading_is_refused_by_its_key(reading, message):
     with pytest.raises(UsageError, match=message):
         read(DAY1, **reading)
+
+
+def test_sessions_may_be_the_structs_of_one_file():
+    found = read({"day1": DAY1, "day2": DAY2}, neurons="by_session")
+    np.testing.assert_array_equal(found["right"], np.hstack([DAY1["right"], DAY2["right"]]))
+
+
+def test_neurons_may_be_rows(tmp_path):
+    rows = [[name, f"n{k}", *neuron] for name, block in DAY2.items() for k, neuron in enumerate(block.T)]
+    header = ["condition", "neuron", *range(0, 200, 20)]
+    (tmp_path / "a.csv").write_text("\n".join(",".join(map(str, row)) for row in [header, *rows]))
+    turned = {name: block.T for name, block in DAY2.items()}
+    np.testing.assert_equal(read(turned, transpose=True), DAY2)
+    np.testing.assert_equal(read(tmp_path / "a.csv", transpose=True), DAY2)
+    np.testing.assert_equal(read(tmp_path / "a.csv", transpose=True, ignore="n0")["left"], DAY2["left"][:, 1:])
+    with pytest.raises(UsageError, match="transpose=true"):
+        read(turned)

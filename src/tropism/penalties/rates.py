@@ -33,7 +33,10 @@ class RecordedRates:
             raise UsageError("fit_rates reads the condition signal from the observation, and a wrapper has changed it.")
 
         steps = {name: len(condition.targets) - 1 for name, condition in inner.conditions.items()}
-        found = read_rates(settings.fit_rates, settings.fit_sample_rate, steps, inner.dt)
+        phases = {name: one.phases[:-1] for name, one in inner.conditions.items() if one.phases is not None}
+        found = read_rates(
+            settings.fit_rates, settings.fit_sample_rate, steps, inner.dt, reading=settings.fit_reading, phases=phases
+        )
         trained = [rates for name, rates in found.items() if name not in inner.held_out]
         if not trained:
             raise UsageError(f"{settings.fit_rates} has rates only for held-out conditions, which training never sees.")

@@ -8,24 +8,27 @@ from zipfile import BadZipFile
 from zlib import error as ZlibError
 
 import numpy as np
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError, mat_struct
+from scipy.io.matlab import MatReadError
 
-from tropism.errors import UsageError, suggest
+from tropism.errors import UsageError
+from tropism.recordings.columns import assign, by_column, picked, series_of
 from tropism.recordings.conditions import spelt
-from tropism.recordings.labels import CONDITION_NAMES, RATE_NAMES, TIME_NAMES, split_label
-from tropism.recordings.series import Series, hertz, stamped
+from tropism.recordings.labels import TIME_NAMES, role_of, split_label
+from tropism.recordings.matlab import FROM_FILE, is_text, load_matlab
+from tropism.recordings.reading import DIMENSIONS, Layout
+from tropism.recordings.repeats import mean_of_known
+from tropism.recordings.series import Series, hertz, stamped, unpadded
+from tropism.recordings.variables import describes, narrowed, relabelled, side_by_side
 
-_DESCRIPTIONS = TIME_NAMES | RATE_NAMES | CONDITION_NAMES | {"dt"}
 _FEW_SAMPLES = 10
 
 
-def read_arrays(path: Path, variable: str | None, timed: bool) -> list[Series]:
+def read_arrays(path: Path, variable: str | None, layout: Layout) -> list[Series]:
     """The conditions in a .npy, .npz or .mat file, or in one variable of it."""
     try:
         content = _load(path)
-    except NotImplementedError as error:
-        raise UsageError(f"{path} is a MATLAB v7.3 (HDF5) file. Save it again with save(..., '-v7').") from error
+    except UsageError:
+        raise
     except (ValueError, OSError, EOFError, IndexError, TypeError, BadZipFile, ZlibError, MatReadError) as error:
         if "allow_pickle" in str(error) and "Object arrays" in str(error):
             raise UsageError(
@@ -33,48 +36,45 @@ def read_arrays(path: Path, variable: str | None, timed: bool) -> list[Series]:
                 "save one array each: np.savez(file, slow=a, fast=b)."
             ) from error
         raise UsageError(f"{path} is cut short, damaged or not a {path.suffix} file.") from error
-    return conditions_in(content, path.stem, str(path), timed, variable)
+    return conditions_in(content, path.stem, str(path), layout, variable)
 
 
 def _load(path: Path) -> Any:
     if path.suffix.lower() == ".mat":
-        variables = loadmat(path, struct_as_record=False)
-        return {name: _from_matlab(value) for name, value in variables.items() if not name.startswith("__")}
+        return load_matlab(path)
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
 
 
-def _from_matlab(node: Any) -> Any:
-    """Structs become dicts, and cell and struct arrays become lists."""
-    if isinstance(node, mat_struct):
-        return {name: _from_matlab(getattr(node, name)) for name in node._fieldnames}
-    if isinstance(node, np.ndarray) and node.dtype == object:
-        items = [_from_matlab(item) for item in node.ravel(order="F")]
-        if len(items) == 1:
-            return items[0]
-        return np.concatenate(items) if items and all(_is_text(item) for item in items) else items
-    return node.toarray() if hasattr(node, "toarray") else node
-
-
-def _is_text(node: Any) -> bool:
-    return isinstance(node, np.ndarray) and node.dtype.kind in "US"
-
-
-def conditions_in(node: Any, name: str | int, where: str, timed: bool, variable: str | None = None) -> list[Series]:
+def conditions_in(node: Any, name: str | int, where: str, layout: Layout, variable: str | None = None) -> list[Series]:
     """The conditions in an array [T, C] or [K, T, C], in a list of arrays, or in named arrays.
 
     `name` is the node's own or, if it has none, its place in a list.
     """
+    node = relabelled(node, layout.reading, where)
+    node = node if variable is None else narrowed(node, variable, where)
+    found = _conditions(side_by_side(node, layout.reading, where), name, where, layout)
+    found = [one for old in found for one in ([old] if old.columns else picked(old, layout.by_place(), where))]
+    if layout.one_axis and len(found) == 1 and found[0].values.shape[1] > 1:
+        return by_column(found[0], layout, where)
+    return found
+
+
+def _conditions(node: Any, name: str | int, where: str, layout: Layout) -> list[Series]:
+    named = isinstance(name, str) and not name.startswith("arr_")  # np.savez's
+    if isinstance(node, Series):
+        return [replace(node, name=str(name), named=named)]
     if isinstance(node, Mapping):
-        return _named(node, name, where, timed, variable)
-    if variable is not None:
-        raise UsageError(f"{where} holds one unnamed array, so it has no variable {variable!r}.")
+        return _named(node, name, where, layout)
+    if hasattr(node, "columns") and (layout.reading.columns or layout.reading.ignore or FROM_FILE in node.attrs):
+        return _data_frame(node, str(name), where, layout)
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
-        parts = [conditions_in(item, k, where, timed) for k, item in enumerate(node)]
+        parts = [_conditions(item, k, where, layout) for k, item in enumerate(node)]
         found = [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
         heights, widths = ({series.values.shape[axis] for series in found} for axis in (0, 1))
-        if len(heights) == 1 < len(widths) and all(one.times is None and not one.session for one in found):
+        unsaid = layout.reading.transpose is None and not (layout.reading.columns or layout.reading.allows_sessions)
+        if unsaid and len(heights) == 1 < len(widths) and all(one.times is None and not one.session for one in found):
             return [replace(series, values=series.values.T) for series in found]  # what varies must be time
         return found
     try:
@@ -83,15 +83,52 @@ def conditions_in(node: Any, name: str | int, where: str, timed: bool, variable:
         values = np.array(node, dtype=np.float64)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{where}: {name} is not an array of real numbers ({error}).") from error
-    time_first = values.ndim == 3 and values.shape[1] < min(len(values), _FEW_SAMPLES)  # as MATLAB users stack them
+    values = _in_order(values, layout, f"{where}: {name}")
+    if values.ndim == 3:
+        return [Series(str(k), unpadded(block), named=False) for k, block in enumerate(values)]
+    series, places = Series(str(name), values, named=named), layout.by_place().reading
+    if layout.one_axis and values.shape[1] > 1 and not (places.columns or places.ignore):
+        return by_column(series, layout, where)  # before any variable of names or rates is matched to them
+    return [series]
+
+
+def _in_order(values: np.ndarray, layout: Layout, what: str) -> np.ndarray:
+    """An array as [time, channel] or [condition, time, channel]."""
+    order, vector = layout.reading.transpose, values.ndim in (1, 2) and values.size in values.shape
+    if isinstance(order, tuple) and values.size and not vector:
+        if len(order) != values.ndim:
+            raise UsageError(f"{what} has shape {values.shape}, and `transpose` names {len(order)} dimensions.")
+        values = np.moveaxis(
+            values.reshape(values.shape + (1,) * (4 - len(order))),
+            range(len(order)),
+            [DIMENSIONS.index(d) for d in order],
+        )
+        values = mean_of_known(values)
+        return values if "condition" in order else values[0]
+    time_first = order is None and values.ndim == 3 and values.shape[1] < min(len(values), _FEW_SAMPLES)  # as in MATLAB
     if values.ndim not in (1, 2, 3) or not values.size or time_first:
         raise UsageError(
-            f"{where}: {name} has shape {values.shape}. Transpose it to [time, channel] or [condition, time, channel]."
+            f"{what} has shape {values.shape}, not [time, channel] or [condition, time, channel]. Name its dimensions "
+            "in order, as in transpose=time,channel,condition."
         )
-    if values.ndim == 3:
-        return [Series(str(k), _unpadded(block), named=False) for k, block in enumerate(values)]
-    values = values.reshape(-1, 1) if values.size in values.shape else values
-    return [Series(str(name), values, named=isinstance(name, str) and not name.startswith("arr_"))]  # np.savez's
+    return values.reshape(-1, 1) if vector else np.swapaxes(values, -1, -2) if order else values
+
+
+def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Series]:
+    """A MATLAB table or a pandas DataFrame, read as a CSV file would be."""
+    columns = assign([str(label) for label in frame.columns], frame.shape[1], layout.reading, where)
+    values = np.full(frame.shape, np.nan)
+    for k in columns.numeric:
+        if frame.dtypes.iloc[k].kind not in "biuf":
+            raise UsageError(
+                f"{where} has a column {columns.labels[k]!r} that is not numbers. Leave it out with `ignore`."
+            )
+        values[:, k] = frame.iloc[:, k]
+    names, trials = (
+        [spelt(np.ravel(label)[0]) for label in frame.iloc[:, columns.roles[role]]] if role in columns.roles else None
+        for role in ("condition", "trial")
+    )
+    return series_of(values, names or [name] * len(values), trials, columns, layout.timed, where)
 
 
 def _is_table(item: Any) -> bool:
@@ -99,56 +136,43 @@ def _is_table(item: Any) -> bool:
     return hasattr(item, "shape") or (isinstance(item, list | tuple) and not all(np.isscalar(x) for x in item))
 
 
-def _unpadded(block: np.ndarray) -> np.ndarray:
-    """Rows of NaN at the end pad a short condition."""
-    return block[: max(np.flatnonzero(~np.isnan(block).all(axis=1)), default=0) + 1]
-
-
-def _named(node: Mapping[Any, Any], name: str | int, where: str, timed: bool, variable: str | None) -> list[Series]:
+def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout) -> list[Series]:
     """Variables that describe the data are set apart. The rest are one collection, or one table a condition."""
-    roles = {key: split_label(str(key))[0] for key in node}
-    about = {key: node[key] for key in node if roles[key] in _DESCRIPTIONS and key != variable}
+    tables = {key for key, value in node.items() if FROM_FILE in getattr(value, "attrs", ())}  # often called T
+    about = {key: value for key, value in node.items() if describes(key) and key not in tables}
     data = {key: value for key, value in node.items() if key not in about and not _is_note(value)}
-    if variable is not None:
-        holders = [key for key, value in data.items() if key == variable or _has_field(value, variable)]
-        if not holders:
-            raise UsageError(f"{where} has no variable {variable!r}.{suggest(variable, map(str, data))}")
-        data = {holders[0]: data[holders[0]]}
-        if holders[0] != variable:  # a field of a struct or of a struct array
-            structs = data[holders[0]] if isinstance(data[holders[0]], list) else [data[holders[0]]]
-            kept = [
-                {k: v for k, v in s.items() if k == variable or split_label(k)[0] in _DESCRIPTIONS} for s in structs
-            ]
-            data = {holders[0]: kept}
     if not data:
         raise UsageError(f"{where} holds no array of data{', only ' + ', '.join(map(str, node)) if node else ''}.")
 
-    parts = {key: conditions_in(value, str(key), where, timed) for key, value in data.items()}
+    parts = {key: _conditions(value, str(key), where, layout) for key, value in data.items()}
     found = [series for part in parts.values() for series in part]
-    if len(parts) > 1 and (len(found) > len(parts) or set(map(str.lower, map(str, parts))) <= set("xyz")):
+    if len(parts) > 1 and layout.reading.allows_sessions and all(_is_session(data[key], parts[key]) for key in parts):
+        found = [replace(series, session=str(key)) for key, part in parts.items() for series in part]
+    elif len(parts) > 1 and (len(found) > len(parts) or set(map(str.lower, map(str, parts))) <= set("xyz")):
         raise UsageError(
             f"{where} holds several variables that could be the data: {', '.join(map(str, parts))}. "
-            "Put the channels side by side in one, and choose it by writing FILE:VARIABLE."
+            "Choose one by writing FILE:VARIABLE, name vectors with `columns`, or leave some out with `ignore`. "
+            "If each is a session, set `neurons` or `repeats`."
         )
     if len({series.name for series in found}) < len(found) == len(parts):  # a struct for each, with the same fields
         found = [replace(series, name=str(key), named=True) for series, key in zip(found, parts)]
     if len(found) == 1 and str(name).isdigit():  # an element of a struct array is named by its place, not by its field
         found = [replace(found[0], name=str(name), named=isinstance(name, str))]
     for key, value in about.items():
-        if roles[key] in CONDITION_NAMES:
+        if role_of(str(key)) == "condition":
             labels = _each(np.ravel(value), len(found), key, where, shared=False)
             found = [replace(series, name=spelt(label), named=True) for series, label in zip(found, labels)]
-        elif timed:
-            found = _timed(found, str(key), value, where)
+        elif layout.timed:
+            found = _timed(found, str(key), value, where, layout.reading.transpose is None)
     return found
 
 
+def _is_session(node: Any, found: list[Series]) -> bool:
+    return isinstance(node, Mapping) and len(found) > 1
+
+
 def _is_note(value: Any) -> bool:
-    return isinstance(value, str | int | float) or _is_text(value) or getattr(value, "size", None) == 1
-
-
-def _has_field(value: Any, field: str) -> bool:
-    return all(isinstance(item, Mapping) and field in item for item in (value if isinstance(value, list) else [value]))
+    return isinstance(value, str | int | float) or is_text(value) or getattr(value, "size", None) == 1
 
 
 def _each(values: Any, count: int, key: str, where: str, shared: bool = True) -> list[Any]:
@@ -158,7 +182,7 @@ def _each(values: Any, count: int, key: str, where: str, shared: bool = True) ->
     return list(values) * (count // len(values))
 
 
-def _timed(found: list[Series], key: str, value: Any, where: str) -> list[Series]:
+def _timed(found: list[Series], key: str, value: Any, where: str, may_turn: bool) -> list[Series]:
     role, unit = split_label(key)
     if role not in TIME_NAMES:
         steps = np.ravel(value).astype(np.float64)
@@ -168,17 +192,20 @@ def _timed(found: list[Series], key: str, value: Any, where: str) -> list[Series
         value, unit = [np.arange(len(series.values)) * step for series, step in pairs], unit if role == "dt" else "s"
     elif not isinstance(value, list):
         value = [np.ravel(value)] if np.size(value) in np.shape(value) else list(value)
+        if len(value) not in (1, len(found)) and len(value[0]) == len(found):  # a column for each condition
+            value = list(np.transpose(value))
 
     timed = []
     for series, stamps in zip(found, _each(value, len(found), key, where)):
-        stamps, values = _unpadded(np.asarray(stamps, np.float64).reshape(-1, 1))[:, 0], series.values
-        if len(stamps) == values.shape[1] != len(values):
+        stamps, values = unpadded(np.asarray(stamps, np.float64).reshape(-1, 1))[:, 0], series.values
+        if may_turn and len(stamps) == values.shape[1] != len(values):
             values = values.T
         elif len(stamps) > len(values) and len(value) < len(found):
             stamps = stamps[: len(values)]  # one clock for conditions of unequal length
         if len(stamps) != len(values):
             raise UsageError(
-                f"{where} has {len(stamps)} times in {key!r}, but condition {series.name} has shape {values.shape}."
+                f"{where} has {len(stamps)} times in {key!r}, but condition {series.name} has shape {values.shape}. "
+                "Check `transpose`."
             )
         timed.append(stamped(replace(series, values=values), stamps, unit, f"{where} (condition {series.name})"))
     return timed

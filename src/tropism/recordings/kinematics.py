@@ -1,22 +1,42 @@
 """Kinematics as a muscle task's targets: in metres, by marker and axis, at every control step."""
 
+import warnings
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import BeforeValidator, Field
 
-from tropism.errors import UsageError, suggest
-from tropism.recordings import Series, read_series
-from tropism.recordings.labels import METRES, split_label
-from tropism.settings.fields import Group, Positive
-from tropism.settings.lists import Positives
+from tropism.errors import UsageError
+from tropism.recordings.axes import axes_of, gather_axes, is_by_axis, units_of
+from tropism.recordings.conditions import for_each_condition
+from tropism.recordings.cycles import at_phases, closed, opening
+from tropism.recordings.labels import METRES
+from tropism.recordings.reading import Layout, Reading
+from tropism.recordings.repeats import averaged, check_channels, mean_of_known
+from tropism.recordings.series import Series
+from tropism.recordings.sessions import NO_TIMES, prepared
+from tropism.recordings.sources import described, gather
+from tropism.settings.fields import Positive, Real
+from tropism.settings.lists import Positives, listed
+
+_CYCLES = 3
+_OPENING_WARNED, _OPENING_REFUSED = 0.02, 0.25  # of a cycle's size
+_WIDEST = 3.0  # metres: no limb moves farther
+_MOST_STEPS = 10**6
 
 
-class KinematicsOptions(Group):
+class KinematicsOptions(Reading):
     kinematics: Any = None
-    """World positions in each condition, as `read_series` takes them. None: cycling."""
-    rate: Positives | dict[Any, Positive] | None = None
-    """The kinematics' sampling rate in Hz, or one for each condition. None: as the file says."""
+    """Positions in each condition: a file, a folder, arrays, or a dict with a file for each axis. None: cycling."""
+    cycles: Positives | dict[Any, Positive] | None = None
+    """How often the file's one cycle is played, or that for each condition. It implies `periodic`. None: 3."""
+    scale: Annotated[tuple[Real, ...], Field(min_length=1, max_length=3), BeforeValidator(listed)] | None = None
+    """What turns the file's numbers into metres, or that for each of x, y and z. A negative one flips its axis."""
+    anchor: Literal["start", "centre", "center", "origin"] | None = None
+    """The point of the path that is moved to where the markers rest. None: the path is in the model's world frame."""
+    offset: Annotated[tuple[Real, ...], Field(min_length=2, max_length=3), BeforeValidator(listed)] | None = None
+    """Metres added to x, y and z, after `scale` and `anchor`."""
 
 
 class Trajectory(NamedTuple):
@@ -24,60 +44,115 @@ class Trajectory(NamedTuple):
     phases: np.ndarray | None = None  # [T + 1]: the cycles completed by then, if the movement is periodic
 
 
-def read_kinematics(options: KinematicsOptions, markers: tuple[str, ...], dt: float) -> dict[str, Trajectory]:
-    """Each condition's trajectory, by name, at steps of `dt` seconds."""
-    found = read_series(options.kinematics, options.rate)
-    return {series.name: Trajectory(_targets(series, markers, dt)) for series in found}
+def read_kinematics(
+    options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest: np.ndarray | None = None
+) -> dict[str, Trajectory]:
+    """Each condition's trajectory, by name, at steps of `dt` seconds. `rest` [M, 3] is where the markers rest."""
+    if options.cycles is not None:
+        options = options.model_copy(update={"periodic": True})
+    source, layout, where = options.kinematics, Layout(options, options.rate is None), described(options.kinematics)
+    found = gather_axes(source, layout) if is_by_axis(source, markers) else gather(source, layout)
+    found = prepared(found, options.rate, options, where)
+    check_channels(found, where)
+    found = [_in_metres(series, markers, options) for series in found]
+    if options.periodic:
+        _check_closing(found)
+    found = averaged(found, options.periodic)
+    found = [closed(series) for series in found] if options.periodic else found
+
+    shift = _shift(found, options, rest)
+    paths = {}
+    for series, cycles in zip(found, _cycles(options, [series.name for series in found])):
+        assert series.times is not None
+        duration = series.times[-1] * cycles
+        if not 1 <= duration / dt + 1e-6 < _MOST_STEPS:
+            extent = "less than one step" if duration < dt else f"over {_MOST_STEPS:,} steps"
+            raise UsageError(f"Condition {series.name} lasts {duration:g} s, {extent} of {dt:g} s. Check `rate`.")
+        times = dt * np.arange(int(duration / dt + 1e-6) + 1)
+        phases = times / series.times[-1] if options.periodic else None
+        values = series.at(times) if phases is None else at_phases(series, phases)
+        if np.isnan(values).all():
+            raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
+        paths[series.name] = Trajectory(values.reshape(len(times), -1, 3) + shift, phases)
+    return paths
 
 
-def _targets(series: Series, markers: tuple[str, ...], dt: float) -> np.ndarray:
-    """A condition's kinematics in metres at every control step, [T + 1, M, 3]."""
-    if series.columns is None and len(series.values) < series.values.shape[1] > 3 * len(markers):
+def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOptions) -> Series:
+    """The series with a column for each axis of each marker, [T, 3 M]."""
+    wide = len(series.values) < series.values.shape[1] > 3 * len(markers)
+    if wide and series.columns is None and options.transpose is None and options.crop is None:
         if series.times is not None:  # the clock was counted along the wrong axis too
             interval = series.times[1] if len(series.times) > 1 else np.nan
             series = replace(series, times=interval * np.arange(series.values.shape[1]))
         series = replace(series, values=series.values.T)
+    axes = axes_of(series, markers, options)
     if series.times is None:
-        raise UsageError("The kinematics do not say when they were sampled. Add a `time` column, or give `rate` in Hz.")
-    if not series.times[-1] >= dt:
-        raise UsageError(f"Condition {series.name} lasts {series.times[-1]:g} s, less than one step of {dt:g} s.")
-    values = series.at(dt * np.arange(int(series.times[-1] / dt + 1e-6) + 1))
-    targets = np.full((len(values), len(markers), 3), np.nan)
-    for column, (marker, axis, metres) in enumerate(_layout(series, markers)):
-        targets[:, marker, axis] = metres * values[:, column]
-    if np.isnan(targets).all():
-        raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
-    return targets
+        raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
+    positions = np.full((len(series.values), len(markers), 3), np.nan)
+    for column, (marker, axis), unit in zip(series.values.T, axes, units_of(series)):
+        positions[:, marker, axis] = _factor(options.scale, axis, unit) * column
+    values = positions.reshape(len(positions), -1)
+    if (width := np.fmax.reduce(np.fmax.reduce(values) - np.fmin.reduce(values))) > _WIDEST:
+        warnings.warn(
+            f"Condition {series.name} moves over {width:.3g} m. If the file is in mm, set scale=0.001; in cm, 0.01.",
+            stacklevel=1,
+        )
+    return replace(series, values=values, columns=None)
 
 
-def _layout(series: Series, markers: tuple[str, ...]) -> list[tuple[int, int, float]]:
-    """Each column's marker, axis and unit in metres: by its name if it has one, else by its place."""
-    width = series.values.shape[1]
-    if series.columns is None:
-        if width not in (2 * len(markers), 3 * len(markers)):
-            raise UsageError(
-                f"Condition {series.name} has {width} columns, but the markers {', '.join(markers)} need x and y, "
-                "or x, y and z, each. Name the columns, or set `markers`."
-            )
-        return [(marker, axis, 1.0) for marker in range(len(markers)) for axis in range(width // len(markers))]
-    known: dict[str, tuple[int, int]] = {}
-    for m, marker in enumerate(split_label(name)[0] for name in markers):
-        for a, axis in enumerate("xyz"):
-            spellings = [f"{marker}_{axis}", f"{marker}{axis}", f"{axis}_{marker}"] + [axis] * (len(markers) == 1)
-            known |= dict.fromkeys(spellings, (m, a))
-    layout: list[tuple[int, int, float]] = []
-    for label in series.columns:
-        name, unit = split_label(label)
-        if name not in known:
-            raise UsageError(
-                f"The kinematics have a column {label!r}, which is not an axis of {', '.join(markers)}. Name columns "
-                f"like {markers[0]}_x, set `markers`, or remove the column.{suggest(name, known)}"
-            )
-        if (unit or "m") not in METRES:
-            raise UsageError(f"The column {label!r} is in {unit!r}. Positions must be in m, cm or mm.")
-        if any(known[name] == (marker, axis) for marker, axis, _ in layout):
-            raise UsageError(f"The kinematics give the axis {label!r} twice.")
-        layout.append((*known[name], METRES[unit or "m"]))
-    if unused := [name for m, name in enumerate(markers) if all(m != marker for marker, _, _ in layout)]:
-        raise UsageError(f"The kinematics have no column for the marker {unused[0]!r}.")
-    return layout
+def _factor(scale: tuple[float, ...] | None, axis: int, unit: str) -> float:
+    """Metres for each of a column's units."""
+    if scale is None:
+        if unit not in METRES:
+            raise UsageError(f"The kinematics are in {unit!r}, not m, cm or mm. Set `scale` to the metres in one.")
+        return METRES[unit]
+    if len(scale) == axis == 2:
+        raise UsageError("`scale` has two numbers, and the kinematics have a z axis. Give one number, or three.")
+    factor, metres = scale[axis % len(scale)], METRES.get(unit, 1.0)
+    if metres != 1 and abs(factor) <= metres:
+        raise UsageError(
+            f"The kinematics say that they are in {unit}, and are turned into metres by that. A `scale` of {factor:g} "
+            "would do so again: leave it out, or give only signs, as in scale=[1,-1,1]."
+        )
+    return factor * metres
+
+
+def _check_closing(found: list[Series]) -> None:
+    worst = max(found, key=opening)
+    problem = f"Condition {worst.name} ends {opening(worst):.0%} of its size away from where it starts"
+    cure = "Keep one whole cycle with `crop`, or leave `cycles` and `periodic` out to play it once."
+    if opening(worst) > _OPENING_REFUSED:
+        raise UsageError(f"{problem}, so it is not one cycle. {cure}")
+    if opening(worst) > _OPENING_WARNED:
+        warnings.warn(f"{problem}, so its target jumps once a cycle. {cure}", stacklevel=1)
+
+
+def _cycles(options: KinematicsOptions, names: list[str]) -> list[float]:
+    if isinstance(options.cycles, dict):
+        return for_each_condition(options.cycles, names, "cycles")
+    counts = options.cycles or (_CYCLES if options.periodic else 1,)
+    if len(counts) not in (1, len(names)):
+        raise UsageError(f"`cycles` needs one number, or one for each of {len(names)} conditions, not {len(counts)}.")
+    return list(counts) * (len(names) // len(counts))
+
+
+def _shift(found: list[Series], options: KinematicsOptions, rest: np.ndarray | None) -> np.ndarray:
+    """One translation [3] for every marker and condition, so that they keep their places among each other."""
+    shift = np.zeros(3)
+    shift[: len(options.offset or ())] = options.offset or ()
+    if options.anchor is None:
+        return shift
+    if rest is None:
+        raise UsageError("`anchor` needs the markers' resting place, which this task does not give. Use `offset`.")
+    if options.anchor == "origin":
+        return shift + rest[0]
+    if options.anchor == "start":  # a marker that is hidden at first starts where it is first seen
+        point = mean_of_known(_first_known(series.values) for series in found)
+    else:
+        values = np.concatenate([series.values for series in found])
+        point = (np.fmin.reduce(values) + np.fmax.reduce(values)) / 2
+    return shift + np.nan_to_num(mean_of_known(rest - point.reshape(-1, 3)))
+
+
+def _first_known(values: np.ndarray) -> np.ndarray:
+    return values[np.isnan(values).argmin(axis=0), np.arange(values.shape[1])]

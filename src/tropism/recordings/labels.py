@@ -13,6 +13,8 @@ HERTZ = {"hz": 1.0, "1/s": 1.0, "spikes/s": 1.0, "sp/s": 1.0, "fps": 1.0, "khz":
 TIME_NAMES = {"t", "time", "times", "timestamp", "timestamps", "time_stamp", "time_stamps"}
 RATE_NAMES = {"rate", "fs", "sample_rate", "sampling_rate", "samplerate", "samplingrate"}
 CONDITION_NAMES = {"condition", "conditions", "cond"}
+ROLES = {"condition": CONDITION_NAMES, "time": TIME_NAMES, "rate": RATE_NAMES, "trial": {"trial"}}
+COUNTERS = {"", "index", "frame", "sample", "unnamed_0"}  # row numbers that pandas, R and trackers add
 
 _SUFFIXES = {*SECONDS, *METRES, "hz", "khz"}
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*([^()\[\]]+?)\s*[)\]]")
@@ -33,6 +35,18 @@ def split_label(label: str) -> tuple[str, str | None]:
     if len(words) > 1 and words[-1] in _SUFFIXES:
         return "_".join(words[:-1]), words[-1]
     return name, None
+
+
+def role_of(label: str | None) -> str | None:
+    """Which of `ROLES` a label names. None for data."""
+    name = split_label(label or "")[0]
+    return next((role for role, names in ROLES.items() if name in names), None)
+
+
+def with_unit_of(old: str, new: str) -> str:
+    """A column's new label, which keeps the old one's unit unless it has its own."""
+    unit = split_label(old)[1]
+    return f"{new} ({unit})" if unit and split_label(new)[1] is None else new
 
 
 def same_unit(one: str, other: str) -> bool:

@@ -13,7 +13,7 @@ from tropism.errors import UsageError
 from tropism.recordings.conditions import find_condition, listed, meaning, pair_by_distinct_parts
 from tropism.recordings.cycles import at_phases, closed, opening
 from tropism.recordings.labels import SECONDS, split_label
-from tropism.recordings.reading import RateReading, rate_reading
+from tropism.recordings.reading import Layout, RateReading, rate_reading
 from tropism.recordings.repeats import averaged, check_channels, mean_of_known
 from tropism.recordings.series import Series
 from tropism.recordings.sessions import NO_TIMES, prepared
@@ -21,6 +21,7 @@ from tropism.recordings.sources import described, gather, is_files
 
 _FEWEST_TICKS = 8
 _CLOCK_JITTER = 0.1  # of a step: times are often rounded
+_SPIKE_SMOOTHING = 0.02  # seconds
 _PERIOD_SLACK = 0.1  # of a cycle
 _WIDEST_OPENING = 0.25  # of the rates' range
 
@@ -45,7 +46,8 @@ def read_rates(
     if rate is not None and settings.rate is not None:
         raise UsageError("The rates' sampling rate is given twice: on its own, and as the reading's `rate`. Keep one.")
     rate = settings.rate if rate is None else rate
-    found = prepared(gather(source, rate is None), rate, settings, where)
+    found = prepared(gather(source, Layout(settings, rate is None)), rate, settings, where)
+    unclosed = [series.name for series in found if settings.periodic and opening(series) > _WIDEST_OPENING]
     found = averaged(found, settings.periodic, by_session=True)
     places = _places(found, settings, where)
 
@@ -64,6 +66,12 @@ def read_rates(
             block[:, columns] = _on_clock(series, name, steps[name], dt)
         sessions[name].append(block)
 
+    if unclosed:
+        warnings.warn(
+            f"The rates of condition {unclosed[0]} end far from where they start, so they jump once a cycle. "
+            "If they are not one whole cycle, set `crop`, or leave `periodic` out.",
+            stacklevel=3,
+        )
     if doubt:
         pairs = listed(f"{given} as {name}" for given, name in condition_of.items())
         warnings.warn(
@@ -147,13 +155,14 @@ def _warn_of_a_clock(found: list[Series]) -> None:
 
 
 def _smoothed(series: Series, reading: RateReading) -> Series:
-    if reading.smooth is None:
+    seconds = reading.smooth or (_SPIKE_SMOOTHING if series.spikes else None)
+    if seconds is None:
         return series
     if series.times is None or not series.interval:
         raise UsageError(f"`smooth` is in seconds, and condition {series.name} has no times. {NO_TIMES}")
-    if reading.smooth > series.times[-1]:
-        raise UsageError(f"smooth={reading.smooth:g} is in seconds, and longer than condition {series.name}.")
-    width, ends = reading.smooth / series.interval, "wrap" if reading.periodic else "reflect"
+    if seconds > series.times[-1]:
+        raise UsageError(f"smooth={seconds:g} is in seconds, and longer than condition {series.name}.")
+    width, ends = seconds / series.interval, "wrap" if reading.periodic else "reflect"
     known = ~np.isnan(series.values)
     total, weight = (
         gaussian_filter1d(x, width, axis=0, mode=ends) for x in (np.nan_to_num(series.values), 1.0 * known)
@@ -174,12 +183,6 @@ def _repeated(series: Series, name: str, phases: np.ndarray | None, dt: float | 
         raise UsageError(
             f"A cycle of condition {name} lasts {period:.3g} s, but its rates last {cycle.times[-1]:.3g} s. Check the "
             "sampling rate, keep one cycle with `crop`, or set stretch=true if they are one cycle."
-        )
-    if opening(series) > _WIDEST_OPENING:
-        warnings.warn(
-            f"The rates of condition {name} end far from where they start, so they jump once a cycle. If they are not "
-            "one whole cycle, set `crop`, or leave `periodic` out.",
-            stacklevel=4,
         )
     return at_phases(cycle, np.asarray(phases))
 

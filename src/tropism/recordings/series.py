@@ -19,6 +19,8 @@ class Series:
     named: bool = True  # False where `name` is only its place among the others
     start: float = 0.0  # the first sample's time on the file's own clock, in seconds
     session: str = ""  # which of several files, folders or structs it came from
+    unit: str | None = None  # of every column, where the file gives one apart from the labels
+    spikes: bool = False  # counted from spike times, and not yet smoothed
 
     @property
     def interval(self) -> float:
@@ -37,6 +39,11 @@ class Series:
         return replace(self, times=times).at(shares * times[-1])
 
 
+def unpadded(block: np.ndarray) -> np.ndarray:
+    """Rows of NaN at the end pad a short condition."""
+    return block[: max(np.flatnonzero(~np.isnan(block).all(axis=1)), default=0) + 1]
+
+
 def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
     """A file's sampling rates in Hz."""
     if unit is not None and unit not in HERTZ:
@@ -47,7 +54,7 @@ def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
 def stamped(series: Series, times: np.ndarray, unit: str | None, where: str) -> Series:
     """The series on the clock of a file's time stamps."""
     if unit is not None and unit not in SECONDS:
-        raise UsageError(f"{where} gives time in {unit!r}. Use s or ms.")
+        raise UsageError(f"{where} gives time in {unit!r}. Say which it is with columns={{time_s: NAME}} or time_ms.")
     steps = np.diff(times)
     if not np.isfinite(times).all():
         raise UsageError(f"{where} has no time for sample {np.argmin(np.isfinite(times)) + 1}.")
@@ -55,12 +62,12 @@ def stamped(series: Series, times: np.ndarray, unit: str | None, where: str) -> 
         k = int(np.argmax(steps <= 0))
         raise UsageError(
             f"{where} goes from time {times[k]:g} to {times[k + 1]:g} at sample {k + 2}, but time must rise. "
-            "If a new condition starts there, add a `condition` column."
+            "If a new condition starts there, add a `condition` column, or name it with columns={condition: NAME}."
         )
     if unit is None and len(steps) and np.median(steps) >= 1:
         raise UsageError(
             f"{where} has time steps of {np.median(steps):g}, which could be seconds, milliseconds or frames. "
-            "Name them `time_s` or `time_ms`, or give the sampling rate."
+            "Name them `time_s` or `time_ms`, say so with columns={time_ms: NAME}, or give the sampling rate."
         )
     seconds = SECONDS[unit or "s"]
     return replace(series, times=(times - times[0]) * seconds, start=times[0] * seconds)

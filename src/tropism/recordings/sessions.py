@@ -8,7 +8,7 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.recordings.conditions import choose_conditions, for_each_condition, listed
-from tropism.recordings.reading import Reading
+from tropism.recordings.reading import Layout, Reading
 from tropism.recordings.repeats import averaged, check_channels, told_apart
 from tropism.recordings.series import Series
 from tropism.recordings.sources import described, gather
@@ -24,7 +24,7 @@ def read_series(source: Any, rate: Any = None, reading: Reading | None = None) -
     or in the source's order.
     """
     reading, where = reading or Reading(), described(source)
-    found = prepared(gather(source, rate is None), rate, reading, where)
+    found = prepared(gather(source, Layout(reading, rate is None)), rate, reading, where)
     check_channels(found, where)
     return averaged(found, reading.periodic)
 

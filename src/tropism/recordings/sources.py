@@ -10,8 +10,11 @@ from typing import Any
 from tropism.errors import UsageError
 from tropism.recordings.arrays import conditions_in, read_arrays
 from tropism.recordings.conditions import spelt
+from tropism.recordings.nwb import read_nwb
+from tropism.recordings.reading import Layout
 from tropism.recordings.series import Series
 from tropism.recordings.text import read_text
+from tropism.settings.locations import split_variable
 
 _ARRAYS = (".npy", ".npz", ".mat")
 _TEXT = (".csv", ".tsv", ".txt")
@@ -31,34 +34,30 @@ def described(source: Any) -> str:
     return "The list of files" if is_files(source) else "The data"
 
 
-def split_variable(text: str) -> tuple[str, str | None]:
-    """The path and the variable in "FILE:VARIABLE" or "FOLDER:VARIABLE"."""
-    chosen = re.fullmatch(r"(.{2,}):(\w[^:\\]*)", text)  # one letter before a colon is a drive
-    if chosen and not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (never raise)
-        return chosen[1], chosen[2]
-    return text, None
-
-
-def gather(source: Any, timed: bool) -> list[Series]:
+def gather(source: Any, layout: Layout) -> list[Series]:
     """Every series in `source`. Each entry of a list, a dict or a folder is a session."""
     if not is_files(source):
-        return conditions_in(source, 0, "The data", timed)
+        return conditions_in(source, 0, "The data", layout)
     if isinstance(source, Mapping):
-        parts = {spelt(key): gather(item, timed) for key, item in source.items()}
+        parts = {spelt(key): gather(item, layout) for key, item in source.items()}
         return _in_sessions(
             {key: [replace(part[0], name=key, named=True)] if len(part) == 1 else part for key, part in parts.items()}
         )
     if isinstance(source, list | tuple):
-        return _in_sessions({name: gather(item, timed) for name, item in zip(_session_names(source), source)})
+        return _in_sessions({name: gather(item, layout) for name, item in zip(_session_names(source), source)})
     text, variable = split_variable(str(source))
     path = Path(text).expanduser()
     if path.is_dir():
-        return gather([f"{entry}:{variable}" if variable else entry for entry in _entries(path)], timed)
+        return gather([f"{entry}:{variable}" if variable else entry for entry in _entries(path)], layout)
     if not path.is_file():
         raise UsageError(f"There is no file at {path.absolute()}.")
+    if path.suffix.lower() == ".nwb":
+        return read_nwb(path, variable, layout)
+    if layout.reading.align is not None:
+        raise UsageError(f"`align` names a column of an NWB file's trials, and {path} is not one. Use `crop` alone.")
     if path.suffix.lower() not in _ARRAYS:
-        return read_text(path, timed)
-    found = read_arrays(path, variable, timed)
+        return read_text(path, layout)
+    found = read_arrays(path, variable, layout)
     return [replace(found[0], name=path.stem, named=True)] if len(found) == 1 else found
 
 
@@ -81,7 +80,7 @@ def _session_names(items: list[Any] | tuple[Any, ...]) -> list[str]:
 def _entries(folder: Path) -> list[Path]:
     """A folder's files of data or, if it has none, its folders. reach2 comes before reach10."""
     visible = [entry for entry in folder.iterdir() if entry.name[0] != "."]
-    files = [entry for entry in visible if entry.suffix.lower() in _ARRAYS + _TEXT]
+    files = [entry for entry in visible if entry.suffix.lower() in (*_ARRAYS, *_TEXT, ".nwb")]
     return sorted(files or filter(Path.is_dir, visible), key=_natural_order)
 
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from tropism.envs.task import Task
 from tropism.errors import FormatError
 from tropism.settings import Settings
+from tropism.settings.locations import split_variable
 
 KEY = "relative_paths"
 """The note's name in `config.yaml`, and in a policy's notes."""
@@ -35,8 +36,9 @@ class RelativePaths(BaseModel, frozen=True, defer_build=True):
         named: dict[str, list[str]] = {}
 
         def collect(where: str, text: str) -> str:
-            if not Path(text).is_absolute() and os.path.exists(text):  # noqa: PTH110 (never raises)
-                spelt_as_one = Path(text).suffix[1:2].isalpha() or "/" in text or os.sep in text
+            path = split_variable(text)[0]
+            if not Path(path).is_absolute() and os.path.exists(path):  # noqa: PTH110 (never raises)
+                spelt_as_one = Path(path).suffix[1:2].isalpha() or "/" in path or os.sep in path
                 if where in HOLDERS or spelt_as_one or _is_opened(env, settings, where, text):
                     named.setdefault(where, []).append(text)
             return text
@@ -64,14 +66,16 @@ class RelativePaths(BaseModel, frozen=True, defer_build=True):
         def locate(where: str, text: str) -> str:
             if text not in self.named.get(where, ()):
                 return text
-            found = [start / text for start in starts if os.path.exists(start / text)]  # noqa: PTH110
+            whole = any(os.path.exists(start / text) for start in starts)  # noqa: PTH110
+            path = text if whole else split_variable(text)[0]
+            found = [start / path for start in starts if os.path.exists(start / path)]  # noqa: PTH110
             if len(found) > 1 and all(map(Path.is_file, found)) and not filecmp.cmp(found[0], found[1], False):
                 warnings.warn(
                     f"{where} is read from {found[0]}, since the run has moved, and that differs from {found[1]}, "
                     "where it was in training. If that is the wrong one, copy the other over it.",
                     stacklevel=1,
                 )
-            return text if not found or found[0].resolve() == Path(text).resolve() else str(found[0])
+            return text if not found or found[0].resolve() == Path(path).resolve() else f"{found[0]}{text[len(path) :]}"
 
         return _map_texts(values, locate)
 
@@ -104,4 +108,4 @@ def _is_opened(env: Any, settings: Settings, where: str, word: str) -> bool:
         return True
 
     with tempfile.TemporaryDirectory() as empty:
-        return not works_with(Path(empty, "nothing")) and works_with(Path(word).absolute())
+        return not works_with(Path(empty, "nothing")) and works_with(Path.cwd() / word)

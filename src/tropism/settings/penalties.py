@@ -1,5 +1,7 @@
 """Settings of the penalties on a recurrent actor, for the learners that take extra losses."""
 
+from typing import Any
+
 from tropism.settings.fields import Group, Indices, NonNegative, Positive
 
 
@@ -16,5 +18,7 @@ class PenaltySettings(Group):
     """A file of firing rates for the conditions of a Reach or Track task."""
     fit_sample_rate: Positive | None = None
     """Their sampling rate in Hz. None: as the file says, or a sample for each step."""
+    fit_reading: dict[str, Any] | None = None
+    """How that file is laid out, such as {transpose: true}. The manual's page on files lists the keys."""
     fit_units: Indices | None = None
     """The unit that each neuron is fitted to. None: the first units."""
