@@ -96,6 +96,23 @@ def test_a_text_file_for_each_axis_has_a_row_for_each_speed(tmp_path, form):
         read(files, rate=100)
 
 
+def test_a_wrong_first_sample_is_not_taken_for_a_label(tmp_path):
+    rows = [cycle[:, 0].tolist() for cycle in CYCLES.values()]
+    notes = [["Subject: C"], ["Day: Monday"], ["Units: m"]]
+    file = write(tmp_path / "x.csv", [*notes, ["NaN", *rows[0][1:]], rows[1]])
+    assert read({"x": file}, rate=100, transpose=True, cycles=1)["0"].phases[60] == pytest.approx(1)
+    file = write(tmp_path / "x.csv", [["#DIV/0!", *rows[0][1:]], rows[1]])
+    with pytest.raises(UsageError, match="line 1, has '#DIV/0!'"):
+        read({"x": file}, rate=100, transpose=True)
+
+
+def test_the_header_is_found_by_the_columns_that_are_named(tmp_path):
+    rows = [["C", "Monday", "ok", name, *xy] for name, cycle in CYCLES.items() for xy in cycle]
+    file = write(tmp_path / "a.csv", [["Monkey", "Day", "Quality", "Speed", "A", "B"], *rows])
+    check(file, rate=100, columns={"condition": "Speed", "x": "A", "y": "B"})
+    check({"x": f"{file}:A", "y": f"{file}:B"}, rate=100, columns={"condition": "Speed"})
+
+
 def test_axes_are_paired_by_the_names_of_their_conditions(tmp_path):
     times = np.arange(120) / 100
     x = write(tmp_path / "x.csv", [["time", "slow", "fast"], *zip(times, *padded(0))])

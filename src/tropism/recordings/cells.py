@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Set
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -40,13 +41,15 @@ def is_word(cell: str) -> bool:
     return not is_number(cell) and cell.lower() not in _MISSING
 
 
-def rows_in(path: Path) -> list[Row]:
+def rows_in(path: Path, transposed: bool) -> list[Row]:
     """The rows that hold anything. The delimiter is the first that most lines of data have."""
     text = decode(path.read_bytes())
     if "\0" in text:
         raise UsageError(f"{path} is not a text file. Save it as CSV in UTF-8, or as .npy, .npz, .mat or .nwb.")
     lines = normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\x1a", "").splitlines()
     tail = [re.sub(r'"[^"]*"', "0", line) for line in lines if line.strip()][-20:]
+    if transposed:  # a few long lines of data, which titles may outnumber
+        tail = [line for line in tail if 2 * len(line) >= max(map(len, tail))]
     common = [mark for mark in ("\t", ";", "|", ",") if 2 * sum(mark in line for line in tail) > len(tail)]
     if common == [","] and 2 * sum(bool(re.search(r"\d,\d+ +[+-]?\d", line)) for line in tail) > len(tail):
         common = []  # decimal commas between spaces
@@ -83,16 +86,16 @@ def _gives_units(row: Row, header: Row) -> bool:
     return _is_units(row) or any(cell.strip("()[]").lower() in SECONDS for cell in under_time)
 
 
-def _names_a_role(row: Row) -> bool:
-    return any(split_label(cell)[0] in TIME_NAMES | CONDITION_NAMES for cell in row.cells)
+def _names_a_role(row: Row, wanted: Set[str] = frozenset()) -> bool:
+    return any(split_label(cell)[0] in TIME_NAMES | CONDITION_NAMES | wanted for cell in row.cells)
 
 
-def _first_data_line(rows: list[Row], path: Path) -> int:
-    """Data start under a header that names time or condition or, with no such header, where numbers begin."""
+def _first_data_line(rows: list[Row], wanted: Set[str], path: Path) -> int:
+    """Data start under a header that names time, condition or a `wanted` column, or else where numbers begin."""
     filled = [sum(map(bool, row.cells)) for row in rows]
     for k, row in enumerate(rows[:-1]):
         numbered = k == 0 and not any(map(is_word, rows[1].cells))  # such as "time,0.5,1", with a column for each speed
-        if _names_a_role(row) and filled[k] >= np.median(filled) and (numbered or not is_data(row)):
+        if _names_a_role(row, wanted) and filled[k] >= np.median(filled) and (numbered or not is_data(row)):
             found = (later for later in rows[k + 1 :] if not (_gives_units(later, row) or is_comment(later)))
             break
     else:
@@ -102,9 +105,9 @@ def _first_data_line(rows: list[Row], path: Path) -> int:
     return first.line
 
 
-def header_and_body(rows: list[Row], path: Path) -> tuple[list[str] | None, list[Row]]:
+def header_and_body(rows: list[Row], wanted: Set[str], path: Path) -> tuple[list[str] | None, list[Row]]:
     """Skip titles and comments. The header is the last row above the data, if it is as wide as they are."""
-    first = _first_data_line(rows, path)
+    first = _first_data_line(rows, wanted, path)
     counting = [str(k) for k in range(len(rows[0].cells))]
     if len(counting) > 2 and rows[0].cells in (counting, ["", *counting[:-1]]):
         raise UsageError(
@@ -184,7 +187,7 @@ def numbers(rows: list[Row], columns: list[int], header: list[str] | None, path:
                 if row.cells[k].lower() not in _MISSING:
                     values[i, k] = float(row.cells[k].replace(",", "."))
             except ValueError:
-                column = repr(header[k]) if header else f"{k} (from 0)"
+                column = repr(header[k]) if header else f"{k} (counting from 0)"
                 raise UsageError(
                     f"{path}, line {row.line}, has {row.cells[k]!r} in column {column}, where a number belongs. "
                     "If the column names conditions, set columns={condition: NAME}; else leave it out with `ignore`. "

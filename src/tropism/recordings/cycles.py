@@ -25,6 +25,7 @@ def closed(series: Series, period: float | None = None) -> Series:
         )
     steps = _lengths(np.diff(values, axis=0))
     repeats_first = _lengths(values[-1] - values[0]) <= 0.5 * min(steps[0], steps[-1])
+    repeats_first &= not np.isnan(values[-1] - values[0]).all()
     if series.times is not None and period is not None:
         missing = (period - series.times[-1]) / series.interval  # samples
         if min(abs(missing), abs(missing - 1)) < _CLOCKS_AGREE:

@@ -56,7 +56,7 @@ def gather(source: Any, layout: Layout) -> list[Series]:
     if layout.reading.align is not None:
         raise UsageError(f"`align` names a column of an NWB file's trials, and {path} is not one. Use `crop` alone.")
     if path.suffix.lower() not in _ARRAYS:
-        return read_text(path, layout)
+        return read_text(path, variable, layout)
     found = read_arrays(path, variable, layout)
     return [replace(found[0], name=path.stem, named=True)] if len(found) == 1 else found
 

@@ -18,15 +18,20 @@ _FEWEST_CELLS = 3  # a shorter row at the top of a transposed table is a title
 _CORNERS = {*COUNTERS, "neuron", "unit", "cell", "channel", "muscle", "axis", "speed", "name", "id", "label"}
 
 
-def read_text(path: Path, layout: Layout) -> list[Series]:
-    """The conditions in a file, in order of appearance."""
-    rows, order = rows_in(path), layout.reading.transpose
+def read_text(path: Path, variable: str | None, layout: Layout) -> list[Series]:
+    """The conditions in a file, in order of appearance. As one axis, FILE:VARIABLE is a column."""
+    if layout.one_axis and variable is not None:
+        roles = {label: column for label, column in layout.reading.labelled_columns if role_of(label)}
+        layout = layout.changed(columns=roles | {"axis": variable})
+    order = layout.reading.transpose
     if isinstance(order, tuple) and (len(order) > 2 or "trial" in order or ("condition" in order) > layout.one_axis):
         raise UsageError(f"{path} is a table of times and channels, so `transpose` is true or false for it.")
     if order is True or (isinstance(order, tuple) and order[0] != "time"):
-        found = _transposed(rows, layout, path)
+        found = _transposed(rows_in(path, transposed=True), layout, path)
     else:
-        found = _table(*header_and_body(rows, path), path.stem, layout, path)
+        named = [*(column for _, column in layout.reading.labelled_columns), *layout.reading.ignore]
+        wanted = {split_label(str(column))[0] for column in named if not is_place(column)}
+        found = _table(*header_and_body(rows_in(path, transposed=False), wanted, path), path.stem, layout, path)
     if layout.one_axis and len(found) == 1 and found[0].values.shape[1] > 1:
         return by_column(found[0], layout, str(path))
     return found
@@ -76,10 +81,11 @@ def _transposed(rows: list[Row], layout: Layout, path: Path) -> list[Series]:
     if own is not None and header and split_label(header[own])[0] in COUNTERS and is_number(rows[0].cells[own]):
         own = None
 
-    groups, name = defaultdict(list), path.stem
+    groups: dict[str, list[Row]] = defaultdict(list)
+    name = path.stem
     for row in rows:
         name = name if group is None else row.cells[group] or name
-        groups[name].append(row)
+        groups[next((known for known in groups if known.casefold() == name.casefold()), name)].append(row)
     found = []
     for name, part in groups.items():
         labels = None if own is None else [row.cells[own] or f"line {row.line}" for row in part]
@@ -124,10 +130,13 @@ def _heading(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
 
 
 def _holds_labels(header: list[str], rows: list[Row], column: int) -> bool:
-    """A column of labels has words in it, or is headed unlike the samples: "speed" before "t1", "t2"."""
-    if all(is_word(row.cells[column]) for row in rows) or (column == 0 and any(is_word(row.cells[0]) for row in rows)):
+    """A column of labels is words, or is headed unlike the samples: "speed" before "t1", "t2"."""
+    cells = [row.cells[column] for row in rows]
+    if any(map(role_of, cells)) or (any(map(is_word, cells)) and not any(map(is_number, cells))):
         return True
-    if column >= len(header) or is_number(header[column]):
+    if column >= len(header) or (header[column] and not is_word(header[column])):
         return False
-    stem, last = (re.sub(r"[\d\W_]", "", label) for label in (header[column], header[-1]))
+    stem, before_last, last = (re.sub(r"[\d\W_]", "", label) for label in (header[column], *header[-2:]))
+    if last != before_last:  # the samples' headings follow no pattern
+        return split_label(header[column])[0] in _CORNERS
     return not header[column] or stem != last
