@@ -24,7 +24,7 @@ class RecordedRates:
             inner: Any = env.unwrapped
             first = env.reset(seed=0)[0]
         if "condition" not in getattr(inner, "channels", {}) or task.settings.action_repeat != 1:
-            raise UsageError("fit_rates needs tropism/Reach-v0 or tropism/Track-v0, with no action_repeat around it.")
+            raise UsageError("fit_rates needs one of the Reach and Track tasks, with no action_repeat around it.")
         self._channel = inner.channels["condition"]
         self._signals = np.array([condition.signal for condition in inner.conditions.values()], np.float32)
         if len(np.unique(self._signals, axis=0)) < len(self._signals):

@@ -78,9 +78,10 @@ def _session_names(items: list[Any] | tuple[Any, ...]) -> list[str]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """A folder's files of data or, if it has none, its folders. reach2 comes before reach10."""
+    """A folder's tables and arrays; if it has none, its NWB files; or else its folders. reach2 comes before reach10."""
     visible = [entry for entry in folder.iterdir() if entry.name[0] != "."]
-    files = [entry for entry in visible if entry.suffix.lower() in (*_ARRAYS, *_TEXT, ".nwb")]
+    files = [entry for entry in visible if entry.suffix.lower() in _ARRAYS + _TEXT]
+    files = files or [entry for entry in visible if entry.suffix.lower() == ".nwb"]
     return sorted(files or filter(Path.is_dir, visible), key=_natural_order)
 
 
