@@ -114,3 +114,16 @@ def test_a_policy_settles_on_its_stable_point_when_its_observation_is_held(core)
 def test_a_wrong_step_is_refused_by_name(step, message):
     with pytest.raises(UsageError, match=message):
         fixed_points(step, np.ones((4, 2)))
+
+
+def test_each_start_can_have_an_input_of_its_own():
+    inputs = np.array([[[-2.0], [0.0], [np.nan]], [[0.0], [0.0], [2.0]]])  # padded, as a recording is
+    starts = np.array([[[1.0], [0.8], [np.nan]], [[-0.8], [0.9], [-1.0]]])
+    found = fixed_points(lambda x, h: torch.tanh(0.5 * h + x), starts, inputs)
+    held = inputs.ravel()[found.origins, None]
+    assert sorted(held.ravel()) == [-2, 0, 2]  # three starts share an input, and so a point
+    np.testing.assert_allclose(found.states, np.tanh(0.5 * found.states + held), atol=1e-12)
+    np.testing.assert_allclose(found.input_jacobians[:, 0], 1 - found.states**2)
+    assert len(fixed_points(lambda x, h: 0.5 * h + 0 * x, starts, inputs)) == 3  # one place, under three inputs
+    with pytest.raises(UsageError, match="one for each start"):
+        fixed_points(lambda x, h: h + x, starts, inputs[0])

@@ -39,6 +39,10 @@ class FixedPoints:
     """Where a search ended with the state moving slowly, but not at rest, slowest first, [M, H]."""
     slow_residuals: np.ndarray
     """[M]."""
+    origins: np.ndarray
+    """The row of `starts` that led to each fixed point, and so whose input it was found under, [N]."""
+    slow_origins: np.ndarray
+    """[M]."""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -60,46 +64,49 @@ def fixed_points(
 ) -> FixedPoints:
     """Search from each of `starts` [N, H] for states that `step` leaves where they are.
 
-    `step` is a PyTorch function or module: `step(states)`, or `step(inputs, states)` with one input [I] held.
+    `step` is a PyTorch function or module: `step(states)`, or `step(inputs, states)` with `inputs` held.
+    They are one input [I] for all, or one for each start [N, I], which gives the fixed points along a movement.
     It must take any number of rows. It runs in float64 whatever its weights are, and is left as it was.
     Or it is a recurrent policy, with `starts` from a recording's `states`, and either `inputs` from its `inputs` or
     an observation `obs`, which is taken as at an episode's start, with no previous action.
 
     A point is fixed if its residual is under `tolerance`, and slow if it is only under `slow`. Points closer than
-    `distinct` count as one. `iterations` bounds the descent that comes before Newton's method.
+    `distinct` under one input count as one. `iterations` bounds the descent that comes before Newton's method.
     """
     if not (tolerance > 0 and slow >= 0 and distinct > 0 and iterations >= 0):
         raise UsageError("`tolerance` and `distinct` must be positive, and `slow` and `iterations` not negative.")
     with torch.inference_mode(False), torch.enable_grad():
-        starts = _matrix(starts, "starts")
+        states, origins = _matrix(starts, "starts")
         if isinstance(step, Policy):
-            step, inputs = _core_and_input(step, starts, inputs, obs)
+            step, inputs = _core_and_input(step, states, inputs, obs)
         elif obs is not None:
             raise UsageError("`obs` is for a policy. For a function, give the input to hold as `inputs`.")
-        held = None if inputs is None else _matrix(inputs, "inputs")
-        if held is not None and len(held) > 1:
-            raise UsageError(f"`inputs` is the one input that is held, but has {len(held)} rows. Search once for each.")
+        held = _input_for_each(inputs, origins)
         function = _in_float64(step)
 
-        def advance(states: Tensor) -> Tensor:
-            return function(states) if held is None else function(held.expand(len(states), -1), states)
+        def advance(held: Tensor, states: Tensor) -> Tensor:
+            return function(states) if inputs is None else function(held, states)
 
-        _check(advance, starts)
-        states = roots.descend(advance, starts, iterations, _HANDOVER)
-        states = roots.distinct(states, roots.residuals(advance, states), distinct)
-        states = roots.polish(advance, states, tolerance / 1000)
-        states = roots.distinct(states, roots.residuals(advance, states), distinct)
-        errors = roots.residuals(advance, states)
+        _check(lambda rows: advance(held[:1].expand(len(rows), -1), rows), states)
+        states = roots.descend(advance, held, states, iterations, _HANDOVER)
+        kept = roots.distinct(advance, held, states, distinct)
+        held, origins = held[kept], origins[kept]
+        states = roots.polish(advance, held, states[kept], tolerance / 1000)
+        kept = roots.distinct(advance, held, states, distinct)
+        held, origins, states = held[kept], origins[kept], states[kept]
+        errors = roots.residuals(advance, held, states)
         fixed = errors <= tolerance
         if fixed.any():  # a residual can also fade away along a slope with no root, and Newton's step then stays long
-            fixed[fixed.clone()] = roots.newton_moves(advance, states[fixed]).norm(dim=1) <= distinct
+            fixed[fixed.clone()] = roots.newton_moves(advance, held[fixed], states[fixed]).norm(dim=1) <= distinct
         lingering = ~fixed & (errors <= max(slow, tolerance))
 
-        points, size = states[fixed], states.shape[1]
-        jacobians = roots.jacobians(advance, points).numpy() if len(points) else np.empty((0, size, size))
-        input_jacobians = None if held is None else np.empty((0, size, held.shape[1]))
-        if held is not None and len(points):
-            input_jacobians = roots.jacobians(lambda x: function(x, points), held.repeat(len(points), 1)).numpy()
+        points, held, size = states[fixed], held[fixed], states.shape[1]
+        jacobians = np.empty((0, size, size))
+        input_jacobians = None if inputs is None else np.empty((0, size, held.shape[1]))
+        if len(points):
+            jacobians = roots.jacobians(lambda h: advance(held, h), points).numpy()
+        if len(points) and inputs is not None:
+            input_jacobians = roots.jacobians(lambda x: advance(x, points), held).numpy()
 
     eigenvalues = np.linalg.eigvals(jacobians).astype(np.complex128)
     eigenvalues = np.take_along_axis(eigenvalues, np.argsort(-np.abs(eigenvalues), axis=1, kind="stable"), axis=1)
@@ -113,7 +120,22 @@ def fixed_points(
         stable=np.abs(eigenvalues[order, 0]) < 1 - _MARGIN,
         slow_states=states[lingering].numpy(),
         slow_residuals=errors[lingering].numpy(),
+        origins=origins[fixed].numpy()[order],
+        slow_origins=origins[lingering].numpy(),
     )
+
+
+def _input_for_each(inputs: Any, origins: Tensor) -> Tensor:
+    """[N, I], for the starts that were given in rows `origins`. With no inputs, I is 0."""
+    if inputs is None:
+        return torch.zeros(len(origins), 0, dtype=torch.float64)
+    held, rows = _matrix(inputs, "inputs")
+    if len(held) > 1 and not torch.equal(rows, origins):
+        raise UsageError(
+            f"`inputs` has {len(held)} rows, which do not pair up with the {len(origins)} of `starts`. "
+            "Give one input for all, or one for each start."
+        )
+    return held.expand(len(origins), -1).contiguous()
 
 
 def _core_and_input(policy: Policy, starts: Tensor, inputs: Any, obs: Any) -> tuple[Callable[..., Tensor], Any]:
@@ -127,7 +149,7 @@ def _core_and_input(policy: Policy, starts: Tensor, inputs: Any, obs: Any) -> tu
         first = Inputs(leaves, [[True]], torch.zeros(1, 1, policy.actions.size), [[0.0]]).tensors(policy.device)
         with evaluating(policy):
             inputs = policy.memory.drive(policy.encode(first), first)
-    given, wanted = (starts.shape[1], _matrix(inputs, "inputs").shape[1]), (core.state_size, core.layer.input_size)
+    given, wanted = (starts.shape[1], _matrix(inputs, "inputs")[0].shape[1]), (core.state_size, core.layer.input_size)
     if given != wanted:
         raise UsageError(
             f"The core has a state of {wanted[0]} and an input of {wanted[1]}, as in a recording's `states` and "
@@ -136,16 +158,17 @@ def _core_and_input(policy: Policy, starts: Tensor, inputs: Any, obs: Any) -> tu
     return copy.deepcopy(core).to("cpu", torch.float64).requires_grad_(False).step, inputs
 
 
-def _matrix(values: Any, name: str) -> Tensor:
-    """A float64 copy with one vector to a row. Rows of NaN, which pad a recording, are left out."""
+def _matrix(values: Any, name: str) -> tuple[Tensor, Tensor]:
+    """A float64 copy with one vector to a row, less the rows of NaN that pad a recording, and the rows' indices."""
     array = values.detach().cpu().double().numpy() if isinstance(values, Tensor) else np.asarray(values, np.float64)
     if not array.size or not array.ndim:
         raise UsageError(f"`{name}` must hold at least one vector, but has shape {array.shape}.")
     rows = array.reshape(-1, array.shape[-1])
-    rows = rows[~np.isnan(rows).all(axis=1)]
+    kept = np.flatnonzero(~np.isnan(rows).all(axis=1))
+    rows = rows[kept]
     if not len(rows) or not np.isfinite(rows).all():
         raise UsageError(f"`{name}` holds NaN or infinite values.")
-    return torch.tensor(rows)
+    return torch.tensor(rows), torch.tensor(kept)
 
 
 def _widen(value: Any) -> Any:
@@ -176,7 +199,7 @@ def _in_float64(step: Callable[..., Any]) -> Callable[..., Tensor]:
     return widened
 
 
-def _check(advance: roots.Map, starts: Tensor) -> None:
+def _check(advance: Callable[[Tensor], Tensor], starts: Tensor) -> None:
     """Try the step on a few rows, so that a wrong one is refused by name and not from inside the search."""
     rows = starts[:2].repeat(2, 1)[:3].requires_grad_()
     try:

@@ -17,6 +17,9 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; m
        padding: 0 1em; }
 h1 { font-size: 1.7em; margin-bottom: .3em; }
 h2 { font-size: 1.25em; margin-top: 1.8em; border-bottom: 1px solid #d8dee4; }
+.notice { padding: .6em 1em; border-left: 4px solid #57606a; background: #f6f8fa; }
+.notice.bad { border-left-color: #cf222e; background: #ffebe9; }
+summary { cursor: pointer; }
 figure { margin: 1em 0; }
 img { width: 100%; }
 figcaption { color: #57606a; font-size: .9em; }
@@ -45,6 +48,16 @@ def heading(text: str) -> str:
 
 def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
+
+
+def notice(text: str, is_bad: bool = True) -> str:
+    """A finding that the reader must not miss."""
+    return f'<p class="notice{" bad" if is_bad else ""}">{escape(text)}</p>'
+
+
+def folded(title: str, part: str) -> str:
+    """A long part, shown when its title is clicked."""
+    return f"<details><summary>{escape(title)}</summary>\n{part}\n</details>"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

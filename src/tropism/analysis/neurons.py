@@ -1,30 +1,29 @@
-"""How well a policy's units account for recorded neurons, on conditions that the comparison was not fitted to."""
+"""How well a policy's units account for recorded neurons, or its muscles for EMG, beside controls that might too."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from tropism.analysis.recording import Recording
-from tropism.analysis.similarity import Scores, cross_validate
+from tropism.analysis.comparison import STRETCHES, Comparison, judged
+from tropism.analysis.controls import Controls
+from tropism.analysis.intervals import least_likely
+from tropism.analysis.readout import Neurons, predict
+from tropism.analysis.recording import Recording, Window, by_condition, steps_in
+from tropism.analysis.similarity import alignment
+from tropism.analysis.targets import has_failed, mean_errors
 from tropism.errors import UsageError
+from tropism.policy import Policy
 from tropism.recordings import SamplingRate
 from tropism.recordings.conditions import choose_conditions
 from tropism.recordings.rates import read_rates
 from tropism.seeding import stream
+from tropism.tasks.muscles.verdict import verdict
 
 _FOLDS = 8
 _FEWEST_SAMPLES = 8
-
-
-class Comparison(NamedTuple):
-    """A model says something about the neurons only in so far as it beats both controls."""
-
-    model: Scores
-    shuffled: Scores
-    """The same activity with its samples in random order: chance."""
-    kinematics: Scores
-    """Position, velocity and acceleration in place of activity. Where the task gives no position: its observations."""
+_SUBJECTS = {"hidden": "The units", "activation": "The muscles"}
 
 
 def compare_neurons(
@@ -35,63 +34,117 @@ def compare_neurons(
     held_out: Sequence[str] | None = None,
     components: int = 10,
     seed: int = 0,
+    window: Window | None = None,
+    policy: Policy | None = None,
+    activity: str = "hidden",
+    reading: Mapping[str, Any] | None = None,
 ) -> Comparison:
-    """Score the hidden units, averaged within each condition, against firing rates [time, neuron] for each.
+    """Score the units, averaged within each condition, against firing rates [time, neuron], and beside controls.
 
-    `rates` is a CSV, .npy, .npz or .mat file, or arrays, sampled at `rate` Hz if they do not say. The fit is scored
-    on the `held_out` conditions; by default every condition takes a turn. CCA and Procrustes work on the top
-    `components` principal components.
+    `rates` is a file or arrays for whole episodes, laid out as `reading` says, and sampled at `rate` Hz if they do not
+    say. Only the steps in `window` are compared. The fit is scored on the `held_out` conditions; by default every
+    condition takes a turn. CCA and Procrustes work on the top `components` principal components.
+
+    `activity="activation"` compares the muscles with EMG. The untrained control has the architecture of `policy`, or
+    without one, the core and the sizes that the recording shows.
     """
-    if not recording.hidden.shape[2]:
+    if activity == "hidden" and not recording.hidden.shape[2]:
         raise UsageError("This policy has no recurrent units to compare. Train with core='rnn', 'gru' or 'lstm'.")
-    activity = _by_condition(recording, recording.hidden)
-    neurons = read_rates(rates, rate, {name: len(block) for name, block in activity.items()}, recording.dt)
-    names = list(neurons)
-    groups = [names[k::_FOLDS] for k in range(min(_FOLDS, len(names)))]
-    if held_out is not None:
-        groups = [choose_conditions(held_out, activity, "held_out")]
-    if len(names) < 2 or not groups[0] or not set(groups[0]) < set(names):
+    if recording.first_step:
+        raise UsageError("The comparison needs the episodes from their start. Give the whole recording, and `window=`.")
+    if components < 1:
+        raise UsageError(f"`components` must be at least 1, not {components}.")
+    model = by_condition(recording, recording[activity])
+    steps = {name: len(block) for name, block in model.items()}
+    blocks = read_rates(rates, rate, steps, recording.dt, reading=reading, phases=_phases(recording))
+    within = slice(None) if window is None else steps_in(recording, window)
+    names, kept, neurons = _usable(blocks, within)
+    scored = names if held_out is None else choose_conditions(held_out, model, "held_out")
+    if len(names) < 2 or not scored or (held_out is not None and not set(scored) < set(names)):
         raise UsageError(
             f"The comparison is fitted on some conditions and scored on others, but the rates cover {', '.join(names)} "
-            f"and the held-out ones are {', '.join(groups[0]) or 'none'}."
+            f"and the held-out ones are {', '.join(scored) or 'none'}."
         )
+    numbers = [k for k, name in enumerate(names) if name in scored]
+    turns = min(_FOLDS, len(names)) if held_out is None else 1
+    folds = [np.isin(neurons.conditions, numbers[turn::turns]) for turn in range(turns)]
 
-    y = np.concatenate(list(neurons.values()))
-    y = y[:, ~np.isnan(y).all(axis=0)]
-    whole = ~np.isnan(y).any(axis=1)
-    labels = np.repeat(names, [len(block) for block in neurons.values()])[whole]
-    folds = [np.isin(labels, group) for group in groups]
-    if any(min(fold.sum(), (~fold).sum()) < _FEWEST_SAMPLES for fold in folds):
-        raise UsageError(
-            f"Each condition needs at least {_FEWEST_SAMPLES} steps at which every neuron has a rate. "
-            "Remove the neurons that are NaN in some conditions, or those conditions."
-        )
-    if any(not np.ptp(y[whole][~fold], axis=0).any() for fold in folds):
-        raise UsageError("The rates are constant, so there is nothing to account for.")
+    with threadpool_limits(1):  # hundreds of small decompositions: on a busy machine, threads slow them a hundredfold
+        totals = _errors([np.zeros((len(neurons.rates), 1))], neurons, folds)[0][numbers]
+        if empty := [names[k] for k, total in zip(numbers, totals) if not total.any()]:
+            raise UsageError(
+                f"There is nothing to account for in condition {empty[0]}: its rates are constant, or none of its "
+                "neurons is also in a condition that is fitted. Leave it out of the rates."
+            )
+        x, controls = np.concatenate([model[name] for name in names])[kept], Controls(recording, names, kept, seed)
+        predictors = {
+            "model": [x],
+            "kinematics": controls.kinematics(),
+            "basis": controls.bases(),
+            "observations": controls.observations(),
+            "untrained": controls.untrained(policy),
+            "shuffled": [stream(seed, "shuffle").permutation(x)],
+        }
+        errors, alignments, luck = {}, {}, 1.0
+        for name, candidates in predictors.items():
+            if not candidates:
+                continue
+            if name == "untrained":  # each is a network of its own. The best is shown, and luck allowed for
+                draws = [_errors([draw], neurons, folds)[0] for draw in candidates]
+                sums = np.array([draw.sum() for draw in draws])
+                found, choice = draws[sums.argmin()], int(sums.argmin())
+                luck = least_likely(sums) / sums.min() if least_likely(sums) < sums.min() else 1.0
+            else:
+                found, choice = _errors(candidates, neurons, folds)
+            errors[name], alignments[name] = found[numbers], _aligned(candidates[choice], neurons, folds, components)
+    subject = _SUBJECTS.get(activity, f"The values of {activity!r}")
+    comparison = judged(errors, totals, alignments, luck, [names[k] for k in numbers], subject)
+    if has_failed(recording):
+        comparison.verdict = f"{verdict(*mean_errors(recording).mean(axis=1))} {comparison.verdict}"
+    return comparison
 
-    movement = _kinematics(recording)
-    x, k = (np.concatenate([blocks[name] for name in names])[whole] for blocks in (activity, movement))
-    candidates = x, stream(seed, "shuffle").permutation(x), k
-    return Comparison(*(cross_validate(candidate, y[whole], folds, components) for candidate in candidates))
+
+def _phases(recording: Recording) -> dict[str, np.ndarray] | None:
+    """The phase as each step begins, which is when rates are sampled. The recording has it as each step ends."""
+    if "phase" not in recording.info:
+        return None
+    ends = {name: block[:, 0] for name, block in by_condition(recording, recording.info["phase"]).items()}
+    return {name: np.pad(end, (1, 0), "reflect", reflect_type="odd")[:-1] for name, end in ends.items()}
 
 
-def _by_condition(recording: Recording, array: np.ndarray) -> dict[str, np.ndarray]:
-    """The mean over each condition's episodes, [T, N], for as long as they all last."""
-    means = {}
-    for name in dict.fromkeys(recording.conditions):
-        rows = np.array(recording.conditions) == name
-        block = array[rows, : recording.lengths[rows].min()].mean(axis=0, dtype=np.float64)
-        means[name] = block.reshape(len(block), -1)
-    return means
+def _usable(blocks: Mapping[str, np.ndarray], within: slice) -> tuple[list[str], np.ndarray, Neurons]:
+    """The conditions that have rates in the window, which of their steps do, end to end, and the rates there."""
+    steps = {}
+    for name, block in blocks.items():
+        has_rates = np.zeros(len(block), bool)
+        has_rates[within] = ~np.isnan(block[within]).all(axis=1)
+        if 0 < has_rates.sum() < _FEWEST_SAMPLES:
+            raise UsageError(
+                f"Each condition needs at least {_FEWEST_SAMPLES} steps with rates, but {name} has {has_rates.sum()}. "
+                "Widen the window, or leave that condition out of the rates."
+            )
+        if has_rates.any():
+            steps[name] = has_rates
+    if not steps:
+        raise UsageError("The rates are NaN at every step that is compared. Check them, and the window.")
+    kept = np.concatenate(list(steps.values()))
+    rates = np.concatenate([blocks[name] for name in steps])[kept]
+    rates[:, np.fmax.reduce(rates) == np.fmin.reduce(rates)] = np.nan  # a constant has no R^2
+    conditions = np.repeat(np.arange(len(steps)), [each.sum() for each in steps.values()])
+    return list(steps), kept, Neurons(rates, conditions)
 
 
-def _kinematics(recording: Recording) -> dict[str, np.ndarray]:
-    """A signal and its first two derivatives, each scaled to the same spread so that none dominates."""
-    source = recording.info.get("position", recording.observations)
-    if isinstance(source, dict):
-        source = np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in source.values()], axis=2)
-    orders = [_by_condition(recording, source)]
-    for _ in range(2):
-        orders.append({name: np.gradient(b, axis=0) if len(b) > 1 else 0 * b for name, b in orders[-1].items()})
-    spreads = [np.concatenate(list(order.values())).std(axis=0).mean() or 1.0 for order in orders]
-    return {name: np.hstack([order[name] / spread for order, spread in zip(orders, spreads)]) for name in orders[0]}
+def _errors(candidates: Sequence[np.ndarray], neurons: Neurons, folds: list[np.ndarray]) -> tuple[np.ndarray, int]:
+    """Squared errors on left-out samples, [condition, stretch, neuron], and the candidate that was chosen most."""
+    predictions, choice = predict(candidates, neurons, folds)
+    squares = np.nan_to_num((neurons.rates - predictions) ** 2)
+    blocks = [squares[neurons.conditions == k] for k in np.unique(neurons.conditions)]
+    return np.array([[part.sum(axis=0) for part in np.array_split(block, STRETCHES)] for block in blocks]), choice
+
+
+def _aligned(x: np.ndarray, neurons: Neurons, folds: list[np.ndarray], components: int) -> tuple[float, float]:
+    """CCA and Procrustes need neurons that were recorded together, so they take the largest such set."""
+    for present, rates in neurons.sessions:
+        if usable := [fold[present] for fold in folds if fold[present].any() and not fold[present].all()]:
+            return alignment(x[present], rates[present], usable, components)
+    return np.nan, np.nan

@@ -1,11 +1,12 @@
 """Batched root finding for F(h) - h: many cheap descent steps, then a few Newton steps. Everything is float64."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-Map = Callable[[Tensor], Tensor]  # [N, H] -> [N, K], each row on its own
+Step = Callable[[Tensor, Tensor], Tensor]  # inputs [N, I] and states [N, H] -> states [N, H], each row on its own
 
 _MEMORY = 6  # curvature pairs that L-BFGS keeps
 _STRIDE = 0.1  # the longest move along any axis, as a share of the starts' spread
@@ -15,7 +16,7 @@ _LONG_SHOTS = 2**31  # divided by H^3, the cost of a Newton step: how many point
 _JACOBIAN_ENTRIES = 2**21  # in memory at once
 
 
-def jacobians(function: Map, points: Tensor) -> Tensor:
+def jacobians(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """d function / d point for each row, [N, K, H]. Rows are independent, so it takes K backward passes in all."""
     points = points.detach().requires_grad_()
     outputs = function(points)
@@ -29,32 +30,32 @@ def _gradient(total: Tensor, points: Tensor) -> Tensor:
     return torch.autograd.grad(total, points, retain_graph=True, materialize_grads=True)[0].detach()
 
 
-def residuals(step: Map, states: Tensor) -> Tensor:
+def residuals(step: Step, inputs: Tensor, states: Tensor) -> Tensor:
     """|F(h) - h| for each row; infinite where the map is not defined."""
     with torch.no_grad():
-        return (step(states) - states).norm(dim=1).nan_to_num(torch.inf, torch.inf)
+        return (step(inputs, states) - states).norm(dim=1).nan_to_num(torch.inf, torch.inf)
 
 
-def descend(step: Map, starts: Tensor, iterations: int, goal: float) -> Tensor:
+def descend(step: Step, inputs: Tensor, starts: Tensor, iterations: int, goal: float) -> Tensor:
     """Minimise |F(h) - h|^2 from each start by an L-BFGS of its own, until the residual is under `goal` or stalls.
 
     Moves are short, so that a start stays in its basin, and small basins such as an unstable point's are found.
     """
 
-    def measure(states: Tensor) -> tuple[Tensor, Tensor]:
+    def measure(inputs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         states = states.detach().requires_grad_()
-        energy = 0.5 * (step(states) - states).square().sum(1)
+        energy = 0.5 * (step(inputs, states) - states).square().sum(1)
         return energy.detach(), _gradient(energy.sum(), states)
 
     ends, rows, states = starts.clone(), torch.arange(len(starts)), starts
-    energy, slope = measure(states)
+    energy, slope = measure(inputs, states)
     stride = _STRIDE * max(float(starts.std(0, correction=0).max()), 1.0)
     boldness, scale = torch.ones_like(energy), torch.ones_like(energy)
     pairs: list[tuple[Tensor, Tensor, Tensor]] = []
     for _ in range(iterations):
         move = -_inverse_hessian_times(slope, pairs, scale)
         move *= (boldness * (stride / move.abs().amax(1)).clamp(max=1))[:, None]
-        new_energy, new_slope = measure(states + move)
+        new_energy, new_slope = measure(inputs, states + move)
         better = (new_energy < energy) & new_slope.isfinite().all(1)
         change = (new_slope - slope).nan_to_num_(0, 0, 0)
         curvature = _dot(move, change)
@@ -70,8 +71,8 @@ def descend(step: Map, starts: Tensor, iterations: int, goal: float) -> Tensor:
             break
         if going.sum() < 0.8 * len(going):
             ends[rows] = states
-            rows, states, energy, slope, boldness, scale = (
-                tensor[going] for tensor in (rows, states, energy, slope, boldness, scale)
+            rows, inputs, states, energy, slope, boldness, scale = (
+                tensor[going] for tensor in (rows, inputs, states, energy, slope, boldness, scale)
             )
             pairs = [(s[going], y[going], rho[going]) for s, y, rho in pairs]
     ends[rows] = states
@@ -94,46 +95,49 @@ def _inverse_hessian_times(slope: Tensor, pairs: list[tuple[Tensor, Tensor, Tens
     return q
 
 
-def newton_moves(step: Map, states: Tensor) -> Tensor:
+def newton_moves(step: Step, inputs: Tensor, states: Tensor) -> Tensor:
     """Newton's step towards F(h) = h from each row.
 
     It is damped by the squared residual, capped (Levenberg-Marquardt), which keeps convergence quadratic and
     lets it settle on a line attractor, where the plain step is singular.
     """
     moves, size = [], states.shape[1]
-    for chunk in states.split(max(1, _JACOBIAN_ENTRIES // size**2)):
-        slope = jacobians(step, chunk) - torch.eye(size, dtype=states.dtype)
+    rows = max(1, _JACOBIAN_ENTRIES // size**2)
+    for held, chunk in zip(inputs.split(rows), states.split(rows)):
+        slope = jacobians(partial(step, held), chunk) - torch.eye(size, dtype=states.dtype)
         with torch.no_grad():
-            error = (step(chunk) - chunk)[:, :, None]
+            error = (step(held, chunk) - chunk)[:, :, None]
         normal = slope.mT @ slope
         normal.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13).add_(error.square().sum(1).clamp(1e-300, _NEAR**2))
         moves.append(-torch.cholesky_solve(slope.mT @ error, torch.linalg.cholesky_ex(normal).L)[:, :, 0])
     return torch.cat(moves)
 
 
-def polish(step: Map, states: Tensor, goal: float) -> Tensor:
+def polish(step: Step, inputs: Tensor, states: Tensor, goal: float) -> Tensor:
     """Newton steps from the most promising rows, while they bring the residual down quickly and it is above `goal`."""
-    states, errors = states.clone(), residuals(step, states)
+    states, errors = states.clone(), residuals(step, inputs, states)
     rows = errors.argsort(stable=True)[: int((errors < _NEAR).sum()) + max(16, _LONG_SHOTS // states.shape[1] ** 3)]
     rows = rows[(errors[rows] > goal) & errors[rows].isfinite()]
     for _ in range(_NEWTON_STEPS):
         if not len(rows):
             break
-        origins, before = states[rows], errors[rows]
-        moves = newton_moves(step, origins)
+        held, origins, before = inputs[rows], states[rows], errors[rows]
+        moves = newton_moves(step, held, origins)
         for fraction in (1, 1 / 2, 1 / 4, 1 / 8):
             trial = origins + fraction * moves
-            after = residuals(step, trial)
+            after = residuals(step, held, trial)
             better = after < errors[rows]
             states[rows[better]], errors[rows[better]] = trial[better], after[better]
         rows = rows[(errors[rows] > goal) & (errors[rows] < 0.8 * before)]
     return states
 
 
-def distinct(states: Tensor, errors: Tensor, radius: float) -> Tensor:
-    """One row from each cluster of rows within `radius` of one another: the one with the least error."""
-    kept, left = [], states[errors.argsort(stable=True)]
+def distinct(step: Step, inputs: Tensor, states: Tensor, radius: float) -> Tensor:
+    """The index of the best row in each cluster of rows that share an input and lie within `radius`, best first."""
+    kinds = inputs.unique(dim=0, return_inverse=True)[1] if inputs.shape[1] else torch.zeros(len(states))
+    kept, left = [], residuals(step, inputs, states).argsort(stable=True)
     while len(left):
-        kept.append(left[0].clone())
-        left = left[1:][(left[1:] - left[0]).norm(dim=1) > radius]
-    return torch.stack(kept) if kept else states
+        best, left = left[0], left[1:]
+        kept.append(int(best))
+        left = left[((states[left] - states[best]).norm(dim=1) > radius) | (kinds[left] != kinds[best])]
+    return torch.tensor(kept, dtype=torch.long)

@@ -1,58 +1,31 @@
-"""Three measures of how well one population accounts for another. Each is fitted on some samples, scored on others."""
+"""How alike two populations are in shape. Each measure is fitted on some samples, and scored on others."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import linalg
-from threadpoolctl import threadpool_limits
-
-from tropism.analysis.projections import pca
-
-_PENALTIES = np.logspace(-8, 4, 25)  # relative to the mean variance of the predictors
-_INNER_FOLDS = 4
 
 
-class Scores(NamedTuple):
-    """Held-out scores: 1 is a perfect account, and about 0 or less is none."""
-
-    ridge: float
-    """R^2 of the best linear readout."""
-    cca: float
-    """Canonical correlation, averaged with each direction weighted by its share of the neurons' variance."""
-    procrustes: float
-    """R^2 when the only freedom is to rotate, reflect and scale the whole."""
-
-
-@threadpool_limits.wrap(1)  # hundreds of small decompositions: on a busy machine, BLAS threads slow them a hundredfold
-def cross_validate(x: np.ndarray, y: np.ndarray, folds: list[np.ndarray], components: int) -> Scores:
-    """Score `x` [S, N] against `y` [S, M]. Each fold is a bool [S] that marks the samples held out from its fit."""
-    errors, totals, correlations = np.zeros(2), np.zeros(2), []
+def alignment(x: np.ndarray, y: np.ndarray, folds: Sequence[np.ndarray], components: int) -> tuple[float, float]:
+    """CCA and Procrustes R^2 of `x` [S, N] and `y` [S, M]. A fold is a bool [S] that marks what its fit leaves out."""
+    error, total, correlations = 0.0, 0.0, []
     for held in folds:
-        x_fit, x_test = x[~held] - x[~held].mean(axis=0), x[held] - x[~held].mean(axis=0)
-        y_fit, y_test = y[~held] - y[~held].mean(axis=0), y[held] - y[~held].mean(axis=0)
-        x_view, y_view = pca(x_fit, components), pca(y_fit, components)
-        a, b, a_test, b_test = x_view(x_fit), y_view(y_fit), x_view(x_test), y_view(y_test)
-        errors += np.sum((y_test - x_test @ _ridge(x_fit, y_fit)) ** 2), np.sum((b_test - a_test @ _turn(a, b)) ** 2)
-        totals += np.sum(y_test**2), np.sum(b_test**2)
+        (a, a_test), (b, b_test) = _components(x, held, components), _components(y, held, components)
+        error, total = error + np.sum((b_test - a_test @ _turn(a, b)) ** 2), total + np.sum(b_test**2)
         correlations.append(_canonical(a, b, a_test, b_test))
-    ridge, procrustes = 1 - errors / totals
-    return Scores(float(ridge), float(np.average(correlations, weights=np.sum(folds, axis=1))), float(procrustes))
+    if not total:
+        return np.nan, np.nan
+    return float(np.average(correlations, weights=np.sum(folds, axis=1))), float(1 - error / total)
 
 
-def _ridge_path(x: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-    """Weights [P, N, M] for each penalty, from one decomposition."""
-    u, s, vt = linalg.svd(x, full_matrices=False)
-    shrunk = s / (s**2 + penalties[:, None] * (np.mean(s**2) or 1.0))
-    return (vt.T * shrunk[:, None, :]) @ (u.T @ y)
-
-
-def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The penalty is chosen on whole stretches of the fitted samples, since neighbours in time are not independent."""
-    losses = np.zeros(len(_PENALTIES))
-    for stretch in np.array_split(np.arange(len(x)), _INNER_FOLDS):
-        path = _ridge_path(np.delete(x, stretch, axis=0), np.delete(y, stretch, axis=0), _PENALTIES)
-        losses += [np.sum((y[stretch] - x[stretch] @ weights) ** 2) for weights in path]
-    return _ridge_path(x, y, _PENALTIES[[losses.argmin()]])[0]
+def _components(x: np.ndarray, held: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fitted samples and the held ones on the former's top principal components, or on as many as they span."""
+    rounding = len(x) * (1e-12 * np.abs(x).max()) ** 2
+    x = x - x[~held].mean(axis=0)
+    fit, width = x[~held], x.shape[1]
+    variances, axes = linalg.eigh(fit.T @ fit, subset_by_index=(max(width - count, 0), width - 1))
+    axes = axes[:, variances > 1e-12 * variances[-1] + rounding]
+    return fit @ axes, x[held] @ axes
 
 
 def _turn(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -1,0 +1,94 @@
+"""What a recording says of the movement that was asked for, as against the one that was made."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tropism.analysis.projections import pca
+from tropism.analysis.recording import Recording
+from tropism.tasks.muscles.verdict import learnt
+
+_ROUNDING = 1e-7  # metres
+_FLAT = 1e-3  # targets spread along a direction only if it has this share of the first one's variance
+_ALONG_AN_AXIS = 0.999  # a cosine
+
+
+def has_paths(recording: Recording) -> bool:
+    """Whether the task reports its markers as the muscle tasks do."""
+    info = recording.info
+    return {"position", "target", "error"} <= set(info) and info["position"].shape[3:] == (3,)
+
+
+def has_failed(recording: Recording) -> bool:
+    """Whether the task is one of following targets, and was not learnt."""
+    return has_paths(recording) and not learnt(*mean_errors(recording).mean(axis=1))
+
+
+def mean_errors(recording: Recording) -> np.ndarray:
+    """Each episode's mean error, and that of holding still, in metres: [2, episode]."""
+    return np.nanmean([recording.info["error"], _still_error(recording)], axis=2)
+
+
+def _still_error(recording: Recording) -> np.ndarray:
+    if "still_error" in recording.info:
+        return recording.info["still_error"]
+    targets, positions = recording.info["target"], recording.info["position"]
+    offsets = np.where(targets == positions, 0, targets - positions[:, :1])  # a free axis has no error
+    return np.linalg.norm(offsets, axis=3).mean(axis=2)
+
+
+def asked_for(recording: Recording) -> np.ndarray | None:
+    """The targets, [episode, step, ...], or None if the task reports none.
+
+    On an axis that is left free the task reports the marker's own position. That is no target, and is 0 here.
+    """
+    targets, positions = recording.info.get("target"), recording.info.get("position")
+    if targets is None or positions is None or positions.shape != targets.shape:
+        return targets
+    copied = ((targets == positions) | np.isnan(targets)).all(axis=1, keepdims=True)
+    is_free = copied & ~copied.all(axis=tuple(range(2, copied.ndim)), keepdims=True)  # all: the tracking is perfect
+    return np.where(is_free & ~np.isnan(targets), 0, targets)
+
+
+def laps(recording: Recording) -> float:
+    """How far the targets travel, in trips across the room that they take and back. It is 0 if they stay put."""
+    targets = asked_for(recording)
+    assert targets is not None
+    targets = targets.reshape(*targets.shape[:2], -1)
+    travelled = np.nansum(np.linalg.norm(np.diff(targets, axis=1), axis=2))
+    room = np.linalg.norm(np.nanmax(targets, axis=1) - np.nanmin(targets, axis=1), axis=1).sum()
+    return float(travelled / (2 * room)) if room > _ROUNDING else 0.0
+
+
+class Plane(NamedTuple):
+    axes: np.ndarray  # [2, 3]: across the page and up it
+    names: tuple[str, ...]  # such as "x", or "0.71 y + 0.71 z"
+
+
+def plane_of(recording: Recording) -> Plane:
+    """The plane in which the targets lie. Where they lie on a line or a point, the markers' paths complete it."""
+    targets = asked_for(recording)
+    assert targets is not None
+    spanned = np.zeros((0, 3))
+    for points in (targets, recording.info["position"]):
+        points = (points - np.nanmean(points, axis=(0, 1))).reshape(-1, 3)  # each marker about its own middle
+        points = points[np.isfinite(points).all(axis=1)]
+        points = points - points @ spanned.T @ spanned
+        if np.abs(points).max() > _ROUNDING:
+            view = pca(points, 2)
+            spanned = np.vstack([spanned, view.axes[view.explained > _FLAT * view.explained[0]]])[:2]
+    normal = np.linalg.svd(np.vstack([spanned, 1e-3 * np.diag([3, 2, 1])]))[2][2]  # x and then y fill any gap
+
+    # Of all the ways to turn the plane on the page, take the one nearest to the world's axes.
+    pair = np.delete(np.eye(3), np.abs(normal).argmax(), axis=0)
+    if np.abs(normal).max() < _ALONG_AN_AXIS:
+        left, _, right = np.linalg.svd(pair - np.outer(pair @ normal, normal), full_matrices=False)
+        pair = left @ right
+    return Plane(pair, tuple(map(_named, pair)))
+
+
+def _named(direction: np.ndarray) -> str:
+    if direction.max() > 1 - 1e-6:
+        return "xyz"[direction.argmax()]
+    terms = [f"{weight:.2f} {axis}" for weight, axis in zip(direction, "xyz") if abs(weight) >= 0.005]
+    return " + ".join(terms).replace("+ -", "- ")
