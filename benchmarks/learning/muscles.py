@@ -1,6 +1,7 @@
-"""What recurrent SAC learns with muscles, on its presets and one thread. The final greedy policy is judged.
+"""What recurrent SAC learns with muscles, on its defaults and one thread. The final greedy policy is judged.
 
-python benchmarks/learning/muscles.py reach|track|elbow [--seeds 3] [--core rnn] [--out DIR]
+python benchmarks/learning/muscles.py reach|track|elbow [--seeds 0 1 2] [--core rnn] [--out DIR]
+python benchmarks/learning/muscles.py arm|hand      # MyoSuite's models: pip install --no-deps myo-sim==0.2.4
 python benchmarks/learning/muscles.py myosuite      # the elbow in MyoSuite itself: pip install myosuite
 """
 
@@ -15,37 +16,53 @@ import tropism as tp
 
 ELBOW = "myoElbowPose1D6MRandom-v0"
 EPISODES = 100
+SPEEDS, HELD_OUT = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0), ("0.6", "0.9")  # turns a second
+CIRCLES = {  # model, marker, the radius in mm, the two axes that it turns in, and where it is put
+    "arm": ("myoarm_r", "S_grasp_r", 50, "xy", {"offset": [-0.17, -0.3, 1.2]}),
+    "hand": ("myohand_r", "IFtip_r", 20, "xz", {"anchor": "centre", "offset": [0, 0.02, 0]}),
+}
 
 
-def reach(policy):
-    recording, errors, still = _errors(policy, "tropism/Reach-v0")
-    ends = errors[:, -1]
+def circling(name, folder):
+    """A task's arguments, with one turn at each speed in a file as a motion-capture system might write it."""
+    import myo_sim
+
+    model, marker, radius, axes, place = CIRCLES[name]
+    lines = ["Speed,Time (ms),X (mm),Y (mm),Z (mm)"]
+    for speed in SPEEDS:
+        for phase in np.linspace(0, 1, 101):
+            point = dict(zip(axes, radius * np.array([np.cos(2 * np.pi * phase), np.sin(2 * np.pi * phase)])))
+            lines.append(f"{speed:g},{1000 * phase / speed:.2f}," + ",".join(f"{point.get(x, 0):.2f}" for x in "xyz"))
+    (file := folder / f"{name}.csv").write_text("\n".join(lines))
+    movement = {"kinematics": str(file), "columns": {"condition": "Speed"}, "cycles": 3, "held_out": list(HELD_OUT)}
+    return {"xml": myo_sim.load_spec(model), "markers": marker, **movement, **place}
+
+
+def reach(run):
+    recording = _record(run, EPISODES)
+    ends = 1000 * recording["error"][:, -1]
+    return f"final error {ends.mean():.2f} mm, worst {ends.max():.2f}; {_effort(recording)}"
+
+
+def track(run, episodes=EPISODES):
+    recording = _record(run, episodes)
+    held_out = np.isin(recording.conditions, recording.held_out)
+    errors, still = (1000 * np.nanmean(recording[name], axis=1) for name in ("error", "still_error"))
     return (
-        f"final error {ends.mean():.2f} cm, worst of {len(ends)} episodes to {len(set(recording.conditions))} targets "
-        f"{ends.max():.2f} cm; holding still {still[:, -1].mean():.1f} cm"
+        f"mean error {errors[~held_out].mean():.2f} mm trained, {errors[held_out].mean():.2f} held out "
+        f"(holding still {still[held_out].mean():.0f}); {_effort(recording)}"
     )
 
 
-def track(policy):
-    recording, errors, still = _errors(policy, "tropism/Track-v0")
-    conditions = np.array(recording.conditions)
-    groups = {"trained": ~np.isin(conditions, recording.held_out)}
-    groups |= {f"held-out {name}": conditions == name for name in recording.held_out}
-    return "; ".join(
-        f"{name} {errors[rows].mean():.2f} cm (holding still {still[rows].mean():.1f})" for name, rows in groups.items()
-    )
+def _record(run, episodes):
+    """At least so many episodes, shared evenly among the conditions."""
+    env = tp.make_env(run.out)
+    return tp.analysis.record(run.policy, env, -(-episodes // len(env.unwrapped.conditions)))
 
 
-def _errors(policy, env_id):
-    """At least 100 episodes, shared evenly among the conditions. Holding still keeps the hand where it started."""
-    env = gym.make(env_id)
-    recording = tp.analysis.record(policy, env, -(-EPISODES // len(env.unwrapped.conditions)))
-    starts = [
-        env.reset(seed=int(seed), options={"condition": name})[1]["position"]
-        for seed, name in zip(recording.seeds, recording.conditions)
-    ]
-    still = np.linalg.norm(recording["target"] - np.array(starts)[:, None], axis=-1).mean(axis=-1)
-    return recording, 100 * recording["error"], 100 * still
+def _effort(recording):
+    hidden = recording.hidden[~np.isnan(recording.hidden)]
+    return f"activation {np.nanmean(recording['activation']):.3f}, pinned {np.mean(np.abs(hidden) > 0.95):.1%}"
 
 
 def elbow(policy, env):
@@ -63,9 +80,10 @@ def elbow(policy, env):
 
 
 TASKS = {
-    "reach": ("tropism/Reach-v0", {}, lambda run: reach(run.policy)),
-    "track": ("tropism/Track-v0", {}, lambda run: track(run.policy)),
-    "elbow": (ELBOW, {"backend": "envpool", "workers": 1}, lambda run: elbow(run.policy, tp.make_env(run.out))),
+    "reach": ("tropism/Reach-v1", {}, reach),
+    "track": ("tropism/Track-v1", {}, track),
+    **dict.fromkeys(CIRCLES, ("tropism/Track-v1", {}, lambda run: track(run, 30))),
+    "elbow": (ELBOW, {"backend": "envpool"}, lambda run: elbow(run.policy, tp.make_env(run.out))),
     "myosuite": (f"myosuite:{ELBOW}", {}, lambda run: elbow(run.policy, gym.make(f"myosuite:{ELBOW}"))),
 }
 
@@ -73,14 +91,18 @@ TASKS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--core", default="rnn")
     parser.add_argument("--out", type=Path, default=Path("runs/muscles"))
     args = parser.parse_args()
     env, settings, judge = TASKS[args.task]
-    for seed in range(args.seeds):
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.task in CIRCLES:
+        settings = {"env_args": circling(args.task, args.out)}
+    settings |= {"threads": 1, "workers": 1, "eval_every": 0}
+    for seed in args.seeds:
         out, began = args.out / f"{args.task}-{args.core}-{seed}", time.process_time()
-        run = tp.train("sac", env, core=args.core, seed=seed, out=out, threads=1, eval_every=0, **settings)
+        run = tp.train("sac", env, core=args.core, seed=seed, out=out, **settings)
         seconds = time.process_time() - began
         print(f"{args.task} seed {seed}, {run.steps:,} steps, {seconds:.0f} CPU s: {judge(run)}", flush=True)
 

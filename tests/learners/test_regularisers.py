@@ -47,10 +47,17 @@ def test_a_chosen_unit_learns_its_neurons_rate_in_each_condition(rates):
     assert np.abs(unit - [ramp, -ramp]).mean() < 0.15  # a unit that ignored time or condition would miss by 0.43
 
 
-def test_both_paths_take_the_same_regularised_steps(rates):
-    penalties = {"activity_penalty": 0.1, "weight_penalty": 0.1, "dynamics_penalty": 0.1, "fit_penalty": 0.1}
-    fused, plain = (start(steps=150, fused=on, fit_rates=rates, **penalties).finish() for on in (True, False))
+@pytest.mark.parametrize(
+    "network", [{"core": "rnn"}, {"core": "gru", "layer_norm": True}, {"core": "lstm", "core_skip": True}], ids=str
+)
+def test_both_paths_take_the_same_regularised_steps(rates, network):
+    penalties = {"activity_penalty": 0.1, "weight_penalty": 0.02, "dynamics_penalty": 0.2, "fit_penalty": 0.3}
+    fused, plain = (
+        start(steps=150, fused=on, fit_rates=rates, **penalties, **network).finish() for on in (True, False)
+    )
     assert fused.fused and not plain.fused
+    for name in penalties:
+        assert fused.history[-1][name] == pytest.approx(plain.history[-1][name], rel=1e-3)
     torch.testing.assert_close(fused.policy.state_dict(), plain.policy.state_dict(), atol=1e-3, rtol=1e-3)
 
 

@@ -7,20 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tropism.analysis.body import AddMass, CurlField, Push, Weaken
     from tropism.analysis.dynamics import fixed_points
     from tropism.analysis.neurons import compare_neurons
     from tropism.analysis.page import write_page
-    from tropism.analysis.perturbations import Add, Clamp, Delay, Silence
+    from tropism.analysis.perturbations import Add, Clamp, Cut, Delay, Silence
     from tropism.analysis.projections import jpca, pca
     from tropism.analysis.recording import Recording
     from tropism.analysis.sessions import perturb, record
 
 __all__ = [
     "Add",
+    "AddMass",
     "Clamp",
+    "CurlField",
+    "Cut",
     "Delay",
+    "Push",
     "Recording",
     "Silence",
+    "Weaken",
     "compare_neurons",
     "fixed_points",
     "jpca",
@@ -32,10 +38,15 @@ __all__ = [
 
 _HOMES = {
     "Add": "perturbations",
+    "AddMass": "body",
     "Clamp": "perturbations",
+    "CurlField": "body",
+    "Cut": "perturbations",
     "Delay": "perturbations",
+    "Push": "body",
     "Recording": "recording",
     "Silence": "perturbations",
+    "Weaken": "body",
     "compare_neurons": "neurons",
     "fixed_points": "dynamics",
     "jpca": "projections",

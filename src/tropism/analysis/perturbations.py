@@ -15,22 +15,31 @@ from tropism.spaces import ROOT, Obs
 NEURAL_SITES = ("input", "recurrent", "state", "readout")
 
 
-@dataclass(frozen=True, eq=False)
-class Perturbation:
-    site: str
-    """Where: "state" (carried on), "readout" (seen only by the layers after the core), "recurrent" (what the last
-    state feeds each unit), "input" (the input layer), "obs", or a sensory channel's name."""
-    _: KW_ONLY
-    units: Any = None
-    """Indices or a slice into the site. None: all."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Timed:
     start: int = 0
-    """The first step that is edited."""
+    """The first step that is perturbed."""
     stop: int | None = None
     """The first step that is not. None: to the end."""
 
     def __post_init__(self) -> None:
         if self.start < 0 or (self.stop is not None and self.stop <= self.start):
             raise UsageError(f"{self} has an empty window. It needs 0 <= start < stop.")
+        if self.start % 1 or (self.stop or 0) % 1:
+            raise UsageError(f"{self} counts `start` and `stop` in whole steps. Divide seconds by the recording's dt.")
+
+    def covers(self, step: int) -> bool:
+        return self.start <= step and (self.stop is None or step < self.stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Perturbation(Timed):
+    site: str
+    """Where: "state" (carried on), "readout" (seen only by the layers after the core), "recurrent" (what the last
+    state feeds each unit), "input" (the input layer), "obs", or a sensory channel's name."""
+    _: KW_ONLY
+    units: Any = None
+    """Indices or a slice into the site. None: all."""
 
     def edited(self, history: list[np.ndarray]) -> Any:
         """The chosen units' new values, given what they have been at each step up to this one."""
@@ -79,6 +88,13 @@ class Delay(Perturbation):
         return history[max(0, len(history) - 1 - self.steps)]
 
 
+class Cut(Perturbation):
+    """Give what the baseline had at each step, so that the site tells the policy nothing of any other perturbation.
+
+    `Cut("obs")` opens the feedback loop without the shock of a sense that suddenly reads zero.
+    """
+
+
 def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The positions of each sensory channel in the flattened observation: a Dict's keys, and the task's own names."""
     leaves = policy.observer.observations.leaves
@@ -90,9 +106,19 @@ def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]
 
 
 class Editor:
-    """Applies perturbations in order through one episode. Call `sense` once a step, and `probe` at each site."""
+    """Applies perturbations in order through one episode. Call `sense` once a step, and `probe` at each site.
 
-    def __init__(self, perturbations: Sequence[Perturbation], policy: Policy, channels: Mapping[str, Any]) -> None:
+    `baseline` has what each neural site, and "obs", held in the unperturbed episode, [step, entry].
+    """
+
+    def __init__(
+        self,
+        perturbations: Sequence[Perturbation],
+        policy: Policy,
+        channels: Mapping[str, Any],
+        baseline: Mapping[str, np.ndarray],
+    ) -> None:
+        self._baseline = baseline
         sites = {name: at[None] for name, at in senses(policy, channels).items()}
         if (core := policy.memory.core) is not None:
             # A unit has several entries at some sites, one in each row: an LSTM's h and c, or each gate's input.
@@ -120,7 +146,11 @@ class Editor:
     def _apply(self, place: str, values: np.ndarray) -> np.ndarray:
         for perturbation, entries, history in self._edits[place]:
             history.append(values[entries])
-            if perturbation.start < len(history) <= (perturbation.stop or len(history)):
+            if not perturbation.covers(step := len(history) - 1):
+                continue
+            if isinstance(perturbation, Cut):  # if the baseline ended sooner, its last values stay
+                values[entries] = self._baseline[place][: step + 1][-1][entries]
+            else:
                 values[entries] = perturbation.edited(history)
         return values
 
@@ -133,7 +163,7 @@ def _like(leaf: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _entries(perturbation: Perturbation, sites: dict[str, np.ndarray]) -> np.ndarray:
     if not isinstance(perturbation, Perturbation):
-        raise UsageError(f"A perturbation is an Add, a Clamp, a Silence or a Delay, not {perturbation!r}.")
+        raise UsageError(f"A perturbation is an Add, a Clamp, a Silence, a Push or the like, not {perturbation!r}.")
     site, units = perturbation.site, perturbation.units
     if site not in sites:
         why = " This policy has no recurrent core." if site in NEURAL_SITES else suggest(str(site), sites)

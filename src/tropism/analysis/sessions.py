@@ -1,8 +1,9 @@
 """Playing episodes with a probe in the policy: as it is, or perturbed beside a baseline."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, repeat
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tropism.analysis.body import BodyPerturbation, Rig
 from tropism.analysis.perturbations import Editor, Perturbation
 from tropism.analysis.recording import Recording
 from tropism.envs.backends.sync import BorrowedBatch
@@ -72,16 +74,22 @@ def record(
     names = [name for name in wanted for _ in range(episodes or 1)]
     names = names or [str(k) for k in range(episodes or _EPISODES_WITHOUT_CONDITIONS)]
     seeds = episode_seeds(derive(seed, "recording"), np.arange(len(names)), 0)
-    return _session(policy, env, names, seeds, greedy, max_steps, ())
+    return _session(policy, env, names, seeds, greedy, max_steps)
 
 
-def perturb(policy: Policy, env: gym.Env, *perturbations: Perturbation, baseline: Recording | None = None) -> Effect:
+def perturb(
+    policy: Policy, env: gym.Env, *perturbations: Perturbation | BodyPerturbation, baseline: Recording | None = None
+) -> Effect:
     """Play the episodes of `baseline` (by default, `record(policy, env)`) again, with the perturbations in order."""
     _check(policy, env)
-    Editor(perturbations, policy, task_attribute(env, "channels", {}))  # refuses a wrong one before any work
+    edits = [each for each in perturbations if not isinstance(each, BodyPerturbation)]
+    rig = Rig([each for each in perturbations if isinstance(each, BodyPerturbation)], task_attribute(env, "limb", None))
+    channels = task_attribute(env, "channels", {})
+    Editor(edits, policy, channels, {})  # refuses a wrong one before any work
+    rig.check()
     baseline = baseline or record(policy, env)
     replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy)
-    opening = _session(*replay, 1, ())
+    opening = _session(*replay, 1)
     for name in ("states", "actions", "rewards"):
         again, before = opening[name], baseline[name][:, :1]
         if again.shape != before.shape or not np.allclose(again, before, rtol=1e-4, atol=1e-5):
@@ -89,7 +97,18 @@ def perturb(policy: Policy, env: gym.Env, *perturbations: Perturbation, baseline
                 f"The baseline cannot be reproduced: its first {name} differ. It must be an unperturbed recording of "
                 "this policy in this environment, and the environment must honour reset(seed=...)."
             )
-    return Effect(baseline, _session(*replay, baseline.max_steps, perturbations))
+    editors = (Editor(edits, policy, channels, _sites(baseline, row)) for row in range(len(baseline.lengths)))
+    return Effect(baseline, _session(*replay, baseline.max_steps, editors, rig))
+
+
+def _sites(recording: Recording, episode: int) -> dict[str, np.ndarray]:
+    """What each site held in one episode, [step, entry]."""
+    steps, obs = recording.lengths[episode], recording.observations
+    leaves = [
+        leaf[episode, :steps].reshape(steps, -1) for leaf in (obs.values() if isinstance(obs, Mapping) else [obs])
+    ]
+    neural = {site: recording[field][episode, :steps] for site, field in _FIELDS.items()}
+    return neural | {ROOT: np.concatenate(leaves, axis=1)}
 
 
 def task_attribute(env: gym.Env, name: str, default: Any) -> Any:
@@ -111,15 +130,18 @@ def _session(
     seeds: np.ndarray,
     greedy: bool,
     max_steps: int,
-    perturbations: Sequence[Perturbation],
+    editors: Iterable[Editor] | None = None,  # one for each episode
+    rig: Rig | None = None,
 ) -> Recording:
-    channels, has_conditions = task_attribute(env, "channels", {}), bool(task_attribute(env, "conditions", ()))
-    played = []
+    has_conditions, played, rig = bool(task_attribute(env, "conditions", ())), [], rig or Rig((), None)
     with eval_mode(policy):
-        for name, seed in zip(names, seeds.tolist()):
-            trial = _Trial(env, name if has_conditions else None)
+        for name, seed, editor in zip(names, seeds.tolist(), editors or repeat(Editor((), policy, {}, {}))):
+            trial = _Trial(env, name if has_conditions else None, rig)
             generator = None if greedy else torch.Generator().manual_seed(seed)
-            played.append(_episode(policy, trial, seed, Editor(perturbations, policy, channels), generator, max_steps))
+            try:
+                played.append(_episode(policy, trial, seed, editor, generator, max_steps))
+            finally:
+                rig.release()
     lengths = np.array([len(steps["rewards"]) for steps in played])
     arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _regular(key, played, lengths)}
     groups = {
@@ -128,7 +150,7 @@ def _session(
     }
     held_out = [find_condition(label, list(dict.fromkeys(names))) for label in task_attribute(env, "held_out", ())]
     dt = task_attribute(env, "dt", None)
-    repeat = policy.notes.get("task", {}).get("action_repeat") or 1
+    action_repeat = policy.notes.get("task", {}).get("action_repeat") or 1
     return Recording(
         conditions=tuple(names),
         seeds=seeds.copy(),
@@ -138,7 +160,7 @@ def _session(
         actions=arrays["actions"],
         rewards=arrays["rewards"],
         info=groups["info"],
-        dt=float(dt) * repeat if isinstance(dt, int | float) else None,
+        dt=float(dt) * action_repeat if isinstance(dt, int | float) else None,
         held_out=tuple(name for name in held_out if name),
         greedy=greedy,
         max_steps=max_steps,
@@ -146,10 +168,11 @@ def _session(
 
 
 class _Trial(gym.Wrapper):
-    """Starts its episode in a given condition, and keeps the latest `info`."""
+    """Starts its episode in a given condition, sets the rig for each step, and keeps the latest `info`."""
 
-    def __init__(self, env: gym.Env, condition: str | None) -> None:
+    def __init__(self, env: gym.Env, condition: str | None, rig: Rig) -> None:
         super().__init__(env)
+        self._rig, self._steps = rig, count()
         self._options: dict[str, Any] = {} if condition is None else {"options": {"condition": condition}}
         self.info: Mapping[str, Any] = {}
 
@@ -157,6 +180,7 @@ class _Trial(gym.Wrapper):
         return self.env.reset(seed=seed, **self._options)
 
     def step(self, action: Any) -> Any:
+        self._rig.set(next(self._steps))
         *rest, self.info = self.env.step(action)
         return *rest, self.info
 

@@ -9,6 +9,7 @@ from statistics import pstdev
 
 from tropism.cli import flags
 from tropism.runs.console import Forgiving
+from tropism.tasks.muscles.verdict import errors_in, verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,3 +40,5 @@ def main(args: argparse.Namespace) -> None:
     )
     for name, value in result.metrics.items():
         Forgiving(sys.stdout).write(f"{name}: {value:.6g}\n")
+    if errors := errors_in(result.metrics):
+        Forgiving(sys.stdout).write(f"{verdict(*errors)}\n")

@@ -129,7 +129,7 @@ def _kinds(annotation: Any) -> set[Any]:
 
 def _values(name: str, kinds: set[Any], ahead: list[str], awaiting: bool) -> list[str]:
     """Those of the words up to the next flag that are a flag's value. `awaiting`: ALGO or ENV is still to come."""
-    if name in _ENV_ARG:
+    if dict in kinds:
         return [*ahead[:1], *takewhile(lambda word: "=" in word, ahead[1:])]
     if not awaiting and {list, str} <= kinds:
         return ahead
@@ -143,8 +143,8 @@ def _values(name: str, kinds: set[Any], ahead: list[str], awaiting: bool) -> lis
 
 def _set(settings: dict[str, Any], name: str, kinds: set[Any], values: list[str]) -> None:
     text = " ".join(values)
-    if name in _ENV_ARG:
-        settings.setdefault("env_args", {}).update(map(env_arg, values or [""]))
+    if dict in kinds:
+        settings.setdefault("env_args" if name in _ENV_ARG else name, {}).update(map(env_arg, values or [""]))
     elif list in kinds and text.lower() not in _NONE:
         settings[name] = tuple(_spelt_out(item, kinds) for item in text.strip("()[] ").replace(",", " ").split())
     elif values:

@@ -66,6 +66,7 @@ def finish(run: "Run", folder: Path) -> None:
     """Train to the end, then show the learning curve and the score."""
     from tropism.runs.logs import read_metrics
     from tropism.runs.progress import curve
+    from tropism.tasks.muscles import verdict
 
     began_in = run.out
     try:
@@ -77,11 +78,14 @@ def finish(run: "Run", folder: Path) -> None:
         raise
     if run.out and run.out != began_in:  # it was renamed meanwhile
         folder = run.out
-    if drawing := curve(read_metrics(run.out or folder)):
+    rows = read_metrics(run.out or folder)
+    if drawing := curve(rows):
         print(f"\n{drawing}\n")
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
     if run.eval_return is not None:
         mark = run.settings.stop_at
-        verdict = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
-        print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} greedy episodes{verdict}.")
+        outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
+        print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} greedy episodes{outcome}.")
+    if rows and (errors := verdict.errors_in(rows[-1], "eval_")):
+        print(verdict.verdict(*errors))
     print(f"Saved in {folder}. Next: tropism eval {shlex.quote(str(folder))}, or watch, report or export.")

@@ -25,7 +25,7 @@ Factory = Callable[..., gym.Env]
 
 
 def look_up(env_id: str) -> EnvSpec:
-    """Gymnasium's entry for `Id` or `module:Id`. An id with no version means the latest."""
+    """Gymnasium's entry for `Id` or `module:Id`. An id with no version means the latest, except for our own tasks."""
     module, _, name = env_id.rpartition(":")
     try:
         if module:
@@ -41,8 +41,8 @@ def look_up(env_id: str) -> EnvSpec:
         namespace, base, version = parse_env_id(name)
     except gym.error.Error as error:
         raise UsageError(f"{env_id!r} is not an environment id. One looks like CartPole-v1 or module:Id-v0.") from error
-    if version is None:
-        name = get_env_id(namespace, base, find_highest_version(namespace, base))
+    if version is None:  # runs are stored with the id as it was typed, so ours must go on meaning what they first did
+        name = get_env_id(namespace, base, 0 if namespace == "tropism" else find_highest_version(namespace, base))
     if name not in gym.registry:
         pool = ", and one that only EnvPool has needs backend='envpool'" if find_spec("envpool") else ""
         raise UsageError(
@@ -104,6 +104,8 @@ class Recipe:
     name: str
     registered: tuple[EnvSpec, ...] = ()  # ids to register wherever it is unpickled
     pin: Callable[[gym.Env], None] | None = None  # gives a compiled environment the functions that the run began with
+    for_training: bool = False  # the muscle tasks then play shorter episodes, which teach more
+    from_start: bool = False  # but none that starts late, since rates are fitted by an episode's age
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -122,6 +124,8 @@ class Recipe:
         self._check(env)
         if self.pin:
             self.pin(env)
+        if self.for_training and hasattr(env.unwrapped, "_practise"):
+            env.unwrapped._practise(anywhere=not self.from_start)
         settings, limit = self.settings, self.settings.max_episode_steps
         if limit and settings.wrappers and settings.action_repeat == 1:  # they see it, as they would an id's own
             env, limit = TimeLimit(env, limit), None

@@ -60,7 +60,9 @@ class Task:
         self.num_envs: int | None = None  # set where a ready vector environment fixes it
         self.max_episode_steps: int | None = None
         self._vector = source if isinstance(source, VectorEnv) else None
-        self.recipe = Recipe(self._resolve(source), self.settings, self.name)
+        fitted = bool(getattr(settings, "fit_rates", None))
+        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted)
+        self.facts: dict[str, Any] = {}  # what a built-in task says of itself, for the presets
         self._sharing, self.changes = Sharing(self.name), Changes()
         self._spare: gym.Env | None = None
         self.wrapper_layers: list[str] = []
@@ -72,6 +74,7 @@ class Task:
                 whole = next((x.env for x in layers(env) if isinstance(x, Narrowed)), env).observation_space
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
                 self._kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
+                self.facts = getattr(env.unwrapped, "_preset_facts", {})
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled import native  # Numba is slow to import
 
@@ -172,6 +175,7 @@ class Task:
         source: Any = self.recipe.source
         if self._vector is not None:
             return open_vector(self._vector, self.name)
+        recipe = dataclasses.replace(self.recipe, for_training=not evaluation)
         watch = partial(self._sharing.watch, self.recipe) if size > 1 else unwatched
         match self.evaluation_backend if evaluation else self.backend:
             case "native":
@@ -183,12 +187,12 @@ class Task:
                 size = min(size, EVALUATION_SLOTS) if evaluation else size
                 return PoolBatch(source, size, self.settings.workers or cores())
             case "process":
-                return ProcessBatch(self.recipe, size, self.observation_space, self.action_space, watch)
+                return ProcessBatch(recipe, size, self.observation_space, self.action_space, watch)
             case "ray":
                 from tropism.envs.backends.ray import open_ray
 
-                return open_ray(self.recipe, size, watch)
-        return SyncBatch(self.recipe, size, self.name, watch=watch)
+                return open_ray(recipe, size, watch)
+        return SyncBatch(recipe, size, self.name, watch=watch)
 
     def stale_copies(self) -> StaleCopies | None:
         """A watch on what the environment reads from the user's program, if training's copies cannot see that."""

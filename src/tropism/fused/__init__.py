@@ -10,6 +10,7 @@ from tropism.fused.decision import applies
 from tropism.fused.flat import views_like
 from tropism.fused.members import Packed
 from tropism.fused.mirror import Mirror
+from tropism.fused.penalties import PenaltiesTwin
 from tropism.fused.q_learning import QLearningTwin
 from tropism.fused.soft_actor_critic import SoftActorCriticTwin
 from tropism.fused.whole_episodes import WholeEpisodes
@@ -24,6 +25,7 @@ __all__ = [
     "FlatAdam",
     "Mirror",
     "Packed",
+    "PenaltiesTwin",
     "Player",
     "QLearningTwin",
     "SoftActorCriticTwin",

@@ -46,13 +46,24 @@ class FusedMemory:
 
     def backward(self, d: np.ndarray) -> None:
         """Add the gradients that follow from dL/d(output) of the last `forward`. Extra columns of `d` are ignored."""
-        if self.core is None:
-            return
-        rows, size, scratch = len(d), self._size, self._scratch
+        if self.core is not None:
+            skipped = d[:, self._size : self.module.features] if self.settings.core_skip else 0.0
+            self._backward(d[:, : self._size], skipped)
+
+    def activity(self) -> tuple[np.ndarray, np.ndarray]:
+        """The core's h and the input layer's output, in the last `forward`."""
+        return self._trace[0].reshape(len(self._x), -1), self._x
+
+    def backward_from_activity(self, rows: np.ndarray, d_hidden: np.ndarray, d_drive: np.ndarray) -> None:
+        """Add the gradients that follow from those of some rows of `activity`."""
+        self._backward(scattered(d_hidden, rows, len(self._x)), scattered(d_drive, rows, len(self._x)))
+
+    def _backward(self, d_hidden: np.ndarray, d_drive: np.ndarray | float) -> None:
+        rows, size, scratch = len(d_hidden), self._size, self._scratch
         w_ih, w_hh = self._weights[:2]
         g_ih, g_hh, g_bias_ih, g_bias_hh = self._gradients
         d_h = scratch("d_h", *self._starts.shape, size)
-        d_h.reshape(rows, size)[:] = d[:, :size]
+        d_h.reshape(rows, size)[:] = d_hidden
         d_driven = scratch("d_driven", *self._gates.shape)
         d_recurrent = scratch("d_recurrent", *self._gates.shape) if self._kind == recurrence.GRU else d_driven
         recurrence.through_time(self._kind, self._gates, w_hh, self._starts, self._trace, d_h, d_driven, d_recurrent)
@@ -62,7 +73,7 @@ class FusedMemory:
         add_rows_to(g_bias_ih, d_driven)
         add_rows_to(g_bias_hh, d_recurrent)
         d_x = scratch("d_x", *self._x.shape)
-        d_x[:] = d[:, size : self.module.features] if self.settings.core_skip else 0
+        d_x[:] = d_drive
         multiply(d_driven, w_ih, d_x, True)
         self.input_layer.backward(d_x)
 

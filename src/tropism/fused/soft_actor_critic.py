@@ -1,16 +1,19 @@
 """The twin of SAC's update. Where a second thread pays, each takes one of the twin critics."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from tropism.errors import DivergenceError
 from tropism.fused.adam import FlatAdam
 from tropism.fused.flat import Shared
 from tropism.fused.memory import FusedMemory, scattered
 from tropism.fused.mlp import FusedMLP
+from tropism.fused.penalties import PenaltiesTwin
 from tropism.fused.policy import FusedPolicy
 from tropism.kernels import soft_actor_critic as kernels
 from tropism.kernels.adam import follow
@@ -39,6 +42,10 @@ class SoftActorCriticTwin:
         self._critics = [FusedMLP(twin, leading) for twin in critics.twins]
         self._targets = [FusedMLP(twin, self._trailing) for twin in targets.twins]
         self._bins, self._batch_norm, self._size = critics.bins, critics.batch_norm, policy.actions.size
+
+    def penalties(self, matrices: Sequence[Tensor]) -> PenaltiesTwin:
+        """For use after `gradient`, whose unroll of the actor it reads."""
+        return PenaltiesTwin(self._actor.memory, self._optimizers[0].memory, matrices)
 
     def _room(self, rows: int) -> tuple[Nets, Work]:
         joined = rows * self._batch_norm

@@ -133,6 +133,8 @@ class SAC:
             self.twin = fused.SoftActorCriticTwin(
                 policy, critics, self.targets, [actor, critic, self.temperature_optimizer], self._both
             )
+            for extra in self.extra_losses:
+                extra.fuse(self.twin)
         self.fused = self.twin is not None
 
     @property

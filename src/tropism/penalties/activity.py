@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropism import fused
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.replay import Windows
@@ -25,12 +26,31 @@ class Regulariser:
         if bool(settings.fit_penalty) != bool(settings.fit_rates):
             raise UsageError("fit_rates and fit_penalty go together: give a file of rates and a weight above 0.")
         self._rates = RecordedRates(settings, policy, task) if settings.fit_rates else None
+        self._twin: fused.PenaltiesTwin | None = None
+        self._fused: dict[str, float] = {}  # the weights that the twin has taken over
+
+    def _matrices(self) -> list[Tensor]:
+        """The weights into the core and out of it."""
+        memory = self.policy.memory
+        assert memory.core is not None
+        layers = [part for part in (*memory.input_layer, *self.policy.mlp.modules()) if isinstance(part, nn.Linear)]
+        return [memory.core.layer.weight_ih_l0, *(part.weight for part in layers)]
+
+    def fuse(self, twin: fused.SoftActorCriticTwin) -> None:
+        self._twin = twin.penalties(self._matrices())
+        self._fused = {name: self.weights.pop(name) for name in list(self.weights) if self._twin.knows(name)}
 
     def backward(self, windows: Windows) -> dict[str, float]:
         """Add the weighted penalties' gradients to the actor's, and return each penalty before its weight."""
-        penalties = self.penalties(windows)
-        torch.stack([weight * penalties[name] for name, weight in self.weights.items()]).sum().backward()
-        return {name: penalty.item() for name, penalty in penalties.items()}
+        found = {}
+        if self._twin and self._fused:
+            units, rates = (self._rates.units, self._rates.at(windows)) if self._rates else ([], None)
+            found = self._twin.backward(self._fused, windows.trained, units, rates)
+        if self.weights:
+            penalties = self.penalties(windows)
+            torch.stack([weight * penalties[name] for name, weight in self.weights.items()]).sum().backward()
+            found |= {name: penalty.item() for name, penalty in penalties.items()}
+        return found
 
     def penalties(self, windows: Windows) -> dict[str, Tensor]:
         policy, memory, core = self.policy, self.policy.memory, self.policy.memory.core
@@ -44,11 +64,10 @@ class Regulariser:
         if "activity_penalty" in self.weights:
             found["activity_penalty"] = regularisers.activity(torch.cat([hidden, x], -1), valid)
         if "weight_penalty" in self.weights:
-            layers = [part for part in (*memory.input_layer, *policy.mlp.modules()) if isinstance(part, nn.Linear)]
-            found["weight_penalty"] = regularisers.weights(core.layer.weight_ih_l0, *(part.weight for part in layers))
+            found["weight_penalty"] = regularisers.weights(*self._matrices())
         if "dynamics_penalty" in self.weights:
             found["dynamics_penalty"] = _dynamics(core, x, hidden, first * ~inputs.starts[0, :, None], valid)
-        if self._rates is not None:
+        if "fit_penalty" in self.weights and self._rates is not None:
             rates = torch.as_tensor(self._rates.at(windows), device=policy.device)
             found["fit_penalty"] = regularisers.rate_fit(hidden[..., self._rates.units], rates, valid)
         return found

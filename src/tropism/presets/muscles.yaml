@@ -25,3 +25,51 @@
 # One input layer, the core, and a readout straight from the core: all that the policy does is then in its units.
 - when: {algo: sac, env: ["tropism/Reach-v0", "tropism/Track-v0", "*myoElbowPose1D6M*"], recurrent: true}
   set: {hidden: [64], core_skip: false}
+
+# From version 1 on, the entries follow the model, however the task was made. The entropy is low because a muscle's
+# pull is not linear in the noise, so a noisy policy's greedy action is biased. Bins are too coarse for one millimetre.
+- when: {algo: sac, muscles: 1}
+  set:
+    steps: 40000
+    eval_episodes: 10
+    num_envs: 5
+    rollout_steps: 10
+    hidden: [64, 64]
+    critic_hidden: [64, 64]
+    critic_batch_norm: false
+    actor_every: 1
+    normalize_reward: false
+    n_step: 1
+    gamma: 0.9
+    lr: 3e-3
+    tau: 0.03
+    temperature: 0.01
+    minibatch_size: 128
+    updates_per_step: 0.25
+    sequence_length: 8
+    burn_in: 4
+  per_muscle: {target_entropy: -2}
+
+# Without the penalty, half of the units' samples are pinned at their bounds.
+- when: {algo: sac, muscles: 1, recurrent: true}
+  set: {hidden: [64], core_skip: false, activity_penalty: 1e-3}
+
+# A large model.
+- when: {algo: sac, muscles: 12}
+  set:
+    steps: 100_000
+    num_envs: 2
+    hidden: [128, 128]
+    critic_hidden: [128, 128]
+    actor_every: 2
+    normalize_reward: true
+    lr: 1.5e-3
+    updates_per_step: 0.5
+  per_muscle: {target_entropy: -1.3}
+
+# The muscles' forces tell the critic their activations, so it can do without memory, which makes an update cheaper.
+- when: {algo: sac, muscles: 12, senses_force: true}
+  set: {critic_memory: false, critic_batch_norm: true}
+
+- when: {algo: sac, muscles: 12, recurrent: true}
+  set: {hidden: [128], core_size: 128}

@@ -126,6 +126,7 @@ def resolve(
     `objects` are the keywords that hold the user's own modules and the like.
     """
     env_id = env if isinstance(env, str) else None
+    given = _with_model_as_text(given) if env_id and "tropism/Track" in env_id else given
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
         file.values.pop("backend", None)  # it was chosen for another task
@@ -154,6 +155,16 @@ def resolve(
     if settings != draft:
         task = task.with_settings(env, settings)
     return settings.model_copy(update={"backend": task.backend}), task
+
+
+def _with_model_as_text(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An `MjSpec` can be neither stored nor sent to a worker, but its XML can."""
+    from tropism.tasks.muscles.models import as_text
+
+    arguments = given.get("env_args")
+    if not isinstance(arguments, dict) or "xml" not in arguments:
+        return given
+    return {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -105,6 +105,8 @@ class Options(TypedDict, total=False):
     """The weight of the squared distance of `fit_units` from `fit_rates`."""
     fit_rates: PathLike | None
     """A file of firing rates for the conditions of a Reach or Track task."""
+    fit_reading: Mapping[str, Any] | None | None
+    """How that file is laid out, such as {transpose: true}. The manual's page on files lists the keys."""
     fit_sample_rate: float | None
     """Their sampling rate in Hz. None: as the file says, or a sample for each step."""
     fit_units: Sequence[int] | int | None

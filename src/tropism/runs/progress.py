@@ -11,6 +11,7 @@ import numpy as np
 
 from tropism.runs.compiling import announced, working_time
 from tropism.runs.console import Forgiving
+from tropism.tasks.muscles.verdict import errors_in
 
 _LINE_SECONDS = 10.0
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -26,6 +27,7 @@ class Progress:
         self._first, self._horizon = steps, horizon
         self._began = self._printed = working_time()
         self._eval_return = math.nan
+        self._errors: tuple[float, float] | None = None  # at a muscle task's latest evaluation
         self._bar: Any = None
         self._out = cast(TextIO, Forgiving(sys.stdout))
         print(title, file=self._out, flush=True)
@@ -40,6 +42,7 @@ class Progress:
     def update(self, steps: int, metrics: Mapping[str, float]) -> None:
         now = working_time()
         self._eval_return = metrics.get("eval_return", self._eval_return)
+        self._errors = errors_in(metrics, "eval_") or self._errors
         if self._bar:
             self._bar.update(self._task, completed=steps, description=self._status(steps, metrics["return"], now))
         elif "eval_return" in metrics or now - self._printed >= _LINE_SECONDS:
@@ -51,6 +54,8 @@ class Progress:
         left = timedelta(seconds=round(max(self._horizon - steps, 0) / speed))
         returns = {"return": mean_return, "eval": self._eval_return}
         scores = [f"{name} {value:.5g}" for name, value in returns.items() if not math.isnan(value)]
+        if self._errors:
+            scores.append(f"error {1000 * self._errors[0]:.1f} mm (still {1000 * self._errors[1]:.0f})")
         return "  ".join([f"{steps:,} steps", *scores, f"{speed:,.0f}/s", f"{left} left"])
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ from tropism.runs.progress import CompilingNotice, Progress
 from tropism.runs.tally import Tally
 from tropism.seeding import derive
 from tropism.settings import Settings
+from tropism.tasks.muscles.verdict import warn_unless_learnt
 
 _CHECKPOINT_SECONDS = 60.0
 _SAVING_SHARE = 0.05  # of the time, at most: a large replay takes many seconds to write
@@ -292,6 +293,7 @@ class Run:
                 report = self._iterate()
             if self.finished:
                 self.close()
+                warn_unless_learnt(report.metrics)
             elif self._interrupts.pending:
                 self._pause()
         self._interrupts.deliver()

@@ -46,7 +46,7 @@ def facts(settings: Settings, task: Task) -> dict[str, Any]:
         "curiosity": settings.curiosity,
         "images": any(image_layout(leaf, settings.image_layout) for leaf in leaves),
         "continuous": Actions(task.action_space).continuous,
-    }
+    } | task.facts
 
 
 def of(settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> Traits:

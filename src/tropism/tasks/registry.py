@@ -8,7 +8,9 @@ _TASKS: dict[str, tuple[str, int | None]] = {  # name: (entry point, time limit)
     "DelayedCue-v0": ("memory:DelayedCue", None),
     "Maze-v0": ("maze:Maze", 150),
     "Reach-v0": ("muscles.reach:Reach", None),
+    "Reach-v1": ("muscles.reach:ReachV1", None),
     "Track-v0": ("muscles.track:Track", None),
+    "Track-v1": ("muscles.track:TrackV1", None),
 }
 
 

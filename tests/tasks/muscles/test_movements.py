@@ -24,33 +24,10 @@ def play(env, condition, seed=0):
     return np.array(observations), np.array(rewards), infos
 
 
-@pytest.fixture
-def tentacle(tmp_path):
-    """Five links of mesh with eight muscles each; the last joint is coupled to the one before."""
-    (tmp_path / "meshes").mkdir()
-    (tmp_path / "meshes/link.obj").write_text(
-        "v 0 0 0\nv .1 0 0\nv 0 .03 0\nv 0 0 .03\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
-    )
-    links = "".join(
-        f'<body name="link{k}" pos=".1 0 0"><joint name="j{k}" axis="0 {k % 2} {1 - k % 2}" range="-80 80" '
-        'damping=".5" armature=".01"/><geom type="mesh" mesh="link" contype="0"/>'
-        for k in range(5)
-    )
-    muscles = "".join(
-        f'<muscle joint="j{k % 5}" gear="{0.01 * (-1) ** k}" force="5" lengthrange="-.015 .015"/>' for k in range(40)
-    )
-    (tmp_path / "tentacle.xml").write_text(
-        '<mujoco><compiler meshdir="meshes"/><asset><mesh file="link.obj"/></asset>'
-        f'<worldbody>{links}<site name="tip" pos=".1 0 0"/>{"</body>" * 5}</worldbody>'
-        f'<equality><joint joint1="j4" joint2="j3"/></equality><actuator>{muscles}</actuator></mujoco>'
-    )
-    return tmp_path / "tentacle.xml"
-
-
 @pytest.mark.filterwarnings("ignore:.*Box (observation|action) space")
-@pytest.mark.parametrize("name", ["Reach", "Track"])
+@pytest.mark.parametrize("name", ["Reach-v0", "Track-v0", "Reach-v1", "Track-v1"])
 def test_the_tasks_pass_gymnasiums_checks_and_draw_with_no_screen(name):
-    env = gym.make(f"tropism/{name}-v0", render_mode="rgb_array").unwrapped
+    env = gym.make(f"tropism/{name}", render_mode="rgb_array").unwrapped
     check_env(env)
     env.reset(seed=0)
     first = env.render()
@@ -81,7 +58,9 @@ def test_the_reward_falls_with_error_and_effort():
     errors = np.array([np.linalg.norm(info["target"] - info["position"]) for info in infos[1:]])
     effort = np.mean(np.random.default_rng(0).random((40, 6), np.float32) ** 2, axis=1)
     np.testing.assert_allclose(rewards[1:], 1 / (1 + errors / 0.05) - effort, atol=1e-6)
-    assert infos[-1]["episode_metrics"] == pytest.approx({"mean_error": errors.mean(), "final_error": errors[-1]})
+    still = np.linalg.norm(infos[0]["target"] - infos[0]["position"])
+    expected = {"mean_error": errors.mean(), "final_error": errors[-1], "still_error": still}
+    assert infos[-1]["episode_metrics"] == pytest.approx(expected)
 
 
 def test_cycling_turns_at_its_speed_and_training_never_draws_a_held_out_one():

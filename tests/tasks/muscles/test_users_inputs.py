@@ -39,7 +39,7 @@ def turned(degrees):
 )
 def test_inverse_kinematics_keeps_to_ball_and_tendon_limits(track, joints, more, inside, outside):
     assert track(joints, inside, more).reset()[1]["error"] < 1e-3
-    with pytest.raises(UsageError, match="No pose brings the markers"):
+    with pytest.raises(UsageError, match="no pose brings the markers"):
         track(joints, outside, more)
 
 

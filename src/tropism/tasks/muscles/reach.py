@@ -6,8 +6,12 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.settings.fields import Count, Positive
-from tropism.tasks.muscles.limb import ARM, Limb
-from tropism.tasks.muscles.movement import Condition, Movement, MovementOptions, checked
+from tropism.tasks.muscles.conditions import Condition, Start
+from tropism.tasks.muscles.limb import Limb
+from tropism.tasks.muscles.models import ARM
+from tropism.tasks.muscles.movement import Movement
+from tropism.tasks.muscles.options import MovementOptions, as_in_v0, checked
+from tropism.tasks.muscles.poses import solve_pose
 
 _REACHABLE = 0.005  # metres
 
@@ -21,7 +25,7 @@ class ReachOptions(MovementOptions):
     """Seconds in an episode."""
 
 
-class Reach(Movement):
+class ReachV1(Movement):
     """Move the hand to a target and stay there. The condition signal is the target's direction."""
 
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
@@ -34,7 +38,18 @@ class Reach(Movement):
         for degrees in np.linspace(0, 360, options.targets, endpoint=False):
             direction = np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
             target = np.append(centre + options.distance * direction, [[np.nan]], axis=1)
-            if limb.solve_pose(target, _REACHABLE)[1] > _REACHABLE:
+            if solve_pose(limb, target, _REACHABLE).miss > _REACHABLE:
                 raise UsageError(f"The arm cannot reach {options.distance} m at {degrees:g} degrees. Lower `distance`.")
-            conditions.append(Condition(f"{degrees:g}", np.tile(target, (steps + 1, 1, 1)), limb.rest, direction))
+            conditions.append(
+                Condition(f"{degrees:g}", np.tile(target, (steps + 1, 1, 1)), [Start(0, limb.rest)], direction)
+            )
         super().__init__(limb, conditions, options, render_mode)
+
+
+class Reach(ReachV1):
+    """Version 0."""
+
+    _VERSION = 0
+
+    def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
+        super().__init__(render_mode, **as_in_v0(keywords))
