@@ -54,10 +54,12 @@
 - when: {algo: sac, muscles: 1, recurrent: true}
   set: {hidden: [64], core_skip: false, activity_penalty: 1e-3}
 
-# A large model.
+# A large model. It looks further ahead, since its hand moves slowly in some directions.
 - when: {algo: sac, muscles: 12}
   set:
-    steps: 100_000
+    steps: 130_000
+    gamma: 0.95
+    n_step: 2
     num_envs: 2
     hidden: [128, 128]
     critic_hidden: [128, 128]
