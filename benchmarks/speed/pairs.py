@@ -44,7 +44,7 @@ TABLES = {
     "act": Pairs(
         "calls a second",
         (Side("`policy.act`", tropism()), Side("`predict`", replace(ENTRANTS["sb3"], threads=1))),
-        {"CartPole-v1": ("acting", {})},
+        {"one observation": ("acting", {}), "256, by `act_batch`": ("acting", {"batch": 256})},
     ),
     "lookup": Pairs(
         "steps a second",

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import gymnasium as gym
+import numpy as np
+
 
 def forward_flops(*sizes: int) -> int:
     """Of the matrix products in one row's pass through an MLP. A backward pass takes twice as many."""
@@ -112,11 +115,17 @@ class Quadrotor:
 
 @dataclass(frozen=True)
 class Acting:
-    """Greedy actions of PPO's default network, for one observation at a time."""
+    """Greedy actions of PPO's default network, for one observation at a time or for a batch."""
 
     kind: ClassVar = "acting"
     env: ClassVar = "CartPole-v1"
     calls: int = 100  # in an iteration
+    batch: int | None = None
+
+    def observation(self) -> np.ndarray:
+        env = gym.make(self.env)
+        rows = np.stack([env.reset(seed=seed)[0] for seed in range(self.batch or 1)])
+        return rows if self.batch else rows[0]
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def quadrotor(work: Quadrotor) -> Iterator[int]:
 
 def acting(work: Acting) -> Iterator[int]:
     model = sb3.PPO("MlpPolicy", work.env, seed=0, device="cpu")
-    obs, _ = gym.make(work.env).reset(seed=0)
+    obs = work.observation()
     while True:
         for _ in range(work.calls):
             model.predict(obs, deterministic=True)

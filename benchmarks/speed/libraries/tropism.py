@@ -85,10 +85,10 @@ def _train(run: tp.Run) -> Iterator[int]:
 def acting(work: Acting) -> Iterator[int]:
     with tp.Run("ppo", work.env, **_ENDLESS) as run:
         next(run)  # so that the observations' statistics are real ones
-    obs, _ = gym.make(work.env).reset(seed=0)
+    obs, call = work.observation(), run.policy.act_batch if work.batch else run.policy.act
     while True:
         for _ in range(work.calls):
-            run.policy.act(obs)
+            call(obs)
         yield work.calls
 
 
