@@ -90,6 +90,7 @@ def test_a_cut_site_hides_other_perturbations_and_alone_changes_nothing(reach, p
     "wrong, complaint",
     [
         (lambda: Push("hnad", (1, 0, 0), start=500), "Did you mean 'hand'"),
+        (lambda: Push("world", (1, 0, 0)), "fixed to the world"),
         (lambda: Push("hand", (1, 0)), "three finite numbers"),
         (lambda: Push("hand", (1, 0, 0), start=0.2), "whole steps"),
         (lambda: CurlField("hand", 1, (0, 0, 0)), "cannot be zero"),
@@ -109,3 +110,12 @@ def test_a_task_with_no_body_is_refused(policy_for):
     env = gym.make("Pendulum-v1")
     with pytest.raises(UsageError, match="Push acts on the body"):
         analysis.perturb(policy_for(env), env, Push("hand", (1, 0, 0)))
+
+
+def test_a_body_is_loaded_at_its_centre_of_mass_and_a_late_experiment_warns(policy_for):
+    env = task(LEVER.format('<site name="middle" pos="0.1 0 0"/>'))
+    policy = steady(policy_for, env, [0.0])
+    by_body, by_site = (moved(analysis.perturb(policy, env, Push(at, (0, 1, 0)))) for at in ("arm", "middle"))
+    assert by_body.any() and by_body == pytest.approx(by_site)
+    with pytest.warns(UserWarning, match="does nothing: every episode ends by step 20"):
+        analysis.perturb(policy, env, Push("arm", (0, 1, 0), start=20))

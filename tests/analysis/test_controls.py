@@ -116,7 +116,8 @@ def test_the_basis_predicts_a_reach_that_it_has_not_seen():
 
 
 def test_muscles_are_compared_with_emg_in_the_same_way(failed):
-    found = compare_neurons(failed, read_out(failed["activation"]), activity="activation", held_out=["1", "1.6"])
+    as_steps_begin = np.pad(failed["activation"], [(0, 0), (1, 0), (0, 0)])[:, :-1]  # the clock of a lab's EMG
+    found = compare_neurons(failed, read_out(as_steps_begin), activity="activation", held_out=["1", "1.6"])
     assert found.beats_controls and "The muscles beat the best control." in found.verdict
 
 
@@ -127,6 +128,19 @@ def test_sessions_with_different_neurons_and_gaps_are_scored_on_what_was_recorde
     scores = found.by_neuron["model"].value
     assert np.isnan(scores[8]) and (np.delete(scores, 8) > 0.9).all()
     assert found.beats_controls and np.isfinite(found).all()
+
+
+def test_units_that_were_fitted_to_rates_are_judged_only_in_other_conditions(failed):
+    rates, names = read_out(failed.hidden), failed.conditions
+    partly, wholly = (compare_neurons(replace(failed, fitted=fitted), rates) for fitted in (names[2:], names))
+    assert set(partly.conditions) == set(names[:2]) and partly.beats_controls
+    assert not wholly.beats_controls and "There is no verdict" in wholly.verdict
+
+
+def test_rates_are_not_stretched_over_an_episode_that_was_cut(failed):
+    cut = replace(failed, max_steps=int(failed.lengths.max()))
+    with pytest.raises(UsageError, match="--max-steps"):
+        compare_neurons(cut, read_out(failed.hidden), reading={"stretch": True})
 
 
 def test_only_the_window_is_compared(failed):

@@ -32,8 +32,8 @@ class Push(BodyPerturbation):
     force: Any
 
     def apply(self, limb: "Limb") -> Load:
-        place, force = limb.find(self.marker, "marker"), _vector(self.force, "force")
-        return lambda: force @ limb.jacobian(*place)
+        place, force = limb.fixture(self.marker, "marker"), _vector(self.force, "force")
+        return lambda: force @ limb.jacobian_at(*place)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +48,13 @@ class CurlField(BodyPerturbation):
     axis: Any = (0.0, 0.0, 1.0)
 
     def apply(self, limb: "Limb") -> Load:
-        place, axis = limb.find(self.marker, "marker"), _vector(self.axis, "axis")
+        place, axis = limb.fixture(self.marker, "marker"), _vector(self.axis, "axis")
         if not axis.any():
             raise UsageError("A curl field's `axis` is the normal of its plane, and cannot be zero.")
         turn = _number(self.gain, "gain") * np.cross(axis / np.linalg.norm(axis), np.eye(3))
 
         def load() -> np.ndarray:
-            jacobian = limb.jacobian(*place)
+            jacobian = limb.jacobian_at(*place)
             return jacobian @ limb.data.qvel @ turn @ jacobian
 
         return load
@@ -62,7 +62,7 @@ class CurlField(BodyPerturbation):
 
 @dataclass(frozen=True, eq=False)
 class AddMass(BodyPerturbation):
-    """Fix `mass` kilograms to a site, or to a body's origin."""
+    """Fix `mass` kilograms to a site, or to a body's centre of mass."""
 
     marker: str
     mass: float

@@ -18,12 +18,17 @@ from tropism.policy import Policy
 from tropism.recordings import SamplingRate
 from tropism.recordings.conditions import choose_conditions
 from tropism.recordings.rates import read_rates
+from tropism.recordings.reading import rate_reading
 from tropism.seeding import stream
 from tropism.tasks.muscles.verdict import verdict
 
 _FOLDS = 8
 _FEWEST_SAMPLES = 8
 _SUBJECTS = {"hidden": "The units", "activation": "The muscles"}
+_CIRCULAR = (
+    "There is no verdict: training fitted the units to rates in conditions that are scored here ({}), so they may only "
+    "repeat what they were taught. Hold some conditions out of the task, and compare in those."
+)
 
 
 def compare_neurons(
@@ -43,7 +48,8 @@ def compare_neurons(
 
     `rates` is a file or arrays for whole episodes, laid out as `reading` says, and sampled at `rate` Hz if they do not
     say. Only the steps in `window` are compared. The fit is scored on the `held_out` conditions; by default every
-    condition takes a turn. CCA and Procrustes work on the top `components` principal components.
+    condition takes a turn, but for any in which training fitted the units to rates.
+    CCA and Procrustes work on the top `components` principal components.
 
     `activity="activation"` compares the muscles with EMG. The untrained control has the architecture of `policy`, or
     without one, the core and the sizes that the recording shows.
@@ -55,10 +61,22 @@ def compare_neurons(
     if components < 1:
         raise UsageError(f"`components` must be at least 1, not {components}.")
     model = by_condition(recording, recording[activity])
+    layout = rate_reading(reading)
+    if layout.stretch and not layout.periodic and recording.lengths.max() == recording.max_steps:
+        raise UsageError(
+            f"`stretch` fits the rates to whole episodes, and these were cut at {recording.max_steps} steps. "
+            "Record them with a higher `max_steps` (--max-steps)."
+        )
     steps = {name: len(block) for name, block in model.items()}
     blocks = read_rates(rates, rate, steps, recording.dt, reading=reading, phases=_phases(recording))
     within = slice(None) if window is None else steps_in(recording, window)
+    if activity in recording.info:  # it is taken as a step ends, and so belongs with the next step's rates
+        model = {name: np.roll(block, 1, axis=0) for name, block in model.items()}
+        within = slice(within.start or 1, within.stop)
     names, kept, neurons = _usable(blocks, within)
+    fitted = set(recording.fitted if activity == "hidden" else ())
+    if held_out is None and set() < set(names) - fitted < set(names):
+        held_out = [name for name in names if name not in fitted]
     scored = names if held_out is None else choose_conditions(held_out, model, "held_out")
     if len(names) < 2 or not scored or (held_out is not None and not set(scored) < set(names)):
         raise UsageError(
@@ -99,6 +117,8 @@ def compare_neurons(
             errors[name], alignments[name] = found[numbers], _aligned(candidates[choice], neurons, folds, components)
     subject = _SUBJECTS.get(activity, f"The values of {activity!r}")
     comparison = judged(errors, totals, alignments, luck, [names[k] for k in numbers], subject)
+    if circular := [name for name in scored if name in fitted]:
+        comparison.beats_controls, comparison.verdict = False, _CIRCULAR.format(", ".join(circular))
     if has_failed(recording):
         comparison.verdict = f"{verdict(*mean_errors(recording).mean(axis=1))} {comparison.verdict}"
     return comparison

@@ -54,6 +54,8 @@ class Recording:
     max_steps: int
     first_step: Any = 0
     """The step of the episodes at which the arrays begin. It is 0 except in a `window`."""
+    fitted: tuple[str, ...] = ()
+    """The conditions in which training fitted the units to recorded rates."""
 
     def __post_init__(self) -> None:
         for array in self._arrays().values():

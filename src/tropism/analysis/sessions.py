@@ -1,5 +1,6 @@
 """Playing episodes with a probe in the policy: as it is, or perturbed beside a baseline."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,6 +89,9 @@ def perturb(
     Editor(edits, policy, channels, {})  # refuses a wrong one before any work
     rig.check()
     baseline = baseline or record(policy, env)
+    for each in perturbations:
+        if each.start >= baseline.lengths.max():
+            warnings.warn(f"{each} does nothing: every episode ends by step {baseline.lengths.max()}.", stacklevel=2)
     replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy)
     opening = _session(*replay, 1)
     for name in ("states", "actions", "rewards"):
@@ -164,6 +168,7 @@ def _session(
         held_out=tuple(name for name in held_out if name),
         greedy=greedy,
         max_steps=max_steps,
+        fitted=tuple(policy.notes.get("fitted", ())),
     )
 
 

@@ -21,6 +21,11 @@ from tropism.seeding import stream
 from tropism.settings.fields import Count, NonNegative, Positive
 from tropism.settings.traits import Traits
 
+_LONG_RUN = 1_000_000  # steps
+_PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
+"""Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones.
+These go together, so none applies if one of them is chosen."""
+
 
 class PPOSettings(OnPolicySettings):
     epochs: Count = 8
@@ -40,8 +45,12 @@ class PPOSettings(OnPolicySettings):
 
     @classmethod
     def _suited_to(cls, task: Traits) -> dict[str, Any]:
-        """Where states recur exactly, a little early luck makes a policy sure of itself before it has seen the rest."""
-        return super()._suited_to(task) | ({"entropy_weight": 0.03} if task.symbolic else {})
+        suited = super()._suited_to(task)
+        if task.symbolic:  # where states recur exactly, early luck makes a policy sure before it has seen the rest
+            suited["entropy_weight"] = 0.03
+        if task.steps >= _LONG_RUN and not task.chosen & _PATIENT.keys():
+            suited |= _PATIENT
+        return suited
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class RecordedRates:
         trained = [rates for name, rates in found.items() if name not in inner.held_out]
         if not trained:
             raise UsageError(f"{settings.fit_rates} has rates only for held-out conditions, which training never sees.")
+        taught = [name for name in found if name not in inner.held_out]
+        policy.notes["fitted"] = sorted({*policy.notes.get("fitted", ()), *taught})  # for comparisons with neurons
         low, high = np.fmin.reduce(np.concatenate(trained)), np.fmax.reduce(np.concatenate(trained))
         self._table = np.full((len(steps), max(steps.values()) + 1, len(low)), np.nan, np.float32)
         for name, rates in found.items():

@@ -30,7 +30,7 @@
 # pull is not linear in the noise, so a noisy policy's greedy action is biased. Bins are too coarse for one millimetre.
 - when: {algo: sac, muscles: 1}
   set:
-    steps: 40000
+    steps: 70_000
     eval_episodes: 10
     num_envs: 5
     rollout_steps: 10

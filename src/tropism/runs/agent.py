@@ -1,6 +1,7 @@
 """A learner with what the run keeps on its behalf: the curiosity bonus, the thread count and PyTorch's generator."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -109,6 +110,7 @@ class Agent:
         users_code = may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS
         if task.masked:
             self.policy.notes["masked"] = True
+        self._note_fitted(start.notes.get("fitted", ()) if start else ())
         self._sandbox.expect(bool(users_code or getattr(self.learner, "extra_losses", None)), modules)
 
     def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
@@ -147,6 +149,7 @@ class Agent:
             "generators": self._sandbox.draws.state(),
             "spaces": [describe(self.policy.observation_space), describe(self.policy.action_space)],
             "masked": self.policy.notes.get("masked", False),
+            "fitted": self.policy.notes.get("fitted", []),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -160,6 +163,12 @@ class Agent:
         self._sandbox.draws.restore(state["generators"], self.device)
         if state.get("masked"):
             self.policy.notes["masked"] = True
+        self._note_fitted(state.get("fitted", ()))
+
+    def _note_fitted(self, conditions: Sequence[str]) -> None:
+        """Units that were once fitted to recorded rates may keep the marks, so comparisons must know."""
+        if conditions:
+            self.policy.notes["fitted"] = sorted({*self.policy.notes.get("fitted", ()), *conditions})
 
     def close(self) -> None:
         protocol.close_context(self._context)

@@ -139,3 +139,22 @@ def test_training_says_in_millimetres_that_the_task_was_not_learnt(tmp_path, cap
     ):
         main(command)
         assert "mm. The task was not learnt." in capsys.readouterr().out
+
+
+def test_a_given_pose_anchors_the_path_and_is_checked():
+    path = {"kinematics": np.array([[0.0, 0.0], [0.05, 0.0]]), "rate": 5, "start_noise": 0}
+    assert gym.make(TRACK, **path, anchor="start", pose=[0.3, 1.9]).reset()[1]["error"] < 1e-9
+    with pytest.warns(UserWarning, match="starts the markers 25 mm from their targets"):
+        gym.make(TRACK, **path, anchor="centre", pose=[0.3, 1.9])
+    with pytest.raises(UsageError, match=r"past its limit. Angles are in radians"):
+        gym.make(TRACK, pose=[20, 90])
+
+
+def test_a_policy_remembers_where_it_was_fitted_to_rates(tmp_path):
+    np.save(tmp_path / "rates.npy", np.random.default_rng(0).random((7, 100, 2)))
+    brief = {"core": "rnn", "steps": 50, "eval_every": 0}
+    tp.train("sac", TRACK, fit_rates=str(tmp_path / "rates.npy"), fit_penalty=0.1, out=tmp_path / "a", **brief)
+    tp.train("sac", TRACK, init_from=str(tmp_path / "a"), out=tmp_path / "b", **brief)
+    recording = tp.analysis.record(tp.resume(tmp_path / "b", steps=100).policy, gym.make(TRACK), max_steps=2)
+    recording.save(tmp_path / "saved.npz")
+    assert tp.analysis.Recording.load(tmp_path / "saved.npz").fitted == ("0.6", "0.7", "0.9", "1", "1.2")

@@ -61,10 +61,16 @@ class Limb:
         raise UsageError(f"{self._name} has no site or body named {name!r} for `{argument}`.{hint}")
 
     def fixture(self, name: str, argument: str) -> tuple[int, np.ndarray]:
-        """The body that carries a site or is the one named, and the point in that body's own frame."""
+        """Where a load acts: a body, and in its own frame the site that is named, or else its centre of mass."""
         body = self.find(name, argument)[1]
+        if not self.model.body_weldid[body]:
+            raise UsageError(f"{name!r} is fixed to the world, so nothing that is done to it moves the limb.")
         site = mujoco.mj_name2id(self.model, mujoco.mjtObj.mjOBJ_SITE, name)
-        return body, self.model.site_pos[site].copy() if site >= 0 else np.zeros(3)
+        return body, (self.model.site_pos[site] if site >= 0 else self.model.body_ipos[body]).copy()
+
+    def jacobian_at(self, body: int, point: np.ndarray) -> np.ndarray:
+        """The same as `jacobian`, for a `fixture`."""
+        return self.jacobian(self.data.xpos[body] + self.data.xmat[body].reshape(3, 3) @ point, body)
 
     def place(self, pose: np.ndarray, nudge: np.ndarray | None = None, velocity: np.ndarray | None = None) -> None:
         """Put the limb in `pose`, moved by `nudge` along each degree of freedom. All else is as in the keyframe."""

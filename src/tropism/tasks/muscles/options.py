@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from tropism.errors import UsageError, suggest
 from tropism.settings.fields import Count, Group, Natural, NonNegative, Positive
@@ -10,6 +10,7 @@ from tropism.settings.lists import listed
 from tropism.tasks.muscles.limb import Limb
 
 _CONTROL_PERIOD = 0.02  # seconds
+_SECONDS = Field(le=2)  # more is likely to be milliseconds
 
 Sense = Literal["length", "velocity", "force", "joint_angle", "joint_velocity", "error", "error_rate"]
 _USUAL_FEEDBACK: tuple[Sense, ...] = ("length", "velocity", "force", "error", "error_rate")
@@ -26,13 +27,13 @@ class MovementOptions(Group):
     """What the policy senses."""
     delay: Natural = 0
     """Steps by which the feedback reaches the policy late."""
-    look_ahead: Positive | None = 0.06
+    look_ahead: Annotated[Positive, _SECONDS] | None = 0.06
     """The policy is told how the target will move over this many seconds, and over as many again."""
     error_unit: Positive | None = None
     """The metres that read as 1 in an observation. None: the movement's size."""
     error_scale: Positive | None = None
     """The error, in metres, at which the reward is one half. None: a quarter of the movement's size."""
-    lead: NonNegative = 0.08
+    lead: Annotated[NonNegative, _SECONDS] = 0.08
     """The reward is for the error that would be left after this many seconds, at the present velocities."""
     effort_cost: NonNegative = 1.0
     """The weight of the mean squared control."""

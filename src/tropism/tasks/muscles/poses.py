@@ -117,6 +117,16 @@ def at_ease(limb: Limb) -> np.ndarray:
     return pose
 
 
+def beyond_limit(limb: Limb, pose: np.ndarray) -> str | None:
+    """The name or number of a hinge or slide that `pose` puts well outside its range. MuJoCo's limits are soft."""
+    model = limb.model
+    for joint in _ranged_joints(model):
+        low, high = model.jnt_range[joint]
+        if abs(pose[model.jnt_qposadr[joint]] - (low + high) / 2) > (0.5 + _MARGIN) * (high - low):
+            return str(model.joint(joint).name or joint)
+    return None
+
+
 def _ranged_joints(model: Any) -> np.ndarray:
     """The hinges and slides that have limits."""
     return np.flatnonzero(model.jnt_limited & (model.jnt_type >= int(mujoco.mjtJoint.mjJNT_SLIDE)))

@@ -1,14 +1,15 @@
 """Where along a path an episode may start, which also shows whether the model can follow the path at all."""
 
+import warnings
 import zlib
 from copy import deepcopy
 
 import numpy as np
 
 from tropism.errors import UsageError
-from tropism.tasks.muscles.conditions import Start
+from tropism.tasks.muscles.conditions import Start, distance
 from tropism.tasks.muscles.limb import Limb, mujoco
-from tropism.tasks.muscles.poses import Follower, at_ease, solve_pose
+from tropism.tasks.muscles.poses import Follower, at_ease, beyond_limit, solve_pose
 
 _SPACING = 0.1  # seconds between the places that are solved for
 _MOST_PLACES = 100
@@ -27,12 +28,25 @@ class Planner:
 
     def starts(self, name: str, targets: np.ndarray, given: np.ndarray | None) -> list[Start]:
         """Poses along `targets` [T + 1, M, 3], each moving as its target does. The first is `given`, if that is."""
+        if given is not None:
+            self._check(name, targets[0], given)
         key = (*self._key, targets.tobytes(), None if given is None else given.tobytes())
         plan = _PLANS.pop(key, None) or self._solve(name, targets, given)
         _PLANS[key] = plan
         for oldest in list(_PLANS)[:-_KEPT]:
             _PLANS.pop(oldest, None)
         return deepcopy(plan)
+
+    def _check(self, name: str, targets: np.ndarray, pose: np.ndarray) -> None:
+        if (joint := beyond_limit(self._limb, pose)) is not None:
+            raise UsageError(f"Condition {name}'s `pose` puts joint {joint} past its limit. Angles are in radians.")
+        self._limb.place(pose)
+        if (miss := distance(np.nan_to_num(targets - self._limb.positions()))) > self._tolerance:
+            warnings.warn(
+                f"`pose` starts the markers {1000 * miss:.0f} mm from their targets. That counts in the movement's "
+                "size and in the error of holding still. If you mean it, raise `pose_tolerance`.",
+                stacklevel=1,
+            )
 
     def _solve(self, name: str, targets: np.ndarray, given: np.ndarray | None) -> list[Start]:
         limb, dt, tolerance = self._limb, self._dt, self._tolerance

@@ -74,6 +74,8 @@ class TrackV1(Movement):
         elif unused := sorted({"speeds", "radius", "duration"} & set(keywords)):
             raise UsageError(f"`{unused[0]}` shapes the built-in cycling, and has no effect on your own kinematics.")
         else:
+            if options.pose is not None:
+                limb.place(_first_pose(limb, options))
             paths = read_kinematics(options, options.markers, dt, limb.positions())
 
         held_out: Sequence[str] | None = options.held_out
@@ -171,3 +173,10 @@ def _given_poses(limb: Limb, options: TrackOptions, names: list[str]) -> Poses:
     if len(poses) not in (1, len(names)) or any(len(pose) != limb.model.nq for pose in poses):
         raise UsageError(f"`pose` needs {limb.model.nq} joint positions, once or for each of {len(names)} conditions.")
     return poses * (len(names) // len(poses))
+
+
+def _first_pose(limb: Limb, options: TrackOptions) -> np.ndarray:
+    """Where `anchor` finds the markers. A wrong one is refused later, when the conditions are known."""
+    given: Any = list(options.pose.values()) if isinstance(options.pose, dict) else options.pose
+    first = np.array(given[0] if len(given) and np.ndim(given[0]) else given)
+    return first if len(first) == limb.model.nq else limb.rest
