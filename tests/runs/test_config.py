@@ -129,3 +129,12 @@ def test_env_args_that_no_file_can_hold_are_refused_only_where_they_would_be_sav
         small.start("FrozenLake-v1", env_args=env_args, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
     assert small.train("FrozenLake-v1", 1, env_args=env_args).finished
+
+
+def test_a_long_ppo_run_is_patient_unless_its_updates_are_shaped_by_hand():
+    def shape(**given):
+        settings = resolve("ppo", "MountainCar-v0", given)[0]
+        return settings.rollout_steps, settings.minibatch_size
+
+    assert shape(steps=2_000_000) == (512, 256)
+    assert shape(steps=200_000) == shape(steps=2_000_000, num_envs=64) == (128, 128)
