@@ -1,7 +1,7 @@
 """Conditions are matched by name wherever rates meet a recording."""
 
 import warnings
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ SPELLINGS = {
 def recording_of(names, order=None):
     rows = list(range(len(names)) if order is None else order)
     return replace(
-        Recording(**dict.fromkeys(field.name for field in fields(Recording))),
+        Recording(**dict.fromkeys(field.name for field in fields(Recording) if field.default is MISSING)),
         conditions=tuple(names[k] for k in rows),
         lengths=np.full(len(rows), 12),
         hidden=HIDDEN[rows],

@@ -88,7 +88,7 @@ class Target(Probe):
 def test_it_finds_the_best_action_in_lopsided_bounds_and_holds_the_entropy_at_its_target(fused):
     env = partial(Target, action_space=Box(np.float32([0, 10]), np.float32([1, 15])))
     learner = build("sac", env, hidden=(32,), minibatch_size=64, warmup_steps=100, lr=0.02, fused=fused)
-    entropies = [learner.step(1.0).metrics.get("entropy") for _ in range(20)]
+    entropies = [learner.step(1 - k / 20).metrics.get("entropy") for k in range(20)]  # the rate falls, as in a run
     np.testing.assert_allclose(learner.policy.act(np.zeros(2))[0], [0.9, 14], atol=0.25)
     assert np.mean(entropies[-5:]) == pytest.approx(-2, abs=0.5)
 

@@ -48,7 +48,7 @@ def test_the_tether_lengthens_while_returns_hold_and_is_cut_in_the_end():
 
 @pytest.fixture(scope="module")
 def balancer(tmp_path_factory):
-    return tp.train("ppo", "CartPole-v1", steps=30_000, eval_every=0, out=tmp_path_factory.mktemp("ppo")).out
+    return tp.train("ppo", "CartPole-v1", eval_every=0, out=tmp_path_factory.mktemp("ppo")).out
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn"])
