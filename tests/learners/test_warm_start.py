@@ -41,9 +41,20 @@ def test_the_tether_lengthens_while_returns_hold_and_is_cut_in_the_end():
         tether.pull(steps, [Episode(total, 1, {}) for total in returns])
         return policy.weight.item() - 10
 
-    found = [strays(50, 90, 110), strays(150, 95), strays(200, 200), strays(250), strays(300, 80)]
-    assert found == pytest.approx([0.03, 0.039, 0.0507, 0.0507, 0.0355], rel=0.01)
+    found = [strays(50, 90, 110), strays(150, 95), strays(200, 200), strays(250), strays(300, 88), strays(350, 0)]
+    assert found == pytest.approx([0.03, 0.039, 0.0507, 0.0507, 0.0507 * 0.7**1.2, 0.03], rel=0.01)
     assert strays(2000) > 1000
+
+
+def test_a_slack_tether_is_not_cut_and_pulls_at_the_first_bad_episode():
+    policy = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(policy.weight, 10)
+    tether = Tether(policy, warmup=100)
+    for steps in range(100, 150):
+        tether.pull(steps, [Episode(100, 1, {})])
+    policy.weight.data += 1
+    tether.pull(150, [Episode(80, 1, {})])
+    assert policy.weight.item() == pytest.approx(10 + 0.7**2)
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from torch import nn
 
 from tropism.experience.rollout import Episode
 
-_SHORTEST = 0.003  # as a share of the length of all the weights together. At 1 the tether is cut
-_LONGER, _SHORTER = 1.3, 0.7  # after a good episode, and after a bad one
+_SHORTEST = 0.003  # as a share of the length of all the weights together. Once they stray by 1, the tether is cut
+_LONGER, _SHORTER = 1.3, 0.7  # after a good episode, and for each tolerance by which a bad one falls short
 _LASTS = 20  # warm-ups, at the most
 
 
@@ -28,22 +28,31 @@ class Tether:
     @torch.no_grad()
     def pull(self, steps: int, episodes: Sequence[Episode]) -> None:
         """After an iteration's updates. `steps` count from when the critic began to learn."""
-        if self._length >= 1 or steps >= _LASTS * self._warmup:
-            self._start = []
         if not self._start:
+            return
+        moved = _size([weights - start for weights, start in zip(self._weights, self._start)])
+        strayed = moved / (_size(self._start) or 1)
+        if min(strayed, self._length) >= 1 or steps >= _LASTS * self._warmup:
+            self._start = []
             return
         returns = [episode.total_reward for episode in episodes]
         if steps <= self._warmup or not self._returns:
             self._returns += returns
         elif returns:
-            usual = fmean(self._returns)
-            good = fmean(returns) >= usual - max(pstdev(self._returns), 0.1 * abs(usual))
-            self._length = max(self._length * (_LONGER if good else _SHORTER), _SHORTEST)
-        allowed = self._length * _size(self._start)
-        strayed = _size([weights - start for weights, start in zip(self._weights, self._start)])
-        if strayed > allowed:
+            self._adjust(fmean(returns), strayed)
+        if strayed > self._length:
             for weights, start in zip(self._weights, self._start):
-                weights.copy_(start.lerp(weights, allowed / strayed))
+                weights.copy_(start.lerp(weights, self._length / strayed))
+
+    def _adjust(self, latest: float, strayed: float) -> None:
+        """After a bad episode any slack is taken up first, and the worse it was, the harder the pull."""
+        usual = fmean(self._returns)
+        shortfall, tolerance = usual - latest, max(pstdev(self._returns), 0.1 * abs(usual))
+        if shortfall <= tolerance:
+            self._length = min(self._length * _LONGER, 1)
+        else:
+            pull = _SHORTER ** (shortfall / tolerance if tolerance else 1)
+            self._length = max(min(self._length, strayed) * pull, _SHORTEST)
 
     def state(self) -> dict[str, Any]:
         return {"start": self._start, "length": self._length, "returns": self._returns}
