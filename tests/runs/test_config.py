@@ -138,3 +138,13 @@ def test_a_long_ppo_run_is_patient_unless_its_updates_are_shaped_by_hand():
 
     assert shape(steps=2_000_000) == (512, 256)
     assert shape(steps=200_000) == shape(steps=2_000_000, num_envs=64) == (128, 128)
+
+
+def test_a_run_says_what_it_chose_and_not_what_it_was_told(tmp_path, capsys):
+    def said(**given):
+        tp.train("ppo", "FrozenLake-v1", steps=1, eval_every=0, progress=True, **given)
+        return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Chosen")]
+
+    (tmp_path / "my.yaml").write_text("entropy_weight: 0.03")
+    assert said(lr=0.1) == ["Chosen for this task: entropy_weight=0.03"]
+    assert said(entropy_weight=0.03) == said(config=tmp_path / "my.yaml") == []

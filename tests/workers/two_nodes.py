@@ -89,6 +89,21 @@ def check_ppo_matches_process_though_an_actor_is_killed(address, folder):
     assert on_ray == train(partial(DiesOnce, None), backend="process")
 
 
+def check_a_curriculum_reaches_the_actors_and_the_successor_of_a_killed_one(address, folder):
+    import tropism as tp
+
+    def follow(marker, **where):
+        settings = {"steps": 256, "num_envs": 2, "rollout_steps": 16, "workers": 2, "eval_every": 0, "threads": 1}
+        run = tp.Run("ppo", partial(DiesOnce, marker), **settings, **where)
+        for report in run:
+            run.set_env(gravity=report.steps / 4)
+        return {name: tensor.tolist() for name, tensor in run.policy.state_dict().items()}
+
+    on_ray = follow(folder / "ppo", backend="ray", ray_address=address)
+    assert (folder / "ppo").exists()
+    assert on_ray == follow(None, backend="sync")
+
+
 def check_the_time_out_of_an_actor_that_acts_is_for_a_step(address, folder):
     import tropism as tp
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from tropism.policy import Policy, check_fit, load_policy
 from tropism.policy.fit import Spaces, check_spaces
 from tropism.runs import saved
 from tropism.runs.agent import Objects
-from tropism.runs.config import Config, resolve
+from tropism.runs.config import Config, ConfigFile, resolve
 from tropism.runs.edits import MOVABLE, check_edits
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
@@ -40,6 +40,7 @@ class Plan:
     start: Policy | None = None  # the policy that `init_from` names
     checkpoint: dict[str, Any] | None = None
     observation_space: Space | None = None  # that the checkpoint was trained on
+    suited: Mapping[str, Any] = field(default_factory=dict)  # the settings that a new run chose for its task
 
     def evaluation_task(self) -> Task | None:
         """None where there is nothing to evaluate on: a ready vector environment cannot be made again."""
@@ -59,7 +60,7 @@ class Plan:
 def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
     path = None if config is None else Path(config).expanduser()
     settings, task = resolve(algo, env, given, path, objects=objects.given())
-    start = _start(settings, objects)
+    start, inherited = _start(settings, objects), {}
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
         inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
@@ -71,7 +72,15 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
     if note := task.note_on_unread():
         warnings.warn(note, stacklevel=1)
     needed = (() if task.env_id else ("env",)) + objects.given() + ("wrappers",) * any(map(callable, settings.wrappers))
-    return Plan(Config(name_of(algo), task.env_id, settings, needed), find_learner(algo), task, objects, start)
+    told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
+    planned = Config(name_of(algo), task.env_id, settings, needed)
+    return Plan(planned, find_learner(algo), task, objects, start, suited=_suited(settings, told))
+
+
+def _suited(settings: Settings, told: set[str]) -> dict[str, Any]:
+    """The settings that are neither the plain defaults nor among those that the run was `told`."""
+    unusual = settings.model_dump(exclude_defaults=True, exclude=told | {"backend"})
+    return {name: getattr(settings, name) for name in unusual}
 
 
 def plan_resume(

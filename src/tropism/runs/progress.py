@@ -23,7 +23,7 @@ class Progress:
     Time spent on compiling kernels counts in neither the speed nor the time left.
     """
 
-    def __init__(self, title: str, steps: int, horizon: int) -> None:
+    def __init__(self, title: str, steps: int, horizon: int, suited: Mapping[str, Any]) -> None:
         self._first, self._horizon = steps, horizon
         self._began = self._printed = working_time()
         self._eval_return = math.nan
@@ -31,6 +31,8 @@ class Progress:
         self._bar: Any = None
         self._out = cast(TextIO, Forgiving(sys.stdout))
         print(title, file=self._out, flush=True)
+        if suited:
+            print(_what_was_chosen(suited), file=self._out, flush=True)
         if self._out.isatty():
             from rich import console, progress
 
@@ -61,6 +63,11 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+def _what_was_chosen(suited: Mapping[str, Any]) -> str:
+    chosen = (f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in suited.items())
+    return f"Chosen for this task: {', '.join(chosen)}"
 
 
 class CompilingNotice:

@@ -150,7 +150,7 @@ class Run:
 
     def _build(self, plan: Plan, display: bool, progress: bool) -> None:
         self._config, self._task, self._eval_task = plan.config, plan.task, plan.evaluation_task()
-        self._display, self._shows_progress = display, progress
+        self._display, self._shows_progress, self._suited = display, progress, plan.suited
         if display:
             if self._eval_task is None or self.settings.eval_every == 0:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
@@ -321,7 +321,7 @@ class Run:
     def _iterate(self) -> Report:
         settings, tally = self.settings, self._tally
         if self._shows_progress and not self._progress:
-            self._progress = Progress(str(self), self.steps, settings.steps)
+            self._progress = Progress(str(self), self.steps, settings.steps, self._suited)
         iteration, seconds = self._agent.step(self.steps, settings.steps)
         metrics = tally.add(iteration, seconds)
         if self._eval_task and tally.evaluation_is_due(settings):
