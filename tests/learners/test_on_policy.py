@@ -80,7 +80,7 @@ def test_the_first_ratio_is_one(core, fused):
 def test_a_time_limit_bootstraps_and_termination_wins(algo, ending, value):
     env = partial(Probe, length=5 if ending == "truncated" else 1, ending=ending)
     learner = build(algo, env, gamma=0.9, normalize_reward=False, num_envs=2, rollout_steps=8, lr=0.02, hidden=(8,))
-    for remaining in np.linspace(1, 0, 150 if algo == "ppo" else 1200 if value == 10 else 300):
+    for remaining in np.linspace(1, 0, 300 if algo == "ppo" else 1200 if value == 10 else 300):
         metrics = learner.step(remaining).metrics
     assert metrics["value"] == pytest.approx(value, rel=0.03)
 
@@ -174,3 +174,15 @@ def test_it_learns_cartpole(algo, fused):
 def test_recurrent_ppo_solves_the_delayed_cue_with_default_settings(core):
     run = tp.train("ppo", "tropism/DelayedCue-v0", core=core, stop_at=0.99)
     assert tp.evaluate(run.policy, "tropism/DelayedCue-v0", episodes=100, seed=1).mean_return > 0.9
+
+
+def test_ppo_does_not_drift_before_it_has_found_any_reward():
+    class Barren(Noise):
+        def pay(self, t, action):
+            return 0.0
+
+    learner = build("ppo", Barren)
+    start = [weights.clone() for weights in learner.policy.parameters()]
+    for _ in range(3):
+        learner.step(1.0)
+    assert all(map(torch.equal, start, learner.policy.parameters()))

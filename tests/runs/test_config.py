@@ -1,5 +1,6 @@
 from fnmatch import fnmatchcase
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import yaml
@@ -138,6 +139,31 @@ def test_a_long_ppo_run_is_patient_unless_its_updates_are_shaped_by_hand():
 
     assert shape(steps=2_000_000) == (512, 256)
     assert shape(steps=200_000) == shape(steps=2_000_000, num_envs=64) == (128, 128)
+
+
+def test_ppo_takes_whole_episodes_where_they_are_long_and_the_run_can_afford_it():
+    def shape(env="MountainCarContinuous-v0", **given):
+        settings = resolve("ppo", env, given)[0]
+        return settings.num_envs, settings.rollout_steps
+
+    assert shape(steps=100_000) == (2, 999)
+    assert shape(steps=10_000) == shape("MountainCar-v0", steps=100_000) == (8, 128)
+    assert shape(steps=100_000, num_envs=4) == (4, 128)
+    assert shape(gym.make_vec("MountainCarContinuous-v0", 3), steps=2_000_000) == (3, 128)
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "limit", "gamma"),
+    [
+        ("ppo", "MountainCarContinuous-v0", 10, 0.95),
+        ("ppo", "MountainCarContinuous-v0", 100, 0.98),
+        ("ppo", "MountainCarContinuous-v0", 999, 0.99),
+        ("ppo", "MountainCar-v0", 100, 0.99),
+        ("sac", "MountainCarContinuous-v0", 100, 0.96),
+    ],
+)
+def test_short_episodes_get_a_short_horizon(algo, env, limit, gamma):
+    assert resolve(algo, lambda: gym.make(env, max_episode_steps=limit), {})[0].gamma == gamma
 
 
 def test_a_run_says_what_it_chose_and_not_what_it_was_told(tmp_path, capsys):

@@ -7,6 +7,12 @@ from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
 from tropism.settings.traits import Traits
 
 
+def discount(task: Traits, share: float) -> float:
+    """The `gamma` that looks this share of an episode ahead, within 20 to 100 steps. Less is learnt sooner."""
+    ahead = share * task.time_limit if task.time_limit else 100
+    return round(1 - 1 / min(max(ahead, 20), 100), 3)
+
+
 class OptimizerSettings(Settings):
     lr: Positive = 1e-3
     """The learning rate."""

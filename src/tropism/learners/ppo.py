@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tropism.experience.rollout import Rollout
+from tropism.learners.gradient_settings import discount
 from tropism.learners.on_policy.actor_critic import ActorCritic, Losses
 from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
@@ -25,6 +26,8 @@ _LONG_RUN = 1_000_000  # steps
 _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
 """Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones.
 These go together, so none applies if one of them is chosen."""
+_LONG_EPISODES = range(501, 2049)  # time limits that the usual rollout covers little of, and a longer one can cover
+_FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made longer
 
 
 class PPOSettings(OnPolicySettings):
@@ -48,9 +51,23 @@ class PPOSettings(OnPolicySettings):
         suited = super()._suited_to(task)
         if task.symbolic:  # where states recur exactly, early luck makes a policy sure before it has seen the rest
             suited["entropy_weight"] = 0.03
+        if task.continuous:  # a choice among few can matter only at the very end, but steering shows its worth soon
+            suited["gamma"] = discount(task, share=1 / 2)
         if task.steps >= _LONG_RUN and not task.chosen & _PATIENT.keys():
-            suited |= _PATIENT
-        return suited
+            return suited | _PATIENT
+        return suited | _whole_episodes(task)
+
+
+def _whole_episodes(task: Traits) -> dict[str, int]:
+    """Environments that run to their time limit keep in step, so a short rollout shows one phase of the episode.
+
+    Each update would then fit that phase and forget the others.
+    """
+    limit, num_envs = task.time_limit or 0, 2
+    if limit not in _LONG_EPISODES or task.images or task.chosen & {"num_envs", "rollout_steps"}:
+        return {}
+    long_enough = task.steps >= _FEWEST_ITERATIONS * num_envs * limit
+    return {"num_envs": num_envs, "rollout_steps": limit} if long_enough else {}
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,9 @@ class PPO:
     def __init__(self, settings: PPOSettings, context: Context) -> None:
         self.settings = settings
         self.parts = ActorCritic(settings, context, settings.minibatch_size)
+        # Until a reward is found, a random critic's noise would be the only advantages. Epochs of following it leave
+        # a policy that no longer explores.
+        self.parts.critic.start_at_zero()
         self.policy, self.fused, self.value = self.parts.policy, self.parts.fused, self.parts.value
         self._rng = stream(settings.seed, "minibatches")
 

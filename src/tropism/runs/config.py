@@ -146,12 +146,13 @@ def resolve(
     says_how_to_read = {"encoder", "network", "critic", "cnn"} & {*objects, *given, *file.values}
     suited = {} if says_how_to_read else traits.reading_of(task)
     facts |= traits.facts(settle(facts, suited), task)
-    chosen = frozenset(merge([*presets.matching(facts), file.values, given]))
+    fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
+    chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
     if issubclass(model, GradientSettings):
         suited |= model._suited_to(traits.of(settle(facts, suited), task, chosen, objects))
     settings = settle(facts, suited)
-    if task.num_envs is not None and "num_envs" not in given:  # a vector environment has its own size
-        settings = validate(algo, dict(settings) | {"num_envs": task.num_envs})
+    if fixed and "num_envs" not in given:
+        settings = validate(algo, dict(settings) | fixed)
     if settings != draft:
         task = task.with_settings(env, settings)
     return settings.model_copy(update={"backend": task.backend}), task

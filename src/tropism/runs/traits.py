@@ -56,6 +56,7 @@ def of(settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[st
     return Traits(
         observations=sum(map(flatdim, vectors)),
         actions=actions.width,
+        continuous=actions.continuous,
         time_limit=task.max_episode_steps,
         images=images,
         symbolic=not (images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves)),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Traits(NamedTuple):
     observations: int  # the numbers in one, without any images
     actions: int  # Box dimensions, or logits
+    continuous: bool  # whether the actions are all Box dimensions
     time_limit: int | None
     images: bool
     symbolic: bool  # whether observations and actions are all whole numbers or categories, with no pictures

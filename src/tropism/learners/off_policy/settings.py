@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tropism.learners.gradient_settings import GradientSettings
+from tropism.learners.gradient_settings import GradientSettings, discount
 from tropism.settings.demonstrations import DemonstrationSettings
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Sizes
 from tropism.settings.traits import Traits
@@ -47,6 +47,4 @@ class OffPolicySettings(DemonstrationSettings, GradientSettings):
 
     @classmethod
     def _suited_to(cls, task: Traits) -> dict[str, Any]:
-        """Look a quarter of an episode ahead: a shorter horizon is learnt from fewer steps."""
-        gamma = round(min(max(1 - 4 / (task.time_limit or 400), 0.95), 0.99), 3)
-        return super()._suited_to(task) | {"gamma": gamma}
+        return super()._suited_to(task) | {"gamma": discount(task, share=1 / 4)}

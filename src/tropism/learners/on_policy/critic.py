@@ -51,6 +51,11 @@ class Critic(nn.Module):
             wanted = "two with curiosity (the reward's value, then the bonus's)" if streams > 1 else "one"
             raise UsageError(f"critic= gives {outputs} values for each observation, but must give {wanted}.")
 
+    def start_at_zero(self) -> None:
+        """Make every value 0, unless the network is the user's own."""
+        if isinstance(self.mlp, MLP):
+            nn.init.zeros_(self.mlp.get_parameter(f"{len(self.mlp) - 1}.weight"))
+
     def forward(
         self, observer: Observer, inputs: Inputs, features: Tensor | None, state: Tensor
     ) -> tuple[Tensor, Tensor]:
