@@ -28,7 +28,7 @@ def half(results: Results, fields: list[Field]) -> str:
         ours, theirs = (_of(results, library, field, "score") for library in LIBRARIES)
         compared = ["", ""]
         if ours and theirs:
-            mine, peers = (median(_of(results, library, field, "cpu_seconds")) for library in LIBRARIES)
+            mine, peers = (median(_of(results, "tropism", field, what)) for what in ("cpu_seconds", "peer_seconds"))
             verdicts.append(verdict(ours, theirs))
             shares.append(mine / peers)
             compared = [verdicts[-1], f"{mine:.0f} against {peers:.0f}"]

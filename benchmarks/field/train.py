@@ -22,6 +22,7 @@ Act = Callable[[Any], Any]
 """From an observation to the greedy action."""
 
 _JUDGE_SEED, _LONGEST_EPISODE = 12345, 5000
+_SAMPLE = 4096  # steps: two of the peer's iterations
 
 
 def make(field: Field) -> gym.Env:
@@ -68,13 +69,25 @@ def judge(act: Act, field: Field) -> float:
     return fmean(returns)
 
 
+def timed(train: Callable[[Field, int, int], Act], field: Field, seed: int, steps: int) -> tuple[Act, float]:
+    began = time.process_time()
+    return train(field, seed, steps), time.process_time() - began
+
+
+def peer_seconds(field: Field, seed: int) -> float:
+    """What the peer's whole run would cost here and now, from a sample. Its kept runs may be another machine's."""
+    sb3(field, seed, 0)
+    (_, setup), (_, sample) = timed(sb3, field, seed, 0), timed(sb3, field, seed, _SAMPLE)
+    return setup + (sample - setup) * field.steps / _SAMPLE
+
+
 def measure(library: str, field: Field, seed: int) -> dict[str, float]:
     train = {"tropism": tropism, "sb3": sb3}[library]
     torch.set_num_threads(1)
     train(field, seed, 1)  # imports and kernels are loaded before the clock starts
-    began = time.process_time()
-    act = train(field, seed, field.steps)
-    return {"cpu_seconds": round(time.process_time() - began, 2), "score": round(judge(act, field), 3)}
+    act, seconds = timed(train, field, seed, field.steps)
+    beside = {"peer_seconds": round(peer_seconds(field, seed), 2)} if library == "tropism" else {}
+    return {"cpu_seconds": round(seconds, 2), "score": round(judge(act, field), 3)} | beside
 
 
 if __name__ == "__main__":
