@@ -1,3 +1,5 @@
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from gymnasium.spaces import Box, Dict
 
 import tropism as tp
 from tests.probes import Probe
+from tropism.cli.main import main
+from tropism.seeding import derive
 
 EVOLUTION = {"steps": 400, "population": 8}
 SMALL = {
@@ -116,3 +120,18 @@ def test_stacked_pictures_in_a_dict_train_a_curious_recurrent_policy_that_loads(
 def test_a_pairing_that_cannot_be_right_is_refused_with_the_reason(algo, settings, reason):
     with pytest.raises(tp.UsageError, match=reason):
         start(algo, **settings)
+
+
+@pytest.mark.parametrize(("algo", "weight", "greedy"), [("ppo", 0, False), ("ppo", 1, True), ("es", 0, True)])
+def test_a_policy_that_curiosity_alone_trained_is_judged_by_its_samples(algo, weight, greedy, tmp_path, capsys):
+    run = tp.train(algo, "CartPole-v1", curiosity="rnd", extrinsic_weight=weight, out=tmp_path, **SMALL[algo])
+    policy = tp.load(tmp_path)
+    returns = {asked: tp.evaluate(policy, tmp_path, 20, greedy=asked).returns for asked in (None, True, False)}
+    assert returns[None] == returns[greedy] != returns[not greedy]
+
+    seed = derive(run.settings.seed, "evaluation")
+    assert run.eval_return == tp.evaluate(policy, tmp_path, 20, seed, greedy=greedy).mean_return
+
+    capsys.readouterr()
+    main(["eval", str(tmp_path), "--episodes", "20", "--json"])
+    assert json.loads(capsys.readouterr().out)["returns"] == returns[greedy]

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=flags.count, default=100, metavar="N", help="episodes to play (100)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses the episodes (0)")
     parser.add_argument("--best", action="store_true", help="take the best evaluated policy, not the latest")
-    parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, default=True, help="or sample actions")
+    flags.add_greedy(parser)
     parser.add_argument("--json", action="store_true", help="print mean_return, returns, lengths and metrics as JSON")
 
 

@@ -64,6 +64,7 @@ def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
 
 def finish(run: "Run", folder: Path) -> None:
     """Train to the end, then show the learning curve and the score."""
+    from tropism.experience.evaluation import plays_greedily
     from tropism.runs.logs import read_metrics
     from tropism.runs.progress import curve
     from tropism.tasks.muscles import verdict
@@ -85,7 +86,8 @@ def finish(run: "Run", folder: Path) -> None:
     if run.eval_return is not None:
         mark = run.settings.stop_at
         outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
-        print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} greedy episodes{outcome}.")
+        played = "greedy" if plays_greedily(run.policy) else "sampled"
+        print(f"Mean return {run.eval_return:.6g} over {run.settings.eval_episodes} {played} episodes{outcome}.")
     if rows and (errors := verdict.errors_in(rows[-1], "eval_")):
         print(verdict.verdict(*errors))
     print(f"Saved in {folder}. Next: tropism eval {shlex.quote(str(folder))}, or watch, report or export.")

@@ -40,6 +40,11 @@ def mean_metrics(episodes: list[Episode]) -> dict[str, float]:
     return means
 
 
+def plays_greedily(policy: Policy, greedy: bool | None = None) -> bool:
+    """As asked, or else as the policy's run noted that it should be judged."""
+    return bool(policy.notes.get("greedy", True) if greedy is None else greedy)
+
+
 class Evaluator:
     """Keeps its environments open from one evaluation to the next. The same seed gives the same episodes each time."""
 
@@ -51,13 +56,13 @@ class Evaluator:
         with own_changes():
             self.batch = task.open(min(episodes, 256 if task.evaluation_backend == "native" else 10), evaluation=True)
 
-    def __call__(self, policy: Policy, seed: int, greedy: bool = True, fused: bool = True) -> Evaluation:
+    def __call__(self, policy: Policy, seed: int, greedy: bool | None = None, fused: bool = True) -> Evaluation:
         check_fit(policy, self.task)
         actor, seeds = (
             Actor(policy, self.batch.size, fused),
             episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0),
         )
-        act = acting_with(actor, None if greedy else stream(seed, "evaluation"))
+        act = acting_with(actor, None if plays_greedily(policy, greedy) else stream(seed, "evaluation"))
         ended: dict[int, Episode] = {}
         if isinstance(self.batch, PoolBatch):
             self.batch.close()  # a pool takes seeds only when it is built, which its next reset then does
@@ -75,7 +80,7 @@ class Evaluator:
 
 
 def evaluate(
-    policy: Policy, task: Task, episodes: int, seed: int, greedy: bool = True, max_steps: int | None = None
+    policy: Policy, task: Task, episodes: int, seed: int, greedy: bool | None = None, max_steps: int | None = None
 ) -> Evaluation:
     with closing(Evaluator(task, episodes, max_steps)) as evaluator:
         return evaluator(policy, seed, greedy)

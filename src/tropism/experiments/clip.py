@@ -17,7 +17,7 @@ _SIDE = 360  # pixels
 
 
 def clip(folder: Path) -> bytes:
-    """The start of one greedy episode, as a GIF. Where there can be none, the `TropismError` says why."""
+    """The start of one episode, as a GIF. Where there can be none, the `TropismError` says why."""
     image, policy, task = require("PIL.Image", "video"), api.load(folder), saved.open_task(folder)
     check_fit(policy, task)
     with closing(watch.frames(policy, task)) as frames:  # type: ignore[type-var]

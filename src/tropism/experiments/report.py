@@ -57,7 +57,8 @@ def _key(groups: Sequence[Cohort], colour: figures.Colours) -> str:
 def _curves(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
     if (canvas := figures.learning_curves(groups, colour)) is None:
         return [html.paragraph("No episode has ended yet.")]
-    caption = "Training return includes exploration, and evaluation is greedy. The seconds leave evaluation out."
+    caption = "Training return includes exploration, and evaluation is greedy unless curiosity is the only reward."
+    caption += " The seconds leave evaluation out."
     if any(len(group.runs) > 1 for group in groups):
         caption += " A line is the interquartile mean over seeds, and its band the 95% bootstrap interval."
     return [_key(groups, colour), html.figure(canvas, caption)]

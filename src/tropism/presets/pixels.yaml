@@ -13,6 +13,6 @@
 - when: {algo: ppo, env: "SuperMarioBros*"}
   set: {steps: 1_500_000, rollout_steps: 64, minibatch_size: 128, epochs: 4, gamma: 0.95}
 
-# As in Pathak et al. (2017): half the size, and the small encoder.
+# As in Pathak et al. (2017): half the size, and the small encoder. Curiosity alone is judged by sampled episodes.
 - when: {algo: [ppo, a2c], env: "SuperMarioBros*", curiosity: true}
-  set: {steps: 1_000_000, image_size: 42, cnn: small, hidden: [256], lr: 5e-4, intrinsic_gamma: 0.95}
+  set: {steps: 1_000_000, image_size: 42, cnn: small, hidden: [256], lr: 5e-4, intrinsic_gamma: 0.95, eval_episodes: 5}

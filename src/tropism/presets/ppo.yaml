@@ -2,6 +2,7 @@
 - when: {algo: ppo, recurrent: true}
   set: {num_envs: 16, rollout_steps: 64, minibatch_size: 256}
 
+# The defaults learn these three too. The presets do it in fewer seconds.
 - when: {algo: ppo, env: [CartPole-v0, CartPole-v1]}
   set: {steps: 100_000, lr: 2e-3}
 

@@ -75,7 +75,7 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     *,
-    greedy: bool = True,
+    greedy: bool | None = None,
     env_args: dict[str, Any] | None = None,
     max_episode_steps: int | None = None,
 ) -> Evaluation:
@@ -83,7 +83,7 @@ def evaluate(
 
     `env` is an id, a function that makes an environment, or an environment: each gets the wrappers, `obs_keys` and
     pixel preprocessing that the policy was trained with. It may also be a run's folder, which brings its `env_args`
-    and time limit too.
+    and time limit too. Unless `greedy` is given, actions are greedy, or sampled if curiosity alone trained the policy.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"evaluate takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")

@@ -94,7 +94,7 @@ class Options(TypedDict, total=False):
     epsilon_decay: float
     """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
     eval_episodes: int
-    """Greedy episodes in each evaluation."""
+    """Episodes in each evaluation. They are greedy, unless curiosity is the only reward."""
     eval_every: int | None
     """Steps between evaluations. 0: off. None: chosen from `steps`."""
     extra_noise: float
@@ -114,7 +114,7 @@ class Options(TypedDict, total=False):
     frame_stack: int
     """How many of the latest frames make up an observation."""
     fused: bool
-    """Use the compiled kernels where they apply."""
+    """Use the networks' compiled kernels where they apply. Adam and compiled environments stay compiled."""
     gae_lambda: float
     """Trades the bias of the advantages (0) against their variance (1)."""
     gamma: float

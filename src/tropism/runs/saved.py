@@ -37,7 +37,18 @@ def notes(config: Config) -> dict[str, Any]:
     if config.settings.backend == "envpool":  # the one backend that has environments of its own
         shaping["backend"] = "envpool"
     origin: dict[str, Any] = {"algo": config.algo, "env": config.env, "task": shaping}
+    if _explores_by_sampling(config):
+        origin["greedy"] = False
     return origin | ({paths.KEY: config.relative_paths.model_dump()} if config.relative_paths else {})
+
+
+def _explores_by_sampling(config: Config) -> bool:
+    """With no reward, nothing makes the likeliest action a good one: the policy's skill is in how it samples.
+
+    DQN and greedy evolution never trained their samples.
+    """
+    settings = config.settings
+    return settings.extrinsic_weight == 0 and config.algo != "dqn" and not getattr(settings, "greedy", False)
 
 
 def note_origin(policy: Policy, config: Config, task: Task) -> None:

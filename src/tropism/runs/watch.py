@@ -17,6 +17,7 @@ from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.task import Task
 from tropism.errors import RunError, TropismError, UsageError, require
 from tropism.experience.episodes import Move, Turn, acting_with, play
+from tropism.experience.evaluation import plays_greedily
 from tropism.policy import Policy
 from tropism.policy.actors import Actor
 from tropism.seeding import derive, episode_seeds, stream
@@ -43,7 +44,7 @@ def show(
     episodes: int = 1,
     seed: int = 0,
     *,
-    greedy: bool = True,
+    greedy: bool | None = None,
     stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """Play episodes in a window."""
@@ -54,7 +55,7 @@ def show(
 
 
 def frames(
-    policy: Policy, task: Task, episodes: int = 1, seed: int = 0, *, greedy: bool = True, every: int = 1
+    policy: Policy, task: Task, episodes: int = 1, seed: int = 0, *, greedy: bool | None = None, every: int = 1
 ) -> Iterator[tuple[np.ndarray, float]]:
     """A uint8 [H, W, 3] picture of every `every`-th step of some episodes, and the frames a second it belongs at."""
     with _rendering(task, "rgb_array") as env:
@@ -70,7 +71,9 @@ def frames(
                 yield frame[..., :3].astype(np.uint8), rate
 
 
-def record(policy: Policy, task: Task, path: Path, episodes: int = 1, seed: int = 0, *, greedy: bool = True) -> int:
+def record(
+    policy: Policy, task: Task, path: Path, episodes: int = 1, seed: int = 0, *, greedy: bool | None = None
+) -> int:
     """Write an .mp4 or a .gif, and give the number of frames in it."""
     writers = {".mp4": _write_mp4, ".gif": _write_gif}
     if path.suffix.lower() not in writers:
@@ -103,9 +106,9 @@ def _write_gif(pictures: Iterator[tuple[np.ndarray, float]], path: Path) -> int:
     return len(kept)
 
 
-def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool) -> Iterator[Move]:
+def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, greedy: bool | None) -> Iterator[Move]:
     actor, seeds = Actor(policy, 1, fused=False), episode_seeds(derive(seed, "watch"), 0, np.arange(episodes))
-    act = acting_with(actor, None if greedy else stream(seed, "watch"))
+    act = acting_with(actor, None if plays_greedily(policy, greedy) else stream(seed, "watch"))
 
     def act_alone(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
         with actor.acting():  # only for the step, since the caller's code runs between steps

@@ -13,7 +13,7 @@ class RunSettings(Group):
     eval_every: Natural | None = None
     """Steps between evaluations. 0: off. None: chosen from `steps`."""
     eval_episodes: Count = 20
-    """Greedy episodes in each evaluation."""
+    """Episodes in each evaluation. They are greedy, unless curiosity is the only reward."""
     checkpoint_every: Natural | None = None
     """Steps between checkpoints. 0: only at the end. None: about once a minute."""
     snapshots: bool = False
@@ -25,4 +25,4 @@ class RunSettings(Group):
     threads: Count | None = None
     """Threads for arithmetic. None: chosen from the network's size."""
     fused: bool = True
-    """Use the compiled kernels where they apply."""
+    """Use the networks' compiled kernels where they apply. Adam and compiled environments stay compiled."""
