@@ -6,13 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Text, Tuple, flatten
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple, flatten
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import tropism as tp
 from tests.conformance import tiny
 from tests.probes import Probe, assert_same_gradients, build, shake, take_gradients
-from tropism.actions import Actions
+from tropism.actions import Actions, one_by_one
 from tropism.experiments.onnx_model import write_onnx
 from tropism.learners.ppo import ClippedSurrogate
 from tropism.settings.policy import PolicySettings
@@ -132,3 +132,11 @@ def test_bc_clones_nested_actions_from_a_list_or_a_recording():
         action = clone.act(np.zeros(2))[0]
         np.testing.assert_allclose(flatten(MIXED, action), flatten(MIXED, best), atol=0.5)
         shown = tp.analysis.record(clone, Workshop(length=20), 1)
+
+
+@pytest.mark.parametrize("space", [Tuple([Discrete(2), Discrete(2)]), MultiDiscrete([2, 2])])
+def test_a_tuple_of_batched_masks_has_a_part_in_each_entry(space):
+    parts = np.array([[True, False]] * 2), np.array([[False, True]] * 2)
+    assert [Actions(space).mask(row).tolist() for row in one_by_one(parts, space)] == [[True, False, False, True]] * 2
+    with pytest.raises(tp.UsageError, match="different numbers of rows"):
+        one_by_one((parts[0], parts[1][:1]), space)

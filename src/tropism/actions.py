@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from tropism.errors import UsageError
 from tropism.spaces import READABLE, children
@@ -139,13 +139,25 @@ class Actions:
         return np.asarray(given)[self.mask_order] != 0
 
 
-def one_by_one(masks: Any) -> list[Any]:
-    """Many masks as a list. A Dict's may come as a dict of arrays, with or without a vector environment's `_` flags."""
-    if not isinstance(masks, Mapping):
+def one_by_one(masks: Any, space: Space | None) -> list[Any]:
+    """Many masks as a list. A list or an array has one in each row.
+
+    A dict, or a tuple where the space has parts or groups, has all the rows of one part in each entry, as a batch of
+    observations does. A vector environment's `_` flags are passed over.
+    """
+    inner = dict(children(space) or ()) if space is not None else {}
+    if isinstance(masks, Mapping):
+        flags = {f"_{key}" for key in masks}
+        given = {key: part for key, part in masks.items() if key not in flags}
+    elif isinstance(masks, tuple) and isinstance(space, Tuple | MultiDiscrete):
+        given = dict(enumerate(masks))
+    else:
         return list(masks)
-    flags = {f"_{key}" for key in masks}
-    parts = {key: one_by_one(part) for key, part in masks.items() if part is not None and key not in flags}
-    return [dict(zip(parts, row)) for row in zip(*parts.values())]
+    parts = {key: one_by_one(part, inner.get(key)) for key, part in given.items() if part is not None}
+    if len(counts := {len(part) for part in parts.values()}) > 1:
+        raise UsageError(f"The parts of the action mask have different numbers of rows: {sorted(counts)}.")
+    rows = [dict.fromkeys(given) | dict(zip(parts, row)) for row in zip(*parts.values())]
+    return rows if isinstance(masks, Mapping) else [tuple(row.values()) for row in rows]
 
 
 def _leaves(space: Space, route: tuple = ()) -> list[tuple[tuple, Any]]:

@@ -10,6 +10,8 @@ from tests.conformance import tiny
 from tests.probes import Noise, Probe
 from tests.sign import Sign
 from tropism.cli.main import main
+from tropism.experience.demonstrations import as_rollouts
+from tropism.spaces import MASK
 
 BC = {"steps": 8192, "minibatch_size": 64, "hidden": (16,), "eval_every": 0}
 
@@ -151,6 +153,8 @@ def test_resume_is_exact_and_needs_the_same_demonstrations(algo, core, tmp_path)
         ({"observations": np.zeros((9, 3))}, r"`observations` has entries of shape \(3,\)"),
         ({"observations": np.zeros((5, 2))}, "`observations` has 5 entries for 8 actions"),
         ({"observations": np.full((9, 2), np.nan)}, "`observations` has nan at step 0"),
+        ({"observations": np.full((9, 2), 1e60)}, r"`observations` has 1e\+60 at step 0, which is too large"),
+        ({"observations": [[0, 0]] * 4 + [[0]] * 5}, r"`observations` does not have the shape \(2,\) at step 4"),
         ({"rewards": [1]}, "`rewards` has 1 entries"),
         ({"terminations": [False, True] * 4}, "`terminations` or `truncations` ends it at step 1"),
     ],
@@ -174,3 +178,36 @@ def test_data_that_do_not_fit_are_refused_with_the_episode_and_the_field(change,
 def test_a_wrong_call_is_refused(algo, given, message):
     with pytest.raises(tp.UsageError, match=message):
         tp.train(algo, Sign, demonstrations=given)
+
+
+def test_masks_and_endings_are_never_passed_over():
+    policy, episode = tp.train("bc", Sign, demonstrations=signs(), **BC | {"steps": 1}).policy, signs()[0]
+    infos = [{MASK: [True, step % 2 == 0]} for step in range(9)]
+
+    def read(**fields):
+        return as_rollouts([episode | fields], policy, with_rewards=True)[0]
+
+    assert read(infos=infos).inputs.obs[MASK][:, 0].tolist() == [info[MASK] for info in infos]
+    with pytest.raises(tp.UsageError, match="needs reset's"):
+        read(infos=infos[1:])
+    with pytest.raises(tp.UsageError, match="`action_masks` is not read"):
+        read(infos={"action_masks": np.ones((9, 2))})
+    with pytest.raises(tp.UsageError, match=r"`dones` is not read\. Give it as `terminations`"):
+        read(terminations=None, dones=[0] * 7 + [1])
+
+
+@pytest.mark.parametrize(("noise", "deviation"), [(0.0, 0.1), (0.3, 0.316)])
+def test_a_clones_deviation_is_its_error_even_after_a_short_run(noise, deviation):
+    env, rng = partial(Probe, 50, Box(-1, 1, (1,))), np.random.default_rng(0)
+    shown = demonstrate(env(), lambda _: rng.normal(0, noise, 1).clip(-1, 1).astype(np.float32))
+    policy = tp.train("bc", env, demonstrations=shown, **BC | {"minibatch_size": 512}).policy
+    assert policy.distribution(np.zeros(2, np.float32))[1] == pytest.approx(deviation, rel=0.15)
+
+
+def test_a_clone_reports_no_success_rate_for_episodes_that_it_never_played():
+    class Won(Probe):
+        def info(self):
+            return {"is_success": True}
+
+    run = tp.train("bc", Won, demonstrations=demonstrate(Won(), lambda _: 0), **BC | {"eval_every": 2048})
+    assert run.history[-1]["eval_is_success"] == 1 and "is_success" not in run.history[-1]

@@ -94,6 +94,31 @@ def test_overwrite_replaces_a_run_but_never_a_live_one_nor_other_files(tmp_path)
     assert (tmp_path / "notes.txt").exists() and not list(tmp_path.glob("snapshots/*"))
 
 
+def test_an_overwritten_run_is_kept_until_the_new_one_has_a_checkpoint(tmp_path):
+    class Broken(Probe):
+        def pay(self, t, action):
+            raise OSError("the rig is off")
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"}
+
+    tiny.train("ppo", Probe, out=tmp_path, snapshots=True)
+    before = files()
+    tiny.start("a2c", Probe, out=tmp_path, overwrite=True).close()
+    with pytest.raises(tp.TropismError, match="the rig is off"):
+        tiny.train("ppo", Broken, out=tmp_path, overwrite=True)
+    assert files() == before
+    tiny.train("ppo", Probe, out=tmp_path, init_from=tmp_path, overwrite=True)
+    assert not (tmp_path / ".replaced").exists()
+
+
+def test_overwrite_spares_a_config_that_is_not_a_runs(tmp_path):
+    (tmp_path / "config.yaml").write_text("db: 1")
+    with pytest.raises(tp.UsageError, match="is not a run's"):
+        tiny.start("ppo", Probe, out=tmp_path, overwrite=True)
+    assert (tmp_path / "config.yaml").read_text() == "db: 1"
+
+
 def test_a_notebook_shows_the_curve():
     with tiny.start("ppo", "CartPole-v1", max_episode_steps=5) as run:
         assert "<img" not in run._repr_html_()

@@ -50,6 +50,8 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
         raise UsageError(f"there is a {type(episode).__name__} in place of a dict with {', '.join(needed)}.")
     if missing := [name for name in needed if episode.get(name) is None]:
         raise UsageError(f"`{missing[0]}` is missing.")
+    if with_rewards:
+        _refuse_other_names(episode, "terminations", ("dones", "done", "terminated", "terminals", "terminal"))
     actions = _raw_actions(episode["actions"], policy.actions)
     obs, steps = _leaves(episode["observations"], policy.observer.observations), len(actions)
     rewards, terminations = (_column(episode, name, steps) for name in ("rewards", "terminations"))
@@ -66,8 +68,8 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
             obs = {path: np.concatenate([leaf, leaf[-1:]]) for path, leaf in obs.items()}
 
     infos = episode.get("infos") if with_rewards and not policy.actions.continuous else None
-    if isinstance(infos, Mapping) and MASK in infos:  # a value is that of the best legal action
-        obs[MASK] = _masks(one_by_one(infos[MASK]), policy.actions, steps + 1)
+    if (masks := _given_masks(infos, policy.actions, len(actions))) is not None:
+        obs[MASK] = _masks(masks, policy.actions, steps + 1)  # a value is that of the best legal action
 
     last = (np.arange(steps) == steps - 1)[:, None]
     starts = np.concatenate([[[True]], last])
@@ -83,12 +85,35 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
     return Rollout(inputs, states, np.full(last.shape, np.nan), ends, np.ones_like(last), final_obs, [])
 
 
+def _refuse_other_names(fields: Mapping[str, Any], wanted: str, others: Sequence[str]) -> None:
+    """An optional field under another library's name would be passed over, and the wrong thing learnt."""
+    if fields.get(wanted) is None and (found := [name for name in others if name in fields]):
+        raise UsageError(f"`{found[0]}` is not read. Give it as `{wanted}`, if that is what it means.")
+
+
+def _given_masks(infos: Any, actions: Actions, steps: int) -> list[Any] | None:
+    """`infos` is a dict of arrays, or a list with a dict for each observation."""
+    by_step = [infos] if isinstance(infos, Mapping) else [] if infos is None else list(infos)
+    for info in by_step:
+        if not isinstance(info, Mapping):
+            raise UsageError(f"`infos` must be a dict or a list of dicts, and has a {type(info).__name__}.")
+        _refuse_other_names(info, MASK, ("action_masks",))
+    if not any(MASK in info for info in by_step):
+        return None
+    if isinstance(infos, Mapping):
+        return one_by_one(infos[MASK], actions.space)
+    if len(by_step) != steps + 1:  # a list of only the steps' infos would put each mask one step early
+        raise UsageError(f"`infos` has {len(by_step)} entries for {steps} actions. It needs reset's, then each step's.")
+    return [info.get(MASK) for info in by_step]
+
+
 def _numbers(given: Any, field: str, shape: tuple[int, ...]) -> np.ndarray:
     """[N, *shape], finite."""
     try:
         values = np.asarray(given)
-    except ValueError as error:
-        raise UsageError(f"`{field}` is not an array: {error}") from None
+    except ValueError:
+        step = next((t for t, entry in enumerate(given) if np.array(entry, object).shape != shape), 0)
+        raise UsageError(f"`{field}` does not have the shape {shape} at step {step}.") from None
     if values.dtype.kind not in "biuf" or values.ndim == 0:
         raise UsageError(f"`{field}` must be numbers, one entry for each step.")
     if len(values) and [n for n in values.shape[1:] if n != 1] != [n for n in shape if n != 1]:
@@ -130,7 +155,7 @@ def _masks(given: Any, actions: Actions, count: int) -> np.ndarray:
     masks = np.ones((count, actions.logits), bool)
     for step, mask in enumerate(given[:count]):
         with suppress(UsageError) if step == count - 1 else nullcontext():
-            masks[step] = actions.mask(mask)
+            masks[step] = True if mask is None else actions.mask(mask)
     return masks
 
 
@@ -162,6 +187,8 @@ def _leaves(given: Any, observations: Observations) -> Obs:
         values = _numbers(values, field, leaf.shape)
         if leaf.dtype.kind != "f":  # environments often stray outside a vector's bounds, and no harm comes of it
             _within(leaf, values, field)
+        else:
+            _refuse(field, values, np.abs(values) > np.finfo(leaf.dtype).max, f"which is too large for {leaf.dtype}")
         obs[path] = values.astype(leaf.dtype)
     return obs
 

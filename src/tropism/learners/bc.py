@@ -53,6 +53,7 @@ class BC:
             raise UsageError("bc learns from demonstrations=: a Minari dataset, a recording or a list of episodes.")
         self.settings, self.policy, self._rng = settings, context.make_policy(), context.rng
         self.optimizer = make_optimizer([self.policy], settings, epsilon=1e-8, factory=supplies.optimizer)
+        self._free_deviation: Tensor | None = dict(self.policy.named_parameters()).get("head.log_std")
 
         episodes = as_rollouts(supplies.demonstrations, self.policy, with_rewards=False)
         episodes = [episodes[number] for number in stream(settings.seed, "held out").permutation(len(episodes))]
@@ -79,7 +80,7 @@ class BC:
         metrics = {"loss": float(np.mean(losses)), "lr": self.optimizer.lr * rate}
         if self._held_out is not None:
             with evaluating(self.policy):
-                metrics["held_out_loss"] = self._losses(self._held_out)[0].item()
+                metrics["held_out_loss"] = self._losses(self._held_out, trained_on=False)[0].item()
         return Iteration(steps, [], metrics)
 
     def _draw(self, replay: Replay, steps: int) -> Windows:
@@ -87,8 +88,11 @@ class BC:
             return replay.transitions(self._rng, steps, lookahead=1)
         return replay.sequences(self._rng, max(1, round(steps / replay.mean_episode_length)), None, burn_in=0)
 
-    def _losses(self, windows: Windows) -> tuple[Tensor, Tensor | float]:
-        """Cross-entropy, and the means' squared error. Apart from them, deviations are fitted to that error."""
+    def _losses(self, windows: Windows, trained_on: bool = True) -> tuple[Tensor, Tensor | float]:
+        """Cross-entropy, and the means' squared error. Apart from them, deviations are fitted to that error.
+
+        Free ones are simply set. Those that the user's network gives have a loss of their own.
+        """
         policy = self.policy
         trained = torch.as_tensor(windows.trained, device=policy.device)
         params = policy.outputs(windows.inputs.select(np.s_[:-1]), windows.state)[trained]
@@ -101,6 +105,10 @@ class BC:
         mean, log_std = params[:, space.logits :].chunk(2, -1)
         errors = (mean - actions[:, space.choices :]).square()
         spread = 0.5 * (errors.detach().mean(0) + _LEAST_DEVIATION**2).log()
+        if self._free_deviation is not None:
+            if trained_on:
+                self._free_deviation.data.copy_(spread)
+            return surprise + errors.mean(), 0.0
         return surprise + errors.mean(), 0.01 * (log_std - spread).square().mean()
 
     def state(self) -> dict[str, Any]:

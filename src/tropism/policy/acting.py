@@ -72,7 +72,7 @@ def act_batch(
     leaves = checked_leaves(policy, obs, (rows,))
     if mask is None:
         _miss_masks(policy)
-    elif len(masks := one_by_one(mask)) != rows:
+    elif len(masks := one_by_one(mask, policy.action_space)) != rows:
         raise UsageError(f"mask needs a row for each of the {rows} observations, and has {len(masks)}.")
     else:
         leaves[MASK] = np.stack([policy.actions.mask(row) for row in masks])

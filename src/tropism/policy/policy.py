@@ -164,6 +164,7 @@ class Policy(nn.Module):
         """`act` for many observations at once. They, `mask` and `reward` have a leading axis, as a vector env's do.
 
         `starts` marks the rows whose episodes begin with this observation. With `state=None`, they all do.
+        A list of masks has one for each row, and a dict or a tuple has all the rows of each part of the action.
         """
         return acting.act_batch(self, obs, state, starts, greedy, mask, reward)
 

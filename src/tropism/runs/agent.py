@@ -1,6 +1,7 @@
 """A learner with what the run keeps on its behalf: the curiosity bonus, the thread count and PyTorch's generator."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
@@ -193,3 +194,9 @@ def _refuse_unused(learner: type[Learner], config: Config, objects: Objects) -> 
         if value is not None and name not in getattr(learner, "uses", ()):
             takers = "ppo, a2c and sac" if name == "critic" else "ppo, a2c, sac and dqn"
             raise UsageError(f"{config.algo} has no use for {name}=, which {takers} take.")
+
+
+def demonstrations_among(settings: dict[str, Any]) -> Any:
+    """Take them out if they are an object. A name or a path is a setting like any other."""
+    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
+    return None if is_a_name else settings.pop("demonstrations")

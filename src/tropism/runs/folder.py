@@ -7,6 +7,7 @@ A name can come to mean another folder, so a run knows its own by the lock file 
 """
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,11 +20,23 @@ from filelock import FileLock, Timeout
 
 from tropism import storage
 from tropism.errors import RunError, UsageError
-from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SCORE, SNAPSHOTS
+from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, REPLACED, SCORE, SNAPSHOTS
 from tropism.runs.logs import Logs, users_lines_after
 
 _OWN = (CONFIG, CHECKPOINT, POLICY, BEST, METRICS, EVENTS, SCORE)
 _UNFINISHED = (".*.partial", ".tmp??????")  # what a kill in mid-write leaves: `storage`'s file, and safetensors' own
+
+
+def _run_files(folder: Path) -> list[Path]:
+    paths = (*(folder / SNAPSHOTS).glob("*.safetensors"), *(folder / name for name in _OWN))
+    return [path for path in paths if path.exists()]
+
+
+def _move_run(source: Path, target: Path) -> None:
+    for path in _run_files(source):
+        moved = target / path.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(moved)
 
 
 @dataclass(frozen=True)
@@ -102,17 +115,29 @@ class Folder:
         return missing
 
     def create(self, config: str, overwrite: bool = False) -> None:
-        """With `overwrite`, an earlier run's own files go, unless that run is live. Any others stay."""
+        """With `overwrite`, an earlier run's own files are set aside, unless that run is live. Any others stay."""
         missing = self.make()
         self.lock()
         if overwrite:
-            with self._writing():
-                for path in (*(self.path / SNAPSHOTS).glob("*.safetensors"), *(self.path / name for name in _OWN)):
-                    path.unlink(missing_ok=True)
+            self._set_aside()
         self.refuse_if_used()  # again, now that nobody else can be starting one
         self._made = missing
         storage.write_text(self.path / CONFIG, config)
         self._logs = Logs(self.path)
+
+    def _set_aside(self) -> None:
+        found = {path.name for path in _run_files(self.path)}
+        if found == {CONFIG}:  # a run has logs from its first moment
+            raise UsageError(f"{self.path / CONFIG} is not a run's, so it is not overwritten. Choose another folder.")
+        with self._writing():
+            if (self.path / REPLACED).exists():  # the run here overwrote that one, and never saved a step
+                for path in _run_files(self.path):
+                    path.unlink()
+            _move_run(self.path, self.path / REPLACED)
+
+    def forget_replaced(self) -> None:
+        """Delete the run that this one overwrote, now that there is something in its place."""
+        shutil.rmtree(self.path / REPLACED, ignore_errors=True)
 
     def discard(self) -> None:
         """Undo `create`, for a run that failed before it had anything to keep."""
@@ -123,6 +148,8 @@ class Folder:
             with suppress(OSError):
                 for name in (CONFIG, METRICS, EVENTS, LOCK):
                     (self.path / name).unlink(missing_ok=True)
+                _move_run(self.path / REPLACED, self.path)
+                self.forget_replaced()
                 for folder in self._made:
                     folder.rmdir()
 

@@ -1,6 +1,5 @@
 """The training loop: an iterator that owns the counters, evaluation, logging and checkpoints."""
 
-import os
 import time
 import weakref
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.policy import Policy, check_fit, save_policy
 from tropism.runs import saved, watch
-from tropism.runs.agent import Agent, Objects
+from tropism.runs.agent import Agent, Objects, demonstrations_among
 from tropism.runs.curriculum import Curriculum
 from tropism.runs.folder import Folder
 from tropism.runs.foreign import refuse_foreign
@@ -85,7 +84,7 @@ class Run:
         overwrite = bool(settings.pop("overwrite", False))
         if self._folder and not overwrite:
             self._folder.refuse_if_used()
-        objects = Objects(eval_env, encoder, network, critic, optimizer, _demonstrations_among(settings))
+        objects = Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings))
         plan = plan_new(algo, env, settings, config, objects)
         if plan.config.settings.snapshots and not self._folder:
             raise UsageError("snapshots are kept in the run's folder, so they need out=.")
@@ -131,7 +130,7 @@ class Run:
                 env,
                 steps,
                 settings,
-                Objects(eval_env, encoder, network, critic, optimizer, _demonstrations_among(settings)),
+                Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings)),
             )
             run._build(plan, display, progress)
             with run._closing_on_failure():
@@ -366,6 +365,8 @@ class Run:
         states = {"tally": self._tally.state(), "agent": self._agent.state(), "set_env": self._curriculum.state()}
         self._folder.save_checkpoint({"config": config, **states})
         self._save_policy(self._folder.path / POLICY)
+        if self.steps:
+            self._folder.forget_replaced()
         pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
         self._saved_steps, self._save_by = self.steps, began + pause
 
@@ -397,9 +398,3 @@ class Run:
             self._let_go()
             self._close_learner()
             raise
-
-
-def _demonstrations_among(settings: dict[str, Any]) -> Any:
-    """Take them out if they are an object. A name or a path is a setting like any other."""
-    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
-    return None if is_a_name else settings.pop("demonstrations")

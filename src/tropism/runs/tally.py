@@ -58,8 +58,9 @@ class Tally:
             "episodes": self.episodes,
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
+        means = self._with_flags(mean_metrics(window)) if window else {}
         taken = {*_RUNS_OWN, *_AFTER_WARM_UP, *self.learners_own}
-        tasks = _renamed(self._with_flags(mean_metrics(window)), lambda name: name in taken or name.startswith("eval_"))
+        tasks = _renamed(means, lambda name: name in taken or name.startswith("eval_"))
         return metrics | tasks | iteration.metrics
 
     def evaluation_metrics(self, result: Evaluation) -> dict[str, float]:

@@ -79,6 +79,8 @@ def _manual(policy: Policy, layout: Layout, name: str, checked: bool, stack: int
         f"    void {name}_act_double(const double *obs, const bool *mask, float *state, double *action);",
         "",
     ]
+    if wrappers := policy.notes.get("task", {}).get("wrappers"):
+        lines += [f"The environment below is the one behind wrappers that are not here: {', '.join(wrappers)}.", ""]
     if layout.too_fine:
         lines += [f"Call {name}_act_double: a float is too coarse for {', '.join(layout.too_fine)}.", ""]
     lines.append("obs     The observation in the environment's units. Each part is flat, with its last axis fastest.")
