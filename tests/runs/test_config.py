@@ -166,9 +166,14 @@ def test_short_episodes_get_a_short_horizon(algo, env, limit, gamma):
     assert resolve(algo, lambda: gym.make(env, max_episode_steps=limit), {})[0].gamma == gamma
 
 
+def test_ppo_leans_on_its_critic_where_that_is_a_table():
+    cases = [("FrozenLake-v1", {}), ("FrozenLake-v1", {"core": "gru"}), ("CartPole-v1", {})]
+    assert [resolve("ppo", env, given)[0].gae_lambda for env, given in cases] == [0.8, 0.95, 0.95]
+
+
 def test_a_run_says_what_it_chose_and_not_what_it_was_told(tmp_path, capsys):
     def said(**given):
-        tp.train("ppo", "FrozenLake-v1", steps=1, eval_every=0, progress=True, **given)
+        tp.train("ppo", "FrozenLake-v1", steps=1, eval_every=0, gae_lambda=0.9, progress=True, **given)
         return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Chosen")]
 
     (tmp_path / "my.yaml").write_text("entropy_weight: 0.03")

@@ -51,6 +51,8 @@ class PPOSettings(OnPolicySettings):
         suited = super()._suited_to(task)
         if task.symbolic:  # where states recur exactly, early luck makes a policy sure before it has seen the rest
             suited["entropy_weight"] = 0.03
+        if task.tabular:  # a table of values can be exact, so lean on it, and less on the luck of later steps
+            suited["gae_lambda"] = 0.8
         if task.continuous:  # a choice among few can matter only at the very end, but steering shows its worth soon
             suited["gamma"] = discount(task, share=1 / 2)
         if task.steps >= _LONG_RUN and not task.chosen & _PATIENT.keys():

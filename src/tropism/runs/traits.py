@@ -3,7 +3,7 @@
 from contextlib import closing, suppress
 from typing import Any
 
-from gymnasium.spaces import flatdim
+from gymnasium.spaces import Discrete, flatdim
 
 from tropism.actions import Actions
 from tropism.envs.pixels import image_layout, requested
@@ -60,6 +60,7 @@ def of(settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[st
         time_limit=task.max_episode_steps,
         images=images,
         symbolic=not (images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves)),
+        tabular=isinstance(task.observation_space, Discrete) and settings.core == "none",
         warm_start=settings.init_from is not None,
         steps=settings.steps,
         chosen=chosen,

@@ -10,6 +10,7 @@ class Traits(NamedTuple):
     time_limit: int | None
     images: bool
     symbolic: bool  # whether observations and actions are all whole numbers or categories, with no pictures
+    tabular: bool  # whether the policy sees one Discrete state and has no core, so that it is in effect a table
     warm_start: bool  # whether the policy starts from `init_from`
     steps: int  # of the run
     chosen: frozenset[str]  # the settings that the user or a preset gave
