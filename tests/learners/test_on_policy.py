@@ -28,6 +28,7 @@ def compare_paths(head, **settings):
     rollout = parts.collect()
     shake(parts.policy, parts.critic)
     targets, objective = parts.estimate(rollout, parts.rewards(rollout)), ClippedSurrogate(0.2)
+    shake(parts.critic)  # away from its own targets, or its errors can cancel until only their rounding is left
     chosen = np.random.default_rng(0).permutation(parts.units(rollout))[:-2]
     report = parts.gradient(targets, chosen, objective)
     fused = take_gradients(parts.policy, parts.critic)
