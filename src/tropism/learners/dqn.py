@@ -37,14 +37,18 @@ class DQNSettings(OffPolicySettings):
     critic_hidden: Sizes | None = ()
     """Layers between the policy's last hidden layer and the state's value. None: the same as `hidden`."""
     epsilon: Fraction = 0.02
-    """The chance of a random action, once exploration has settled."""
+    """The chance of a random action, once exploration has settled. Unless given, it is 0.2 with `init_from`."""
     epsilon_decay: Fraction = 0.1
     """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
 
     @classmethod
     def _suited_to(cls, task: Traits) -> dict[str, Any]:
-        """Large observations make an update dear, and tend to come with long runs."""
-        return super()._suited_to(task) | ({"updates_per_step": 0.25} if task.observations > _LARGE_TASK else {})
+        suited = super()._suited_to(task)
+        if task.observations > _LARGE_TASK:  # an update is dear, and the run tends to be long
+            suited["updates_per_step"] = 0.25
+        if task.warm_start:  # a good policy makes too few mistakes for a fresh critic to learn what they cost
+            suited["epsilon"] = 0.2
+        return suited
 
 
 class QLosses(NamedTuple):
