@@ -90,7 +90,7 @@ class Options(TypedDict, total=False):
     epochs: int
     """Passes over each rollout."""
     epsilon: float
-    """The chance of a random action, once exploration has settled."""
+    """The chance of a random action, once exploration has settled. Unless given, it is 0.2 with `init_from`."""
     epsilon_decay: float
     """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
     eval_episodes: int
