@@ -49,6 +49,7 @@ class Command:
                     os.dup2(self._log.fileno(), stream)
                 if stdout:
                     os.dup2(stdout, 1)
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or drills under `nohup` would ignore their hang-up
                 os.environ[FAULT] = fault
                 if largest_file:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
