@@ -6,9 +6,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from tropism import storage
 from tropism.actions import Actions
 from tropism.curiosity import METHODS, make_bonus
-from tropism.curiosity.embedding import RunningMoments
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
+from tropism.nets.normalizer import RunningMoments
 from tropism.settings import Settings
 from tropism.spaces import Observations
 
@@ -182,3 +182,19 @@ def test_running_moments_match_those_of_all_the_data():
     for batch in data.split([1, 9, 40]):
         moments.update(batch)
     torch.testing.assert_close((moments.variance, moments.mean), torch.var_mean(data, 0, correction=0))
+
+
+@pytest.mark.parametrize("method", ["icm", "e3b"])
+def test_an_image_that_ends_one_step_and_begins_the_next_is_embedded_once(method):
+    rng, space = np.random.default_rng(0), Box(0, 255, (1, 8, 8), np.uint8)
+    frames = rng.integers(256, size=(7, 3, *space.shape), dtype=np.uint8)
+    steps = transitions({"obs": frames[:-1].copy()}, rng.integers(3, size=(6, 3, 1)), {"obs": frames[1:]})
+    steps.starts[4, 1], steps.obs["obs"][4, 1] = True, 7  # a new episode does not begin where the last one ended
+    steps.live[2, 2] = False
+    bonus, embedded = make_bonus(Settings(curiosity=method), space, Discrete(3)), []
+    practise(bonus, lambda _: steps, 2)
+    bonus.method.inverse.embedding.register_forward_hook(lambda _, __, out: embedded.append(len(out)))
+    once = bonus.score(steps)
+    bonus.method.inverse._has_images = False
+    np.testing.assert_allclose(once, bonus.score(steps), rtol=1e-4)
+    assert embedded == [17 + 5, 2 * 17]

@@ -30,7 +30,7 @@ NESTED = Dict(
 LOPSIDED = Box(np.array([[-1, 0], [2, -np.inf]]), np.array([[3, 0.1], [5, np.inf]]), dtype=np.float64)
 CASES = {
     "squashed mlp": (FAR, Box(-2, 3, ()), {"layer_norm": True, "activation": "relu", "squash": True}),
-    "cnn": (Box(0, 255, (36, 36, 3), np.uint8), Discrete(5, start=-2), {}),
+    "cnn": (Box(0, 255, (36, 36, 3), np.uint8), Discrete(5, start=-2), {"normalize_images": True}),
     "rnn": (Box(-3, 3, (2, 2)), Box(-9, 9, (2,), np.int32), {"core": "rnn", "core_skip": False}),
     "gru": (Box(-3, 3, (4,)), LOPSIDED, {"core": "gru", "reward_input": True}),
     "lstm on a dict": (NESTED, MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [-2, 0]]), {"core": "lstm"}),
@@ -46,6 +46,8 @@ def lively(observation_space, action_space, squash=False, encoder=None, network=
     if policy.observer.numbers:
         seen = [policy.observer.observations.flatten(observation_space.sample()) for _ in range(50)]
         policy.observer.normalizer.update(Moments.of(np.concatenate(list(map(policy.observer.raw_numbers, seen)))))
+    if settings.normalize_images:
+        policy.observer.update(policy.observer.observations.flatten(observation_space.sample()))
     if network is None:
         nn.init.normal_(policy.mlp[-1].weight, std=0.4)
     return policy

@@ -187,3 +187,25 @@ def test_ppo_does_not_drift_before_it_has_found_any_reward():
     for _ in range(3):
         learner.step(1.0)
     assert all(map(torch.equal, start, learner.policy.parameters()))
+
+
+def on_images(**settings):
+    env = partial(Noise, observation_space=Dict(x=Box(-5, 5, (3,)), image=Box(0, 255, (2, 9, 9), np.uint8)))
+    return build("ppo", env, num_envs=3, rollout_steps=12, cnn="small", max_episode_steps=5, **settings).parts
+
+
+@pytest.mark.parametrize("core", ["none", "gru"])
+def test_the_features_kept_from_acting_give_the_same_values_with_no_second_convolution(core):
+    parts, convolved = on_images(core=core), []
+    shake(parts.policy, parts.critic)
+    rollout = parts.collect()
+    rewards = parts.rewards(rollout)
+    parts.policy.encoder.cnns[0].register_forward_hook(lambda _, __, out: convolved.append(len(out)))
+    kept = parts.estimate(rollout, rewards)
+    assert rollout.ends.truncated.any() and sum(convolved) == 3 + rollout.ends.truncated.sum()
+    with parts.learning():
+        pass
+    fresh = parts.estimate(rollout, rewards)
+    assert sum(convolved) > 3 * 12 and np.abs(fresh.values).max() > 0.01
+    np.testing.assert_allclose(kept.returns, fresh.returns, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(kept.next_critic_state, fresh.next_critic_state, rtol=1e-4, atol=1e-5)

@@ -1,8 +1,15 @@
+import shutil
+from functools import partial
+
 import pytest
 import torch
 from torch.func import functional_call, vmap
 
+import tropism as tp
+from tests.conformance import cases, tiny
+from tests.conformance.puzzle import Puzzle
 from tropism.nets.images import ImageEncoder
+from tropism.nets.normalizer import ImageNormalizer
 
 
 def test_the_encoders_have_the_sizes_of_their_papers():
@@ -32,3 +39,40 @@ def test_an_encoder_maps_over_a_population():
     members = {name: torch.stack([p, p]) for name, p in encoder.named_parameters()}
     mapped = vmap(lambda weights, x: functional_call(encoder, weights, x))(members, images)
     torch.testing.assert_close(mapped[:, 0], encoder(images[:, 0]))
+
+
+def test_the_normalizer_takes_away_the_scenery_and_keeps_colours_apart():
+    normalizer, frames = ImageNormalizer((1, 10, 10)), torch.rand(1, 10, 10).repeat(4, 1, 1, 1)
+    torch.testing.assert_close(normalizer(frames), frames)
+    frames[:, 0, 0, 0] = torch.tensor([0.0, 0.0, 0.9, 1.0])
+    normalizer.update(frames)
+    seen = normalizer(frames).flatten(1)
+    torch.testing.assert_close(seen[:, 0], torch.tensor([-4.75, -4.75, 4.25, 5.25]))  # at the floor of the deviation
+    assert seen[:, 1:].abs().max() < 1e-5
+
+    noise = torch.rand(500, 1, 10, 10, generator=torch.Generator().manual_seed(0))
+    (normalizer := ImageNormalizer((1, 10, 10))).update(noise)
+    assert normalizer(noise).std() == pytest.approx(1, abs=0.01)
+
+
+IMAGES = partial(Puzzle, cases.OBSERVATIONS["nested"], cases.ACTIONS["Discrete"])
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_statistics_of_images_are_learnt_saved_and_resumed(algo, tmp_path):
+    run = tiny.start(algo, IMAGES, out=tmp_path / "whole", checkpoint_every=1, normalize_images=True)
+    next(run)
+    shutil.copytree(tmp_path / "whole", tmp_path / "broken")
+    trained = tiny.weights(run.finish().policy)
+    assert 0.2 < trained["observer.image_normalizers.0.mean"].mean() < 0.8
+    assert tiny.differences(trained, tiny.weights(tp.resume(tmp_path / "broken", env=IMAGES).policy)) == []
+    assert tiny.differences(trained, tiny.weights(tp.load(tmp_path / "whole"))) == []
+
+
+def test_evolution_takes_statistics_of_images_only_from_a_trained_policy(tmp_path):
+    with pytest.raises(tp.UsageError, match="normalize_images only from a trained policy"):
+        tiny.start("es", IMAGES, normalize_images=True)
+    first = tiny.train("ppo", IMAGES, out=tmp_path, normalize_images=True)
+    second = tiny.train("es", IMAGES, init_from=tmp_path)
+    scales = (tiny.weights(run.policy.observer.image_normalizers) for run in (first, second))
+    assert tiny.differences(*scales) == []

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.curiosity.embedding import RunningMoments, Whitener
+from tropism.curiosity.embedding import Whitener
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
+from tropism.nets.normalizer import RunningMoments
 from tropism.seeding import stream
 from tropism.settings import Settings
 from tropism.spaces import Obs
@@ -36,6 +37,20 @@ class Sample:
     @cached_property
     def next_obs(self) -> list[Tensor]:
         return self._whitener(_take(self._transitions.next_obs, self._index))
+
+    def distinct(self) -> tuple[list[Tensor], np.ndarray]:
+        """Each observation once, the N `next_obs` first, and the row [N] among them of each of the `obs`.
+
+        A step begins where the one before it ended, so a sample that has both needs that observation only once.
+        """
+        (steps, columns), starts = self._index, self._transitions.starts
+        ended_at = np.full((len(starts) + 1, starts.shape[1]), -1)
+        ended_at[steps + 1, columns] = np.arange(len(steps))
+        rows = np.where(starts[self._index], -1, ended_at[self._index])
+        lacking = rows < 0
+        rows[lacking] = len(rows) + np.arange(np.count_nonzero(lacking))
+        others = self._whitener(_take(self._transitions.obs, (steps[lacking], columns[lacking])))
+        return [torch.cat(pair) for pair in zip(self.next_obs, others)], rows
 
 
 def _take(obs: Obs, index: Index) -> Obs:

@@ -15,7 +15,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from tropism.nets.images import ImageEncoder, image_layout
-from tropism.nets.normalizer import steadied
+from tropism.nets.normalizer import RunningMoments, steadied
 from tropism.nets.observer import is_id, ordered_leaves
 from tropism.seeding import episode_seeds
 from tropism.settings import Settings
@@ -29,28 +29,6 @@ WIDTH = 128
 
 _CLIP = 5.0
 _CODE_BITS = 128  # that stand for an id
-
-
-class RunningMoments(nn.Module):
-    """A running mean and variance, merged a batch at a time (Chan et al. 1979)."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
-
-    def update(self, batch: Tensor) -> None:
-        self.count += len(batch)
-        share = len(batch) / int(self.count)
-        mean = batch.mean(0)
-        variance, shift = (batch - mean).square_().mean(0), mean - self.mean
-        self.mean += share * shift
-        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
 
 
 class Whitener(nn.Module):

@@ -25,10 +25,15 @@ class InverseModel(nn.Module):
         self.embedding = nn.Sequential(
             Embedding(shapes, settings), nn.BatchNorm1d(features, momentum=0.3, affine=False)
         )
+        self._has_images = any(len(shape) == 3 for shape in shapes)
         self.network = mlp(2 * features, WIDTH, actions.width, last_gain=0.01)
 
     def embed(self, sample: Sample) -> tuple[Tensor, Tensor]:
         """The embeddings before and after, each [N, D]."""
+        if self._has_images and not self.training:  # in training, the batch's statistics count every row
+            distinct, rows = sample.distinct()
+            embedded = self.embedding(distinct)
+            return embedded[rows], embedded[: len(rows)]
         before, after = self.embedding([torch.cat(pair) for pair in zip(sample.obs, sample.next_obs)]).chunk(2)
         return before, after
 

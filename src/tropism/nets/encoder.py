@@ -32,8 +32,8 @@ class Encoder(nn.Module):
 
     def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
         parts = [observer.vector(obs, with_ids=bool(self.ids))] if observer.vector_size else []
-        for cnn, (path, layout) in zip(self.cnns, observer.images.items()):
-            parts.append(cnn(_channels_first(observer.image(obs, path), layout)))
+        for cnn, images, layout in zip(self.cnns, observer.normalized_images(obs), observer.images.values()):
+            parts.append(cnn(_channels_first(images, layout)))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 

@@ -64,3 +64,36 @@ class Normalizer(nn.Module):
             return result if result.dtype == buffer.dtype else buffer.to(result.device)
 
         return super()._apply(moved, recurse)
+
+
+class RunningMoments(nn.Module):
+    """A running mean and variance, merged a batch at a time (Chan et al. 1979)."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def update(self, batch: Tensor) -> None:
+        self.count += len(batch)
+        share = len(batch) / int(self.count)
+        mean = batch.mean(0)
+        variance, shift = (batch - mean).square_().mean(0), mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+
+
+class ImageNormalizer(RunningMoments):
+    """Takes each pixel's mean from images in [0, 1], so that what moves stands out from the scenery.
+
+    All pixels are divided by one deviation, or a corner that seldom changes would outweigh the rest. Nothing is
+    clipped, which could make two colours alike. Instead the deviation has a floor that keeps results within `CLIP`.
+    """
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean).mul_(self.variance.mean().clamp(min=CLIP**-2).rsqrt())

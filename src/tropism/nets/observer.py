@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from tropism.maths.moments import Moments
 from tropism.nets.images import image_layout
 from tropism.nets.lookup import Id
-from tropism.nets.normalizer import Normalizer
+from tropism.nets.normalizer import ImageNormalizer, Normalizer
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
 
 _MOST_ONE_HOT = 1000  # values of a category
+_IMAGES_COUNTED = 64  # in an update of their statistics. Neighbouring frames are much alike
 
 
 class Observer(nn.Module):
@@ -47,6 +48,10 @@ class Observer(nn.Module):
                 self.numbers[path] = math.prod(leaf.shape)
         self._ranges = {path: intensity_range(self.observations.leaves[path]) for path in self.images}
         self.normalizer = Normalizer(sum(self.numbers.values()), settings.normalize_obs, settings.observer_version)
+        self.image_normalizers: nn.ModuleList | None = None  # one for each image
+        if settings.normalize_images and self.images:
+            shapes = [self.observations.leaves[path].shape for path in self.images]
+            self.image_normalizers = nn.ModuleList(ImageNormalizer(shape) for shape in shapes)
         self.register_buffer("like", torch.zeros(0), persistent=False)  # it has the dtype that networks are given
         self.ids = _ids_among(self.categories, settings)
         one_hot = sum(n for entries in self.categories.values() for _, n in entries)
@@ -75,6 +80,11 @@ class Observer(nn.Module):
         image = obs[path].to(self.like.dtype)
         return (image - low if low else image) * (1 / (high - low))
 
+    def normalized_images(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
+        """What the built-in encoder gets: every image, normalised if the settings say so."""
+        images = [self.image(obs, path) for path in self.images]
+        return [normalize(x) for normalize, x in zip(self.image_normalizers or (), images)] or images
+
     def nested(self, obs: Mapping[str, Tensor]) -> Any:
         """What a user's module gets: the space's own structure and shapes, [N, *shape], with categories as int64."""
         leaves = {path: self.image(obs, path) for path in self.images}
@@ -95,6 +105,11 @@ class Observer(nn.Module):
         """Move the running statistics by these observations."""
         if self.numbers and self.normalizer.enabled and len(sample := self.raw_numbers(obs)):
             self.normalizer.update(Moments.of(sample))
+        for path, normalizer in zip(self.images, self.image_normalizers or ()):
+            assert isinstance(normalizer, ImageNormalizer)
+            if len(frames := obs[path].reshape(-1, *normalizer.mean.shape)):
+                some = np.linspace(0, len(frames) - 1, min(len(frames), _IMAGES_COUNTED), dtype=np.int64)
+                normalizer.update(self.image({path: torch.as_tensor(frames[some], device=self.like.device)}, path))
 
     def example(self, count: int) -> dict[str, Tensor]:
         """Placeholder observations, [count, ...], for finding a module's output size."""

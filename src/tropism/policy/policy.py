@@ -182,7 +182,8 @@ class Policy(nn.Module):
 
         Between SAC's head and the others' the means carry over, and the standard deviations stay as they are.
         """
-        for name in ("hidden", "activation", "layer_norm", "core", "normalize_obs", "observer_version"):
+        reading = "normalize_obs", "normalize_images", "observer_version"
+        for name in ("hidden", "activation", "layer_norm", "core", *reading):
             mine, theirs = getattr(self.settings, name), getattr(other.settings, name)
             if mine != theirs and not (name == "hidden" and "network" in self.user_modules):
                 raise UsageError(f"The saved policy has {name}={theirs!r}, and cannot start one with {name}={mine!r}.")

@@ -163,6 +163,8 @@ class Options(TypedDict, total=False):
     """The rank of the noise on each weight matrix. None: full."""
     normalize_advantages: bool
     """Standardise each rollout's advantages."""
+    normalize_images: bool
+    """For the built-in encoder, take each pixel's running mean from images, and scale what is left."""
     normalize_obs: bool
     """Standardise vector observations by running statistics."""
     normalize_reward: bool

@@ -31,6 +31,8 @@ class PolicySettings(Group):
     """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
     normalize_obs: bool = True
     """Standardise vector observations by running statistics."""
+    normalize_images: bool = False
+    """For the built-in encoder, take each pixel's running mean from images, and scale what is left."""
     observer_version: Annotated[Count, Field(le=2)] = 2
     """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
     cnn: Literal["nature", "small"] = "nature"

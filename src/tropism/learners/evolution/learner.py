@@ -10,6 +10,7 @@ import numpy as np
 
 from tropism import fused
 from tropism.envs.stale import StaleCopies
+from tropism.errors import UsageError
 from tropism.experience.rollout import Episode
 from tropism.learners.evolution.arena import NO_MOMENTS, Arena, Generation, Outcomes, open_arena
 from tropism.learners.evolution.genome import Genome
@@ -30,6 +31,11 @@ class Evolution(ABC):
     def __init__(self, settings: EvolutionSettings, context: Context) -> None:
         self.task, supplies = task_and_supplies(context)
         self.settings, self.policy = settings, context.make_policy()
+        if self.policy.observer.image_normalizers and settings.init_from is None:
+            raise UsageError(
+                "Evolution keeps no statistics of images, so it takes normalize_images only from a trained policy, "
+                "with init_from."
+            )
         self.genome = Genome(self.policy)
         self.fused = fused.applies(self.policy, wanted=settings.fused)
         self.searcher = self.make_searcher(settings, self.genome)

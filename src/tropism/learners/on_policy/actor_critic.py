@@ -81,7 +81,8 @@ class ActorCritic:
 
     def collect(self) -> Rollout:
         self.optimizer.discard()
-        return self.collector.collect(self.settings.rollout_steps)
+        with self._valuer.keeping_features():
+            return self.collector.collect(self.settings.rollout_steps)
 
     def rewards(self, rollout: Rollout) -> Rewards:
         """Scale the rewards and score any bonus. Call it once for each rollout, since both learn from it."""
@@ -135,6 +136,7 @@ class ActorCritic:
     @contextmanager
     def learning(self, policy_share: float | None = None) -> Iterator[None]:
         """Surrounds an iteration's gradient steps."""
+        self._valuer.forget_features()
         mode = self.twin.learning() if self.twin else learning(self.policy, self.critic)
         with held_back(self.policy, self._policy_share if policy_share is None else policy_share), mode:
             yield

@@ -1,5 +1,7 @@
 """The state-value network, and the values that it gives a rollout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -79,6 +81,21 @@ class Valuer:
 
     def __init__(self, policy: Policy, critic: Critic, twin: ActorCriticTwin | None) -> None:
         self.policy, self.critic, self._values = policy, critic, twin.values if twin else self.by_autograd
+        self._kept: list[Tensor] = []  # [B, F] for each step
+
+    @contextmanager
+    def keeping_features(self) -> Iterator[None]:
+        """Surrounds the collecting of a rollout, so that the features that acting makes of images can be valued."""
+        self.forget_features()
+        if self.critic.encoder is not None or not self.policy.observer.images:
+            yield
+            return
+        with self.policy.encoder.register_forward_hook(lambda _, __, features: self._kept.append(features.clone())):
+            yield
+
+    def forget_features(self) -> None:
+        """Call it before the encoder changes."""
+        self._kept.clear()
 
     def __call__(self, rollout: Rollout, state: np.ndarray) -> Values:
         """`state` is the critic's before the rollout."""
@@ -89,8 +106,14 @@ class Valuer:
             cuts |= {*(timed_out.any(1).nonzero()[0] + 1).tolist(), steps}
         values = np.empty((steps + 1, size, self.critic.streams), np.float32)
         after = np.empty((steps + 1, *state.shape), np.float32)
+        if self._kept:  # the last row has yet to be acted on
+            cuts.add(steps)
         for start, stop in pairwise(sorted(cuts)):
-            values[start:stop], state = self._values(rollout.inputs.select(slice(start, stop)), state)
+            inputs = rollout.inputs.select(slice(start, stop))
+            if kept := self._kept[start:stop]:
+                values[start:stop], state = self.by_autograd(inputs, state, torch.stack(kept))
+            else:
+                values[start:stop], state = self._values(inputs, state)
             after[stop - 1] = state
         following = values[1:].copy()
         if timed_out.any():
@@ -98,9 +121,14 @@ class Valuer:
             following[timed_out] = self._values(final, after[:-1][timed_out])[0][0]
         return Values(values, following, after[steps - 1].copy())
 
-    def by_autograd(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        policy, inputs = self.policy, inputs.tensors(self.policy.device)
+    def by_autograd(
+        self, inputs: Inputs, state: np.ndarray, features: Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`features` are the policy's for these inputs, if they are known."""
+        policy = self.policy
+        inputs = (inputs if features is None else inputs._replace(obs={})).tensors(policy.device)
         with evaluating(policy), evaluating(self.critic):
-            features = policy.encode(inputs) if self.critic.encoder is None else None
+            if features is None and self.critic.encoder is None:
+                features = policy.encode(inputs)
             values, after = self.critic(policy.observer, inputs, features, torch.as_tensor(state, device=policy.device))
         return values.cpu().numpy(), after.cpu().numpy()
