@@ -1,4 +1,4 @@
-"""The tables of docs/evolution.md.
+"""The tables on evolution in docs/benchmarks.md.
 
 python -m benchmarks.learning.evolution marks [WORD ...]    # only the cases whose names hold one of the words
 python -m benchmarks.learning.evolution speed

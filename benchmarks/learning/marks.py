@@ -1,4 +1,4 @@
-"""Do the gradient learners reach their marks with the presets? Prints a row of docs/learners.md for each case.
+"""Do the gradient learners reach their marks with the presets? Prints a row of docs/benchmarks.md for each case.
 
     python -m benchmarks.learning.marks [WORD ...]     # only the cases whose names hold one of the words
 

@@ -223,7 +223,7 @@ def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[F
             text = f"{path} has an extreme scale: it reaches {largest:.3g}."
             yield Finding("warning", f"{text} Rescale it to about 1, or leave normalize_obs on.")
     if not any(reward for episode in episodes for reward in episode.rewards):
-        yield Finding("warning", "Random play was never rewarded. If rewards are that rare, try curiosity=e3b.")
+        yield Finding("warning", "Random play was never rewarded. If rewards are that rare, try curiosity=icm.")
     actions = Actions(task.action_space)
     if actions.scale.max(initial=0) > _HUGE_ACTION:
         yield Finding(
