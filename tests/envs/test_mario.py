@@ -86,5 +86,5 @@ def test_curiosity_alone_trains_resumes_exactly_and_acts_on_what_training_saw(tm
 
     env = tp.make_env(tmp_path / "whole")
     obs, _ = env.reset(seed=0)
-    assert (obs.shape, obs.dtype) == ((4, 42, 42), np.uint8)
+    assert (obs.shape, obs.dtype) == ((4, 44, 44), np.uint8)
     assert tp.load(tmp_path / "whole").act(obs, None)[0] in env.action_space

@@ -7,12 +7,21 @@
 - when: {algo: ppo, env: ["ALE/*", "*NoFrameskip-v?"]}
   set: {steps: 10_000_000, rollout_steps: 128, minibatch_size: 256, epochs: 4, clip: 0.1, eval_episodes: 10}
 
+# These games can be played at half the size, for a fifth of the arithmetic. The strides fit 44 pixels exactly.
+- when: {algo: ppo, env: ["ALE/Pong-v5", "SuperMarioBros*"]}
+  set: {image_size: 44, normalize_images: true, num_envs: 16, rollout_steps: 64, minibatch_size: 256}
+- when: {algo: ppo, env: ALE/Pong-v5}
+  set: {steps: 3_000_000, epochs: 3, lr: 6e-4, entropy_weight: 0.02}
+
 # The emulator is deterministic, so one greedy episode says all. It is also slow, so the network can afford epochs.
 - when: {env: "SuperMarioBros*"}
   set: {eval_episodes: 1}
 - when: {algo: ppo, env: "SuperMarioBros*"}
-  set: {steps: 1_500_000, rollout_steps: 64, minibatch_size: 128, epochs: 4, gamma: 0.95}
+  set: {steps: 750_000, epochs: 4, lr: 5e-4, gamma: 0.95}
 
-# As in Pathak et al. (2017): half the size, and the small encoder. Curiosity alone is judged by sampled episodes.
+# Curiosity alone is judged by sampled episodes.
 - when: {algo: [ppo, a2c], env: "SuperMarioBros*", curiosity: true}
-  set: {steps: 1_000_000, image_size: 42, cnn: small, hidden: [256], lr: 5e-4, intrinsic_gamma: 0.95, eval_episodes: 5}
+  set: {steps: 1_000_000, epochs: 3, lr: 5e-4, intrinsic_gamma: 0.95, eval_episodes: 5}
+# As in Pathak et al. (2017): half the size, and the small encoder.
+- when: {algo: a2c, env: "SuperMarioBros*", curiosity: true}
+  set: {image_size: 42, cnn: small, hidden: [256]}

@@ -1,0 +1,1 @@
+"""Mario and Pong, from pixels."""
