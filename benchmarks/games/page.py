@@ -43,6 +43,7 @@ def _rate(results: dict) -> str:
     rates = results.get("rate", {})
     names = {"alone": "two emulators alone"} | {name: f"training by {text}" for name, text in _NAMES.items()}
     rows = [[names[name], f"{rate:,}", f"{rate / rates['alone']:.0%}"] for name, rate in rates.items()]
+    rows = rows or [["not run", "", ""]]
     return table(["what runs", "agent steps a second", "of the emulators' rate"], rows)
 
 
