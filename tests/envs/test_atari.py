@@ -6,6 +6,7 @@ import pytest
 from tropism.envs.journal import resumable
 from tropism.envs.task import Task
 from tropism.errors import UsageError
+from tropism.runs.config import resolve
 from tropism.settings import Settings
 
 pytest.importorskip("ale_py")
@@ -57,3 +58,8 @@ def test_a_pipeline_that_ale_lacks_runs_in_python_or_is_refused():
     assert task(crop=(20, 0, 0, 0)).backend != "ale"
     with pytest.raises(UsageError, match="no crop"):
         task(crop=(20, 0, 0, 0), backend="ale").open(1)
+
+
+@pytest.mark.parametrize(("objects", "side"), [((), 44), (("encoder",), 84), (("network",), 84), (("critic",), 84)])
+def test_pongs_preset_keeps_the_usual_frames_for_a_users_own_module(objects, side):
+    assert resolve("ppo", "ALE/Pong-v5", {}, objects=objects)[1].observation_space.shape == (4, side, side)

@@ -61,6 +61,7 @@ def test_env_args_combine_key_by_key(tmp_path):
 def test_every_shipped_preset_is_valid_and_sets_nothing_unknown():
     for entry in presets.entries():
         facts = {"algo", "env", "recurrent", "images", "continuous", "curiosity", "muscles", "senses_force"}
+        facts.add("own_modules")
         assert entry["when"].keys() <= facts
         patterns = np.atleast_1d(entry["when"].get("algo", "*"))
         algos = [algo for algo in LEARNERS if any(fnmatchcase(algo, pattern) for pattern in patterns)]

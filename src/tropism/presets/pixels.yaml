@@ -8,8 +8,13 @@
   set: {steps: 10_000_000, rollout_steps: 128, minibatch_size: 256, epochs: 4, clip: 0.1, eval_episodes: 10}
 
 # These games can be played at half the size, for a fifth of the arithmetic. The strides fit 44 pixels exactly.
+# A user's own module is built for one size of frame, so that size stays.
+- when: {algo: ppo, env: ["ALE/Pong-v5", "SuperMarioBros*"], own_modules: false}
+  set: {image_size: 44, normalize_images: true}
+- when: {algo: ppo, env: "SuperMarioBros*", curiosity: true, own_modules: true}
+  set: {image_size: 42}
 - when: {algo: ppo, env: ["ALE/Pong-v5", "SuperMarioBros*"]}
-  set: {image_size: 44, normalize_images: true, num_envs: 16, rollout_steps: 64, minibatch_size: 256}
+  set: {num_envs: 16, rollout_steps: 64, minibatch_size: 256}
 - when: {algo: ppo, env: ALE/Pong-v5}
   set: {steps: 3_000_000, epochs: 3, lr: 6e-4, entropy_weight: 0.02}
 

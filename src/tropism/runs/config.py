@@ -140,10 +140,11 @@ def resolve(
         return validate(algo, merge([suited, *tuned, inherited or {}, file.values, given]), origins)
 
     # Defaults and presets depend on traits, and traits on settings: first drafts are enough to find them.
-    facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2]}
+    own_modules = bool({"encoder", "network", "critic"} & set(objects))
+    facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2], "own_modules": own_modules}
     draft = settle(facts, {})
     task = Task(env, draft)
-    says_how_to_read = {"encoder", "network", "critic", "cnn"} & {*objects, *given, *file.values}
+    says_how_to_read = own_modules or "cnn" in {*given, *file.values}
     suited = {} if says_how_to_read else traits.reading_of(task)
     facts |= traits.facts(settle(facts, suited), task)
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size

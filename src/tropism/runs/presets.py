@@ -4,7 +4,7 @@ Each file is a list of entries, `{when: {...}, set: {...}}`. An entry applies if
 and `env` (a glob, or a list of them), the traits `recurrent`, `images`, `continuous` and `curiosity` (a truth value,
 or for curiosity a name), and of a muscle task, `muscles` (the fewest) and `senses_force` (with no delay). Entries with
 neither `env` nor `muscles` apply first, then the rest, each by file name and then in order. An entry's `per_muscle`
-settings are multiplied by the number of muscles.
+settings are multiplied by the number of muscles. `own_modules` is whether the user gave an encoder, network or critic.
 """
 
 from collections.abc import Mapping
