@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -120,13 +120,40 @@ def limited(threads: int) -> Iterator[None]:
 
 @contextmanager
 def _waiting_asleep(threads: int) -> Iterator[None]:
-    """Have PyTorch's threads sleep while they wait for one another, and not spin.
+    """Have PyTorch's threads sleep while they wait for work or for one another, and not spin.
 
-    Beside other work, a spinning thread burns the very time slice that its partner needs, and training is ten times
-    slower. GNU OpenMP reads its wait policy only as it loads, but it stops spinning whenever it has more threads than
-    there are cores. So an idle team of that many is kept for as long as this block lasts.
+    A spinning thread burns the very time slice that its partner or an environment's worker needs. Beside other work,
+    training is then ten times slower.
     """
-    runtimes = _gnu_openmp() if threads > 1 else []
+    with ExitStack() as stack:
+        if threads > 1:
+            stack.enter_context(_gnu_threads_asleep())
+            stack.enter_context(_llvm_threads_asleep())
+        yield
+
+
+@contextmanager
+def _llvm_threads_asleep() -> Iterator[None]:
+    """LLVM's and Intel's OpenMP, which conda's builds use, spin for a "block time" of 200 ms unless told otherwise."""
+    with ExitStack() as stack:
+        for runtime in _llvm_openmp():
+            stack.callback(runtime.kmp_set_blocktime, runtime.kmp_get_blocktime())
+            runtime.kmp_set_blocktime(0)
+        yield
+
+
+@cache
+def _llvm_openmp() -> list[ctypes.CDLL]:
+    return [ctypes.CDLL(library.filepath) for prefix in ("libomp", "libiomp") for library in _libraries(prefix=prefix)]
+
+
+@contextmanager
+def _gnu_threads_asleep() -> Iterator[None]:
+    """GNU OpenMP reads its wait policy only as it loads, but stops spinning when it has more threads than cores.
+
+    So an idle team of that many is kept for as long as this block lasts.
+    """
+    runtimes = _gnu_openmp()
     if not runtimes:
         yield
         return
