@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from tropism import storage
 from tropism.actions import Actions
 from tropism.curiosity import METHODS, make_bonus
+from tropism.curiosity.embedding import Embedding
 from tropism.errors import RunError
 from tropism.experience.bonus import Transitions
 from tropism.nets.normalizer import RunningMoments
@@ -198,3 +199,19 @@ def test_an_image_that_ends_one_step_and_begins_the_next_is_embedded_once(method
     bonus.method.inverse._has_images = False
     np.testing.assert_allclose(once, bonus.score(steps), rtol=1e-4)
     assert embedded == [17 + 5, 2 * 17]
+
+
+def test_images_that_are_embedded_in_pieces_get_the_same_features_and_gradients(monkeypatch):
+    torch.manual_seed(0)
+    network, images = Embedding([(2, 12, 12)], Settings()).double(), torch.randn(7, 2, 12, 12).double()
+    sizes = []
+    network.leaves[0].register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+
+    def features_and_gradients():
+        features = network([images])
+        return features, torch.autograd.grad(features.square().sum(), list(network.parameters()))
+
+    whole = features_and_gradients()
+    monkeypatch.setattr("tropism.curiosity.embedding._PIECE_VALUES", 3 * images[0].numel())
+    torch.testing.assert_close(features_and_gradients(), whole)
+    assert sizes == [7, 3, 3, 1]

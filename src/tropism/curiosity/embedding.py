@@ -29,6 +29,7 @@ WIDTH = 128
 
 _CLIP = 5.0
 _CODE_BITS = 128  # that stand for an id
+_PIECE_VALUES = 2**20  # image values convolved at once on a CPU
 
 
 class Whitener(nn.Module):
@@ -111,5 +112,12 @@ class Embedding(nn.Module):
         self.joint = mlp(inputs, WIDTH, settings.curiosity_features)
 
     def forward(self, obs: list[Tensor]) -> Tensor:
-        parts = [encode(x) for encode, x in zip(self.leaves, obs)]
+        parts = [_in_pieces(encode, x) for encode, x in zip(self.leaves, obs)]
         return self.joint(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+
+
+def _in_pieces(encode: nn.Module, x: Tensor) -> Tensor:
+    """Encode images a few at a time, since a whole minibatch's activations would not stay in a CPU's cache."""
+    if x.ndim < 4 or not x.is_cpu or x.numel() <= _PIECE_VALUES:
+        return encode(x)
+    return torch.cat([encode(piece) for piece in x.chunk(math.ceil(x.numel() / _PIECE_VALUES))])
