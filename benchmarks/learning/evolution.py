@@ -24,11 +24,11 @@ CASES = [
     Case("es", "CartPole-v1", 475),
     Case("es", "Pendulum-v1", -200),
     Case("es", "Pendulum-v1", -200, settings={"noise_rank": 1}),
-    *(Case("es", "tropism/DelayedCue-v0", 1, settings={"core": c, "stop_at": 1}) for c in ("rnn", "gru", "lstm")),
+    *(Case("es", "tropism/DelayedCue-v0", 1, settings={"core": c, "steps": 100_000}) for c in ("rnn", "gru", "lstm")),
     Case("cem", "CartPole-v1", 475),
     Case("cem", "CartPole-v0", 195),
     Case("ars", "Acrobot-v1", -100),
-    Case("ars", "Swimmer-v5", 340, 3, {"stop_at": 350, "eval_every": 50_000, "eval_episodes": 3}),
+    Case("ars", "Swimmer-v5", 340, 3, {"steps": 500_000}),
 ]
 
 BATCHED = {"population": 256, "num_envs": 256, "fused": False}

@@ -9,7 +9,7 @@ TENFOLD = {  # the workload, then for the small and the large run: its iteration
     "environments": ("wide", (10, {"num_envs": 64}), (10, {"num_envs": 640})),
     "population": ("es", (1, {"population": 500}), (1, {"population": 5000})),
 }
-LONG_RUNS = ("narrow", "sac", "es")
+LONG_RUNS = ("narrow", "small-sac", "es")
 _PARTS = 10
 
 
