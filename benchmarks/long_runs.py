@@ -56,10 +56,15 @@ class Ledger:
             with FileLock(runs / "results.lock"):
                 results = self.read()
                 results.setdefault(name, {})[str(seed)] = found
-                lines = [f"{json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in results.items()]
-                self.path.write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n")
+                write_results(self.path, results)
             print(f"{name}, seed {seed}: {found['score']:g}", flush=True)
             shutil.rmtree(folder)
+
+
+def write_results(path: Path, results: Mapping[str, dict]) -> None:
+    """A case to a line, so that a new result is a small change."""
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
+    path.write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n")
 
 
 def write_tables(section: str, tables: Mapping[str, str]) -> None:

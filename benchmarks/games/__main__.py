@@ -12,6 +12,7 @@ from filelock import FileLock
 from benchmarks.games import judge, page, rate
 from benchmarks.games.cases import CASES
 from benchmarks.games.train import train
+from benchmarks.long_runs import write_results
 from benchmarks.speed.environments import HOME
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -36,7 +37,5 @@ for name in options.names:
         found = judge.judge(CASES[name], run, folder) | {"device": options.device}
     print(name, {key: value for key, value in found.items() if key != "curve"}, flush=True)
     with FileLock(options.runs / "results.lock"):
-        results = json.loads(RESULTS.read_text()) | {name: found}
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in sorted(results.items())]
-        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        write_results(RESULTS, json.loads(RESULTS.read_text()) | {name: found})
 page.write(json.loads(RESULTS.read_text()))
