@@ -11,7 +11,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import onnxruntime
-import torch
 
 import tropism as tp
 
@@ -43,7 +42,7 @@ def gaps(policy, session):
             reference, exact = precise.act(obs, exact)
             carried, *own = exported(obs, own)
             yield [np.abs(other - action).max() for other in (carried, exported(obs, shared)[0], reference)]
-            shared = start and [torch.cat([live.hidden, live.last_action[0], torch.ones(1, 1)], 1).numpy()]
+            shared = start and [np.hstack([live.hidden, live.last_action, [[1]]], dtype=np.float32)]
             obs, _, terminated, truncated, _ = env.step(action)
             over = terminated or truncated
 

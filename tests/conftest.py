@@ -21,6 +21,7 @@ def _one_thread():
 LONG = (
     "test_cluster.py",
     "test_first_run.py",
+    "benchmarks/test_export.py",
     "test_recurrent_sac_learns_to_reach",
     "run_in_order[docs/analysis.md]",
     "run_in_order[docs/compiled.md]",
