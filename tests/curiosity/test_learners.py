@@ -135,3 +135,15 @@ def test_a_policy_that_curiosity_alone_trained_is_judged_by_its_samples(algo, we
     capsys.readouterr()
     main(["eval", str(tmp_path), "--episodes", "20", "--json"])
     assert json.loads(capsys.readouterr().out)["returns"] == returns[greedy]
+
+
+def test_settings_of_a_bonus_that_is_not_there_are_named():
+    with pytest.warns(UserWarning, match="Without curiosity.*intrinsic_weight, hide_death has no effect"):
+        tp.Run("ppo", "tropism/Maze-v0", intrinsic_weight=5, hide_death=True, curiosity_lr=1e-3).close()
+
+
+@pytest.mark.filterwarnings("error:Without curiosity")
+@pytest.mark.parametrize("given", [{"extrinsic_weight": 2}, {"curiosity": "rnd", "intrinsic_weight": 5}])
+def test_settings_that_have_an_effect_or_come_from_a_preset_are_not(given):
+    with tp.Run("ppo", "tropism/Maze-v0", **given) as run:
+        assert run.settings.curiosity_minibatch_size == 512

@@ -27,6 +27,7 @@ from tropism.runs.footprint import check_memory
 from tropism.runs.layout import CHECKPOINT, CONFIG, POLICY
 from tropism.runs.tally import Tally
 from tropism.settings import Settings
+from tropism.settings.curiosity import idle_without_a_bonus
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import rebuild
 
@@ -71,6 +72,8 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
     check_memory(settings, task, objects)
     if note := task.note_on_unread():
         warnings.warn(note, stacklevel=1)
+    if idle := idle_without_a_bonus(settings, given):
+        warnings.warn(f"Without curiosity (icm, rnd or e3b), setting {', '.join(idle)} has no effect.", stacklevel=1)
     needed = (() if task.env_id else ("env",)) + objects.given() + ("wrappers",) * any(map(callable, settings.wrappers))
     told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
     planned = Config(name_of(algo), task.env_id, settings, needed)

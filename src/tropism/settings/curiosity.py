@@ -1,5 +1,6 @@
 """Settings of the curiosity bonus."""
 
+from collections.abc import Collection
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -31,3 +32,10 @@ class CuriositySettings(Group):
             remedy = "an intrinsic_weight above 0" if self.curiosity else "curiosity (icm, rnd or e3b)"
             raise ValueError(f"extrinsic_weight=0 leaves no reward to learn from: it needs {remedy}")
         return self
+
+
+def idle_without_a_bonus(settings: CuriositySettings, given: Collection[str]) -> list[str]:
+    """Those of the `given` settings that would change a bonus, if there is none."""
+    of_a_bonus = CuriositySettings.model_fields.keys() - {"extrinsic_weight"}
+    changed = settings.model_dump(include=of_a_bonus, exclude_defaults=True)
+    return [] if settings.curiosity else [name for name in changed if name in given]
