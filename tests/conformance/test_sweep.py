@@ -15,7 +15,7 @@ from tests.runs.small import reports
 def arguments(case):
     """A function that gives the `env` for a call, the function behind it (None for an id), and the settings."""
     settings = {name: case[name] for name in ("core", "curiosity", "fused", "backend")}
-    settings |= {"workers": 1} | ({"curiosity_features": 4} if case["curiosity"] else {})
+    settings |= {"workers": 1} | ({"curiosity_features": 4} if case["curiosity"] != "none" else {})
     if case["backend"] in cases.OWN_TASKS:
         env_id = cases.OWN_TASKS[case["backend"]][case["observations"], case["actions"]]
         extra = {"image_size": 12, "frame_stack": 2, "num_envs": 2} if case["backend"] == "ale" else {}
