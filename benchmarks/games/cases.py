@@ -22,6 +22,6 @@ def _curious(bonus: str) -> Case:
 CASES = {
     "reward": Case(LEVEL, "furthest_x"),
     "icm": _curious("icm"),
-    "rnd": _curious("rnd"),
+    "e3b": _curious("e3b"),
     "pong": Case(PONG, "return"),
 }

@@ -8,8 +8,8 @@ from benchmarks.long_runs import write_tables
 from benchmarks.speed.environments import ROOT
 from benchmarks.speed.tables import table
 
-_NAMES = {"reward": "the game's reward", "icm": "ICM alone", "rnd": "RND alone", "pong": "PPO"}
-_COLOURS = {"reward": "#1b7f5c", "icm": "#c2571a", "rnd": "#3566b0", "pong": "#1b7f5c"}
+_NAMES = {"reward": "the game's reward", "icm": "ICM alone", "e3b": "E3B alone", "pong": "PPO"}
+_COLOURS = {"reward": "#1b7f5c", "icm": "#c2571a", "e3b": "#3566b0", "pong": "#1b7f5c"}
 
 
 def _finished(results: dict, env: str) -> dict[str, dict]:

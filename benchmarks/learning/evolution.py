@@ -28,7 +28,7 @@ CASES = [
     Case("cem", "CartPole-v1", 475),
     Case("cem", "CartPole-v0", 195),
     Case("ars", "Acrobot-v1", -100),
-    Case("ars", "Swimmer-v5", 340, 3),
+    Case("ars", "Swimmer-v5", 340, 3, {"steps": 500_000}),
 ]
 
 BATCHED = {"population": 256, "num_envs": 256, "fused": False}

@@ -27,6 +27,9 @@
 # Curiosity alone is judged by sampled episodes.
 - when: {algo: [ppo, a2c], env: "SuperMarioBros*", curiosity: true}
   set: {steps: 1_000_000, epochs: 3, lr: 5e-4, intrinsic_gamma: 0.95, eval_episodes: 5}
+# At the usual rate, ICM soon predicts the scrolling, and then pays more for fidgeting at the start than for going on.
+- when: {algo: ppo, env: "SuperMarioBros*", curiosity: icm}
+  set: {curiosity_lr: 1e-4}
 # As in Pathak et al. (2017): half the size, and the small encoder.
 - when: {algo: a2c, env: "SuperMarioBros*", curiosity: true}
   set: {image_size: 42, cnn: small, hidden: [256]}
