@@ -1,5 +1,7 @@
 """The results as tables and as a chart."""
 
+from statistics import median
+
 import numpy as np
 
 from benchmarks.games.cases import CASES, LEVEL, PONG
@@ -39,10 +41,14 @@ def _mario(results: dict) -> str:
     return table(["trained by", *training, "sampled: x", "sampled: flags", "greedy: x", "unseen level: x"], rows)
 
 
+def _share(shares: list[float] | None) -> str:
+    return f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})" if shares else ""
+
+
 def _rate(results: dict) -> str:
     rates = results.get("rate", {})
     names = {"alone": "two emulators alone"} | {name: f"training by {text}" for name, text in _NAMES.items()}
-    rows = [[names[name], f"{rate:,}", f"{rate / rates['alone']:.0%}"] for name, rate in rates.items()]
+    rows = [[names[name], f"{found['rate']:,}", _share(found.get("shares"))] for name, found in rates.items()]
     rows = rows or [["not run", "", ""]]
     return table(["what runs", "agent steps a second", "of the emulators' rate"], rows)
 

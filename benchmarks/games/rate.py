@@ -3,7 +3,7 @@
 import random
 import time
 from contextlib import ExitStack, closing
-from statistics import median
+from statistics import mean, median
 
 import gymnasium as gym
 
@@ -12,9 +12,8 @@ from benchmarks.games.cases import CASES, LEVEL
 from tropism.threads import cores
 from tropism.workers.process import Worker
 
-_ROUNDS, _FRAMES_A_STEP = 7, 4
-_STEPS_ALONE = 500  # for each emulator, in a round
-_ITERATIONS = 2  # of training, in a round
+_ROUNDS, _FRAMES_A_STEP = 11, 4
+_STEPS_ALONE = 300  # for each emulator, in a turn
 
 
 class _Emulator:
@@ -46,13 +45,15 @@ def _alone(emulators: list[Worker]) -> float:
 
 def _training(run: tp.Run) -> float:
     began, before = time.perf_counter(), run.steps
-    for _ in range(_ITERATIONS):
-        next(run)
+    next(run)
     return (run.steps - before) / (time.perf_counter() - began)
 
 
 def measure() -> dict:
-    """Median agent steps a second of an emulator on each core, and of each preset. They take turns."""
+    """Agent steps a second of an emulator on each core, and of each preset, with its share of the emulators' rate.
+
+    A machine's speed drifts, so each iteration of training is set beside the emulators' turns just before and after it.
+    """
     with ExitStack() as stack:
         emulators = [stack.enter_context(closing(Worker(_Emulator, "An emulator", 600))) for _ in range(cores())]
         for emulator in emulators:
@@ -62,8 +63,17 @@ def measure() -> dict:
             for name, case in CASES.items()
             if case.env == LEVEL
         }
-        rounds = [
-            {"alone": _alone(emulators)} | {name: _training(run) for name, run in runs.items()}
-            for _ in range(1 + _ROUNDS)
-        ][1:]  # the first warms up
-    return {name: round(median(each[name] for each in rounds)) for name in rounds[0]}
+        for run in runs.values():
+            next(run)  # warms up
+        alone = [_alone(emulators)]
+        rates: dict[str, list[float]] = {name: [] for name in runs}
+        shares: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(_ROUNDS):
+            for name, run in runs.items():
+                rates[name].append(_training(run))
+                alone.append(_alone(emulators))
+                shares[name].append(rates[name][-1] / mean(alone[-2:]))
+    found = {
+        name: {"rate": round(median(rates[name])), "shares": sorted(round(x, 3) for x in shares[name])} for name in runs
+    }
+    return {"alone": {"rate": round(median(alone))}} | found

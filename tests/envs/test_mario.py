@@ -10,6 +10,7 @@ import pytest
 import tropism as tp
 from tropism.envs import mario
 from tropism.envs.batch import EPISODE_METRICS
+from tropism.envs.pixels import Pixels
 from tropism.envs.task import Task
 from tropism.errors import MissingExtraError, UsageError
 from tropism.settings import Settings
@@ -64,6 +65,18 @@ def test_walking_right_ends_at_the_first_enemy_and_reports_how_far_that_was():
         assert not truncated
     assert info[EPISODE_METRICS] == {"furthest_x": pytest.approx(300, abs=25), "flags": 0}
     assert opening.shape == (240, 256, 3) and not np.array_equal(opening, env.render())
+
+
+@real
+def test_passing_over_frames_changes_nothing_even_where_one_ends_the_episode():
+    settings = Settings(action_repeat=7, greyscale=True)
+    one, other = (mario.make(**mario.spec(LEVEL).kwargs) for _ in range(2))
+    quick, plain = Pixels(one, settings), Pixels(gym.Wrapper(other), settings)
+    quick.reset(seed=0), plain.reset(seed=0)
+    ended = False
+    while not ended:
+        frame, reward, ended, *_ = quick.step(RIGHT)
+        np.testing.assert_equal(plain.step(RIGHT)[:3], (frame, reward, ended))
 
 
 @real

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch.func import functional_call, vmap
 
 import tropism as tp
@@ -10,6 +11,9 @@ from tests.conformance import cases, tiny
 from tests.conformance.puzzle import Puzzle
 from tropism.nets.images import ImageEncoder
 from tropism.nets.normalizer import ImageNormalizer
+from tropism.nets.observer import Observer
+from tropism.settings.policy import PolicySettings
+from tropism.spaces import ROOT
 
 
 def test_the_encoders_have_the_sizes_of_their_papers():
@@ -43,7 +47,7 @@ def test_an_encoder_maps_over_a_population():
 
 def test_the_normalizer_takes_away_the_scenery_and_keeps_colours_apart():
     normalizer, frames = ImageNormalizer((1, 10, 10)), torch.rand(1, 10, 10).repeat(4, 1, 1, 1)
-    torch.testing.assert_close(normalizer(frames), frames)
+    torch.testing.assert_close(normalizer(frames.clone()), frames)
     frames[:, 0, 0, 0] = torch.tensor([0.0, 0.0, 0.9, 1.0])
     normalizer.update(frames)
     seen = normalizer(frames).flatten(1)
@@ -53,6 +57,13 @@ def test_the_normalizer_takes_away_the_scenery_and_keeps_colours_apart():
     noise = torch.rand(500, 1, 10, 10, generator=torch.Generator().manual_seed(0))
     (normalizer := ImageNormalizer((1, 10, 10))).update(noise)
     assert normalizer(noise).std() == pytest.approx(1, abs=0.01)
+
+
+def test_scaling_and_normalising_leave_the_callers_float_images_alone():
+    observer = Observer(Box(-1, 3, (1, 10, 10)), PolicySettings(normalize_images=True))
+    images = torch.full((2, 1, 10, 10), 2.0)
+    (seen,) = observer.normalized_images({ROOT: images})
+    assert (seen == 0.75).all() and (images == 2).all()
 
 
 IMAGES = partial(Puzzle, cases.OBSERVATIONS["nested"], cases.ACTIONS["Discrete"])

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import HumanRendering
 
 from tropism.envs.batch import EPISODE_METRICS
+from tropism.envs.pixels import Skippable
 from tropism.envs.recipe import look_up
 from tropism.errors import MissingExtraError, UsageError, require, suggest
 
@@ -53,7 +54,7 @@ def make(game: str, buttons: str = "complex", render_mode: str | None = None, **
     return HumanRendering(env) if window else env
 
 
-class Milestones(gym.Wrapper):
+class Milestones(gym.Wrapper, Skippable):
     """Reports an episode's `furthest_x` and the `flags` it reached."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -62,13 +63,17 @@ class Milestones(gym.Wrapper):
         return self._screen(), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        _, reward, terminated, truncated, info = self.env.step(int(action))
+        _, reward, terminated, truncated, info = self.step_unseen(action)
+        return self._screen(), reward, terminated, truncated, info
+
+    def step_unseen(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        view, reward, terminated, truncated, info = self.env.step(int(action))
         self._furthest = max(self._furthest, info["progress"])
         self._flags += info["clear"] and not self._on_flag
         self._on_flag = info["clear"]
         # On every step, because a time limit outside this wrapper may make any step the last.
         info[EPISODE_METRICS] = {"furthest_x": float(self._furthest), "flags": float(self._flags)}
-        return self._screen(), reward, terminated, truncated, info
+        return view, reward, terminated, truncated, info
 
     def render(self) -> Any:
         return self._screen() if self.render_mode else None

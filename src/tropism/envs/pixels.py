@@ -1,5 +1,6 @@
 """Which observations are images, and the pipeline that prepares them (Mnih et al. 2015) where the environment runs."""
 
+from abc import ABC, abstractmethod
 from typing import Any, Literal, SupportsFloat
 
 import gymnasium as gym
@@ -98,6 +99,14 @@ class _Frames:
         return (self.stack.transpose(1, 2, 0) if self.channels_last else self.stack).copy()
 
 
+class Skippable(ABC):
+    """An environment that has a cheaper step for the frames that an action repeat passes over."""
+
+    @abstractmethod
+    def step_unseen(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """The same as `step`, but its observation may be slow to read, and lasts only until the next call."""
+
+
 class Pixels(gym.Wrapper):
     """Action repeat, greyscale, crop, area resize and frame stack, for every image in an observation.
 
@@ -108,6 +117,7 @@ class Pixels(gym.Wrapper):
         super().__init__(env)
         stated = getattr(settings, "image_layout", "auto")
         self._repeat = settings.action_repeat
+        self._step_unseen = env.step_unseen if isinstance(env, Skippable) else env.step
         self._observations = Observations(env.observation_space)
         self._frames = {
             path: _Frames(path, leaf, layout, settings, channels_last=stated == "hwc")
@@ -143,7 +153,7 @@ class Pixels(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total, previous = 0.0, None
         for left in reversed(range(self._repeat)):
-            obs, reward, terminated, truncated, info = self.env.step(action)
+            obs, reward, terminated, truncated, info = self._step_unseen(action) if left > 1 else self.env.step(action)
             total += float(reward)
             if terminated or truncated:
                 break

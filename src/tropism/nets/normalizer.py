@@ -96,4 +96,5 @@ class ImageNormalizer(RunningMoments):
     """
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean).mul_(self.variance.mean().clamp(min=CLIP**-2).rsqrt())
+        """It works in place."""
+        return images.sub_(self.mean).mul_(self.variance.mean().clamp(min=CLIP**-2).rsqrt())

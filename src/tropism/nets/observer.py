@@ -75,10 +75,10 @@ class Observer(nn.Module):
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def image(self, obs: Mapping[str, Tensor], path: str) -> Tensor:
-        """One image leaf as float32 in [0, 1], in its own layout."""
+        """A copy of one image leaf, as float32 in [0, 1] and in its own layout."""
         low, high = self._ranges[path]
-        image = obs[path].to(self.like.dtype)
-        return (image - low if low else image) * (1 / (high - low))
+        image = obs[path].to(self.like.dtype, copy=True)  # then in place: fresh memory costs more than the arithmetic
+        return (image.sub_(low) if low else image).mul_(1 / (high - low))
 
     def normalized_images(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
         """What the built-in encoder gets: every image, normalised if the settings say so."""
