@@ -133,6 +133,16 @@ def test_exploration_is_greedy_or_even_over_the_legal_actions(fused):
         np.testing.assert_allclose(counts / counts.sum(), expected, atol=0.025)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "expected"), [("linear", [1, 0.575, 0.1, 0.05, 0]), ("constant", [1, 0.6, 0.2, 0.2, 0.2])]
+)
+def test_exploration_falls_from_certainty_and_then_follows_its_schedule(schedule, expected):
+    settings = {"epsilon": 0.2, "epsilon_decay": 0.5, "epsilon_schedule": schedule, "warmup_steps": 0}
+    learner = build("dqn", partial(Noise, action_space=Discrete(4)), **settings)
+    logged = [learner.step(remaining).metrics["epsilon"] for remaining in (1.0, 0.75, 0.5, 0.25, 0.0)]
+    assert logged == pytest.approx(expected)
+
+
 class Combination(Probe):
     def pay(self, t, action):
         return float(np.sum(action == [2, 0, 1]))

@@ -5,7 +5,7 @@ makes action values of an ordinary policy's outputs.
 """
 
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,18 +36,20 @@ class DQNSettings(OffPolicySettings):
     minibatch_size: Count = 64
     critic_hidden: Sizes | None = ()
     """Layers between the policy's last hidden layer and the state's value. None: the same as `hidden`."""
-    epsilon: Fraction = 0.02
-    """The chance of a random action, once exploration has settled. Unless given, it is 0.2 with `init_from`."""
+    epsilon: Fraction = 0.15
+    """The chance of a random action. Unless given, it is 0.01 for large observations, and 0.2 with `init_from`."""
     epsilon_decay: Fraction = 0.1
-    """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
+    """The share of the run over which that chance first falls from 1. With `init_from` it starts at `epsilon`."""
+    epsilon_schedule: Literal["linear", "constant"] = "linear"
+    """`linear` takes `epsilon` to 0 at the horizon. Unless given, it is `constant` with `init_from`."""
 
     @classmethod
     def _suited_to(cls, task: Traits) -> dict[str, Any]:
         suited = super()._suited_to(task)
         if task.observations > _LARGE_TASK:  # an update is dear, and the run tends to be long
-            suited["updates_per_step"] = 0.25
+            suited |= {"updates_per_step": 0.25, "epsilon": 0.01}
         if task.warm_start:  # a good policy makes too few mistakes for a fresh critic to learn what they cost
-            suited["epsilon"] = 0.2
+            suited |= {"epsilon": 0.2, "epsilon_schedule": "constant"}
         return suited
 
 
@@ -103,10 +105,11 @@ class DQN:
         return self.loop.finish(collected, reports, self.value, epsilon=epsilon, lr=self.optimizers[0].lr * rate)
 
     def _epsilon(self, progress: float) -> float:
-        final, span = self.settings.epsilon, self.settings.epsilon_decay
-        if self.settings.init_from is not None or progress >= span:
-            return final
-        return 1 + (final - 1) * progress / span
+        settings = self.settings
+        settled = settings.epsilon * scheduled(settings.epsilon_schedule, 1 - progress)
+        if settings.init_from is not None or progress >= settings.epsilon_decay:
+            return settled
+        return 1 + (settled - 1) * progress / settings.epsilon_decay
 
     def _update(self, batch: Minibatch, rates: tuple[float, float]) -> list[float]:
         losses = (self.twin or self).gradient(batch)

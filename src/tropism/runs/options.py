@@ -90,9 +90,11 @@ class Options(TypedDict, total=False):
     epochs: int
     """Passes over each rollout."""
     epsilon: float
-    """The chance of a random action, once exploration has settled. Unless given, it is 0.2 with `init_from`."""
+    """The chance of a random action. Unless given, it is 0.01 for large observations, and 0.2 with `init_from`."""
     epsilon_decay: float
-    """The share of the run over which that chance falls from 1. With `init_from` it starts at `epsilon`."""
+    """The share of the run over which that chance first falls from 1. With `init_from` it starts at `epsilon`."""
+    epsilon_schedule: Literal["linear", "constant"]
+    """`linear` takes `epsilon` to 0 at the horizon. Unless given, it is `constant` with `init_from`."""
     eval_episodes: int
     """Episodes in each evaluation. They are greedy, unless curiosity is the only reward."""
     eval_every: int | None
