@@ -15,12 +15,12 @@ TASKS: dict[str, dict[str, Any]] = {
     "Humanoid-v5": {},
     "DogStand-v1": {"backend": "envpool"},
 }
-_WARM_UP, _ROUNDS = 11, 7  # iterations
+_WARM_UP, _ROUNDS = 11, 7  # iterations. The first must cover the 500 random steps, which have no updates
 
 
 def defaults(env: str) -> Iterator[int]:
     """The steps that each iteration takes, as a workload gives them."""
-    run = tp.Run("sac", env, eval_every=0, **TASKS[env])
+    run = tp.Run("sac", env, eval_every=0, warmup_steps=500, **TASKS[env])
     for _ in run:
         yield run.settings.rollout_steps * run.settings.num_envs
 

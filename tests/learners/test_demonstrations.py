@@ -125,6 +125,13 @@ def test_sac_learns_from_demonstrations_what_it_does_not_find_alone(settings):
     assert tp.train("sac", env, **settings).eval_return == 0
 
 
+def test_demonstrations_spare_sac_the_long_warm_up():
+    env = partial(Noise, action_space=Box(-1, 1, (12,)))
+    shown = demonstrate(env(), lambda _: np.zeros(12, np.float32), episodes=1)
+    with tp.Run("sac", env) as alone, tp.Run("sac", env, demonstrations=shown) as taught:
+        assert (alone.settings.warmup_steps, taught.settings.warmup_steps) == (5000, 500)
+
+
 @pytest.mark.parametrize(("algo", "core"), [("bc", "none"), ("bc", "lstm"), ("sac", "none"), ("sac", "gru")])
 def test_resume_is_exact_and_needs_the_same_demonstrations(algo, core, tmp_path):
     env = partial(Noise, action_space=Box(-1, 1, (1,)))

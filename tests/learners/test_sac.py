@@ -139,6 +139,8 @@ def test_sizes_and_the_discount_follow_the_task_unless_they_are_given():
     small, large, given = settings(2, 50), settings(200, 1000), settings(200, 50, hidden=(7,), gamma=0.5)
     assert sum(small.critic_hidden) < sum(large.critic_hidden) and (small.gamma, large.gamma) == (0.95, 0.99)
     assert (given.for_critic().hidden, given.gamma) == ((7,), 0.5)
+    longer = [settings(200, 50, steps=steps).warmup_steps for steps in (1000, 20_000, 60_000)]
+    assert (small.warmup_steps, longer) == (500, [500, 2000, 5000])
 
 
 def test_targets_trail_the_weights_and_copy_the_buffers():

@@ -28,7 +28,7 @@ from tropism.nets.encoder import evaluating
 from tropism.nets.mlp import MLP
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs
-from tropism.settings.fields import Count, Fraction, Positive, Real, Sizes
+from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
 from tropism.settings.penalties import PenaltySettings
 from tropism.settings.traits import Traits
 from tropism.threads import Pair, worth_a_thread
@@ -39,6 +39,9 @@ _SMALL_TASK = 10  # numbers in an observation and an action together
 class SACSettings(PenaltySettings, OffPolicySettings):
     updates_per_step: Positive = 2.0
     """Gradient steps for each agent step. Unless given, it is 1 for a small task."""
+    warmup_steps: Natural = 500
+    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own. Unless
+    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from` or `demonstrations`."""
     n_step: Count = 1
     tau: Fraction = 0.01
     critic_hidden: Sizes | None = None
@@ -66,6 +69,9 @@ class SACSettings(PenaltySettings, OffPolicySettings):
         if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
             return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
         small = task.observations + task.actions <= _SMALL_TASK and not task.images
+        from_scratch = not task.warm_start and "demonstrations" not in {*task.chosen, *task.objects}
+        if from_scratch and not small:  # on too few steps, the policy commits to the first movement that pays
+            suited["warmup_steps"] = min(max(task.steps // 10, 500), 5_000)
         width = 64 if small else 128
         if "hidden" not in task.chosen:
             suited |= {"hidden": (width, width), "critic_hidden": (width, width, width)}

@@ -5,6 +5,7 @@
     steps: 40000
     num_envs: 5
     rollout_steps: 10
+    warmup_steps: 500
     hidden: [64, 64]
     critic_hidden: [64, 64]
     layer_norm: false
@@ -34,6 +35,7 @@
     eval_episodes: 10
     num_envs: 5
     rollout_steps: 10
+    warmup_steps: 500
     hidden: [64, 64]
     critic_hidden: [64, 64]
     critic_batch_norm: false

@@ -224,7 +224,8 @@ class Options(TypedDict, total=False):
     value_weight: float
     """The weight of the value loss, which is half the squared error."""
     warmup_steps: int
-    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own."""
+    """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own. Unless
+    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from` or `demonstrations`."""
     weight_decay: float
     """Each step also shrinks the weights by `lr` times this."""
     weight_penalty: float
