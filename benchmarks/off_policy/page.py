@@ -35,7 +35,8 @@ def _of(results: Results, case: Case, field: str) -> list:
 
 def _row(results: Results, case: Case) -> list[str]:
     scores, minutes = _of(results, case, "score"), _of(results, case, "cpu_minutes")
-    seeds = [_shown(score, case) for score in scores] + [_NOT_RUN] * (case.seeds - len(scores))
+    runs = [results.get(case.name, {}).get(str(seed)) for seed in range(case.seeds)]
+    seeds = [_shown(run["score"], case) if run else _NOT_RUN for run in runs]
     means = [_shown(fmean(scores), case) if scores else "", f"{fmean(minutes):.1f}" if minutes else ""]
     return [case.task, f"{case.steps // 1000:,}k", "; ".join(seeds), *means]
 

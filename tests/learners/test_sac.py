@@ -37,6 +37,8 @@ def gradients(learner, batch, fused):
     "settings",
     [
         {"activation": "relu"},
+        {"pessimistic": False},
+        {"pessimistic": False, "value_bins": 1, "core": "gru"},
         {"activation": "tanh", "n_step": 1},
         {"value_bins": 1, "critic_batch_norm": False, "layer_norm": False},
         {"value_bins": 5, "critic_hidden": (200, 40)},
@@ -54,6 +56,40 @@ def test_fused_gradients_match_autograds(settings):
     np.testing.assert_allclose(fused[0], plain[0], rtol=1e-4, atol=1e-6)
     assert_same_gradients(fused[1], plain[1])
     torch.testing.assert_close(fused[2], plain[2])
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(("pessimistic", "value"), [(True, 1.0), (False, 2.5)])
+def test_the_lower_critic_or_the_mean_of_both_gives_the_target_and_judges_the_actor(pessimistic, value, fused):
+    learner, batch = prepared(pessimistic=pessimistic, value_bins=1)
+    with torch.no_grad():
+        for critics in learner.critics, learner.targets:
+            for twin, constant in zip(critics.twins, (4.0, 1.0)):
+                twin[-1].weight.zero_()
+                twin[-1].bias.fill_(constant)
+    noise = np.zeros((2, *batch.actions.shape), np.float32)
+    critic_loss, _, _, actor_loss, _ = (learner.twin if fused else learner).gradient(batch, noise, 0.0, True)
+    target = batch.returns + batch.discounts * value
+    assert critic_loss == pytest.approx(np.mean((4 - target) ** 2 + (1 - target) ** 2) / 2, rel=1e-5)
+    assert actor_loss == pytest.approx(-value)
+
+
+@pytest.mark.parametrize(
+    ("ending", "given", "pessimistic"),
+    [
+        ("truncated", {}, False),
+        ("terminated", {}, True),
+        ("terminated", {"pessimistic": False}, False),
+        ("truncated", {"value_bins": 1}, True),
+        ("truncated", {"core": "gru"}, True),
+    ],
+    ids=str,
+)
+def test_pessimism_follows_how_episodes_end_and_survives_a_resume(ending, given, pessimistic, tmp_path):
+    env = partial(Probe, length=5, ending=ending, action_space=Box(-1, 1, (12,)))  # too many for a small task
+    run = tp.train("sac", env, steps=100, hidden=(8,), eval_every=0, out=tmp_path / "run", **given)
+    with tp.Run.resume(tmp_path / "run", env=env, steps=200) as resumed:
+        assert [each._agent.learner.critics.pessimistic for each in (run, resumed)] == [pessimistic] * 2
 
 
 @pytest.mark.parametrize("fused", [True, False])

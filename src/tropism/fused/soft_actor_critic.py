@@ -41,14 +41,14 @@ class SoftActorCriticTwin:
         self._target_memory = FusedMemory(targets.memory, self._trailing)
         self._critics = [FusedMLP(twin, leading) for twin in critics.twins]
         self._targets = [FusedMLP(twin, self._trailing) for twin in targets.twins]
-        self._bins, self._batch_norm, self._size = critics.bins, critics.batch_norm, policy.actions.size
+        self._module, self._size = critics, policy.actions.size
 
     def penalties(self, matrices: Sequence[Tensor]) -> PenaltiesTwin:
         """For use after `gradient`, whose unroll of the actor it reads."""
         return PenaltiesTwin(self._actor.memory, self._optimizers[0].memory, matrices)
 
     def _room(self, rows: int) -> tuple[Nets, Work]:
-        joined = rows * self._batch_norm
+        bins, joined = self._module.bins, rows * self._module.batch_norm
         one, other, first, second = (mlp.net(rows + joined) for mlp in (*self._critics, *self._targets))
         nets = Nets(
             actors=(self._actor.mlp.net(rows), self._actor_then.net(rows)),
@@ -56,11 +56,12 @@ class SoftActorCriticTwin:
             judges=(with_running_statistics(one), with_running_statistics(other)),
             targets=(first, second),
             log_std_range=LOG_STD_RANGE,
-            reach=self._bins.reach,
+            reach=bins.reach,
+            pessimistic=self._module.pessimistic,
             joined=joined,
             to_memories=(self._actor.memory.core is not None, self._memory.core is not None),
         )
-        return nets, kernels.make_work(rows, self._size, self._bins.size)
+        return nets, kernels.make_work(rows, self._size, bins.size)
 
     def updates(
         self,

@@ -42,6 +42,7 @@ class Nets(NamedTuple):
     targets: tuple[Net, Net]
     log_std_range: tuple[float, float]
     reach: float  # of the bins
+    pessimistic: bool  # whether the lower twin counts alone
     joined: int  # the rows that join a critic's batch only for its statistics: M, or none
     to_memories: tuple[bool, bool]  # whether the actor's needs dL/d(what it sees), and the critics'
 
@@ -53,6 +54,7 @@ class Work(NamedTuple):
     log_probs: np.ndarray  # [now or then, M]
     probabilities: np.ndarray  # [twin, now or then, M, bins]: for those actions, from the judge and from the target
     means: np.ndarray  # [twin, now or then, M]
+    following: np.ndarray  # [twin, M, bins]: each twin's own copy of the targets' probabilities, combined
     values: np.ndarray  # [twin, M]: of the actions that were taken
     d_actions: np.ndarray  # [twin, M, D]: the gradient of the actor's loss
 
@@ -65,7 +67,8 @@ class Turn(NamedTuple):
 
 
 def make_work(rows: int, size: int, outputs: int) -> Work:
-    shapes = (2, rows, size), (2, rows), (2, 2, rows, outputs), (2, 2, rows), (2, rows), (2, rows, size)
+    shapes = [(2, rows, size), (2, rows), (2, 2, rows, outputs), (2, 2, rows)]
+    shapes += [(2, rows, outputs), (2, rows), (2, rows, size)]
     return Work(*(np.empty(shape, float32) for shape in shapes))
 
 
@@ -120,8 +123,10 @@ def assess(nets: Nets, steps: Steps, work: Work, turn: Turn, twin: int) -> None:
 
 
 @inlined
-def _lower(means: np.ndarray, when: int, i: int) -> int:
-    return 0 if means[0, when, i] <= means[1, when, i] else 1
+def _share(pessimistic: bool, means: np.ndarray, when: int, i: int, twin: int) -> float32:
+    """How much one twin counts in row i: the twin of `Critics.shares`."""
+    lower = 0 if means[0, when, i] <= means[1, when, i] else 1
+    return float32((1.0 if lower == twin else 0.0) if pessimistic else 0.5)
 
 
 @lean
@@ -132,7 +137,8 @@ def criticise(nets: Nets, steps: Steps, work: Work, turn: Turn, twin: int) -> No
     probabilities, d = work.probabilities[twin, NOW], matrix(critic.work, critic.d_y, rows, critic.outputs)
     if turn.actor_learns:
         for i in range(rows):
-            slope, mean = float32(-1 / rows if _lower(work.means, NOW, i) == twin else 0), work.means[twin, NOW, i]
+            slope = float32(-1 / rows) * _share(nets.pessimistic, work.means, NOW, i, twin)
+            mean = work.means[twin, NOW, i]
             bins.through_mean(probabilities, i, mean, slope, nets.reach, d)
             report[ACTOR_LOSS] += slope * mean
         run_backward(judge, rows, False, True)
@@ -146,8 +152,11 @@ def criticise(nets: Nets, steps: Steps, work: Work, turn: Turn, twin: int) -> No
     run_forward(critic, rows + nets.joined, not turn.actor_learns)
     outputs = matrix(critic.work, critic.y, rows, critic.outputs)
     bins.expect(outputs, nets.reach, probabilities, work.values[twin])
+    following, one, other = work.following[twin], work.probabilities[0, THEN], work.probabilities[1, THEN]
     for i in range(rows):
-        discount, following = steps.discounts[first + i], work.probabilities[_lower(work.means, THEN, i), THEN]
+        share, discount = _share(nets.pessimistic, work.means, THEN, i, 0), steps.discounts[first + i]
+        for k in range(critic.outputs):
+            following[i, k] = share * one[i, k] + (float32(1) - share) * other[i, k]
         soft_return = steps.returns[first + i] - discount * float32(turn.temperature) * work.log_probs[THEN, i]
         report[AT_EDGE] += bins.aim(following, i, soft_return, discount, nets.reach, d) / (2 * rows)
         report[VALUE] += work.values[twin, i] / (2 * rows)
@@ -198,7 +207,7 @@ _NET = typeof(make_net([], 0, 0, NO_GRADIENT, NO_GRADIENT))
 _NETS, _MATRICES = types.UniTuple(_NET, 2), types.UniTuple(MATRIX, 2)
 _TWO_FLOATS, _TWO_FLAGS = types.UniTuple(types.float64, 2), types.UniTuple(types.boolean, 2)
 _call_stage, stage_address = by_address(
-    types.NamedTuple((*[_NETS] * 4, _TWO_FLOATS, types.float64, types.int64, _TWO_FLAGS), Nets),
+    types.NamedTuple((*[_NETS] * 4, _TWO_FLOATS, types.float64, types.boolean, types.int64, _TWO_FLAGS), Nets),
     types.NamedTuple((_MATRICES, _MATRICES, _MATRICES, MATRIX, VECTOR, VECTOR, types.float32[:, :, :, ::1]), Steps),
     typeof(make_work(1, 1, 1)),
     typeof(Turn(0, 0.0, True, np.zeros((1, 1)))),

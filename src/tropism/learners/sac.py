@@ -41,7 +41,8 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     """Gradient steps for each agent step. Unless given, it is 1 for a small task."""
     warmup_steps: Natural = 500
     """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own. Unless
-    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from` or `demonstrations`."""
+    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from`, `demonstrations` or
+    `critic=`."""
     n_step: Count = 1
     tau: Fraction = 0.01
     critic_hidden: Sizes | None = None
@@ -54,6 +55,10 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     """For actions scaled to [-1, 1]. None: -1 for each action dimension. Unless given, it is half of that."""
     actor_every: Count = 2
     """Updates of the critics for each one of the actor."""
+    pessimistic: bool | None = True
+    """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
+    most episodes have terminated. Unless given, it is None, except for a small task, `init_from`, `demonstrations` or
+    `critic=`."""
     critic_batch_norm: bool = True
     """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
     critic_layer_norm: bool = False
@@ -70,8 +75,8 @@ class SACSettings(PenaltySettings, OffPolicySettings):
             return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
         small = task.observations + task.actions <= _SMALL_TASK and not task.images
         from_scratch = not task.warm_start and "demonstrations" not in {*task.chosen, *task.objects}
-        if from_scratch and not small:  # on too few steps, the policy commits to the first movement that pays
-            suited["warmup_steps"] = min(max(task.steps // 10, 500), 5_000)
+        if from_scratch and not small:  # it must explore, or the policy commits to the first movement that pays
+            suited |= {"warmup_steps": min(max(task.steps // 10, 500), 5_000), "pessimistic": None}
         width = 64 if small else 128
         if "hidden" not in task.chosen:
             suited |= {"hidden": (width, width), "critic_hidden": (width, width, width)}
@@ -116,6 +121,7 @@ class SAC:
         layers = layers.model_copy(update={"layer_norm": True} if settings.critic_layer_norm else {})
         critics = Critics(policy, layers, self.loop.rewards.bins, batch_norm, supplies.critic)
         self.critics = critics = critics.to(policy.device)
+        critics.pessimistic = self._pessimistic()
         self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
         target_entropy = -policy.actions.size if settings.target_entropy is None else settings.target_entropy
         self.target_entropy = target_entropy if settings.learn_temperature else None
@@ -151,6 +157,7 @@ class SAC:
         self.actor_optimizer.discard()
         self.critic_optimizer.discard()
         collected, rate = self.loop.collect(), scheduled(self.settings.lr_schedule, remaining)
+        self.critics.pessimistic = self._pessimistic()
         rates = Rates(actor=rate * self.loop.policy_share, critics=rate)
         if self.twin and not self.policy.recurrent:
             reports = self._updates_by_kernels(self.twin, collected.updates, rates)
@@ -159,6 +166,15 @@ class SAC:
                 reports = [self._update(self.loop.sample(), number, rates) for number in collected.updates]
         latest = {"temperature": self.temperature, "lr": self.actor_optimizer.lr * rate}
         return self.loop.finish(collected, reports, self.value, **latest)
+
+    def _pessimistic(self) -> bool:
+        """Pessimism pays where a mistake ends the episode. Elsewhere it only keeps the policy from trying things.
+
+        A plain critic always needs it, because nothing else bounds its overestimates.
+        """
+        if self.settings.pessimistic is not None:
+            return self.settings.pessimistic
+        return self.critics.bins.size == 1 or self.loop.mostly_terminates
 
     def _actor_learns(self, update: int, rates: Rates) -> bool:
         return update % self.settings.actor_every == 0 and rates.actor > 0
@@ -193,20 +209,21 @@ class SAC:
         actor_sees = reader(policy, policy.encoder, policy.memory, inputs, batch.windows.state)
         critics_see = reader(policy, critics.encode, critics.memory, inputs)
 
-        # The critics aim at the return plus the soft value of what follows: min Q'(s', a') - temperature log p(a').
+        # The critics aim at the return plus the soft value of what follows: Q'(s', a') - temperature log p(a').
         with evaluating(policy):
             targets_see = reader(policy, targets.encode, targets.memory, inputs)
             next_actions, next_log_probs = self._sample_actions(actor_sees(batch.then), noise_then)
             following = targets.beside(targets_see(batch.then), next_actions, partial(targets_see, batch.now), actions)
-            lower = torch.where(torch.le(*bins.mean(following))[:, None], following[0], following[1])
-            target = bins.target(lower, returns - discounts * temperature * next_log_probs, discounts)
+            soft_returns = returns - discounts * temperature * next_log_probs
+            aims = torch.stack([bins.target(each, soft_returns, discounts) for each in following])
+            target = (critics.shares(following)[..., None] * aims).sum(0)
         seen = critics_see(batch.now)
 
-        # The actor raises the soft value of its own actions: min Q(s, a) - temperature log p(a).
+        # The actor raises the soft value of its own actions: Q(s, a) - temperature log p(a).
         actor_loss = entropy = returns.new_zeros(())
         if actor_learns:
             fresh_actions, log_probs = self._sample_actions(actor_sees(batch.now), noise_now)
-            judged = bins.mean(critics(seen.detach() if isinstance(seen, Tensor) else seen, fresh_actions)).amin(0)
+            judged = critics.value(critics(seen.detach() if isinstance(seen, Tensor) else seen, fresh_actions))
             actor_loss, entropy = (temperature * log_probs - judged).mean(), -log_probs.mean()
 
         outputs = critics.beside(seen, actions, partial(critics_see, batch.then), next_actions)
@@ -239,12 +256,12 @@ class SAC:
         return reports
 
     def value(self, first: Inputs) -> float:
-        """The lesser twin's value of the greedy action, in the environment's units. It includes the entropy's worth."""
+        """The critics' value of the greedy action, in the environment's units. It includes the entropy's worth."""
         policy, critics = self.policy, self.critics
         with evaluating(policy), evaluating(critics):
             action = policy.head.mode(policy.outputs(first, policy.initial_state(1)))[0]
             seen = reader(policy, critics.encode, critics.memory, first)(np.zeros(1, np.int64))
-            return critics.bins.mean(critics(seen, action)).min().item() / self.loop.rewards.unit
+            return critics.value(critics(seen, action)).item() / self.loop.rewards.unit
 
     def _optimizers(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("actor_optimizer", "critic_optimizer", "temperature_optimizer")}
@@ -262,6 +279,7 @@ class SAC:
         self.loop.restore(state)
         for name, optimizer in self._optimizers().items():
             optimizer.restore(state[name])
+        self.critics.pessimistic = self._pessimistic()
         load_weights(self.critics, state["critics"])
         load_weights(self.targets, state["targets"])
         if self.settings.learn_temperature:  # a fixed one is the setting's, which may have been edited

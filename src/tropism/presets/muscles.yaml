@@ -67,6 +67,7 @@
     critic_hidden: [128, 128]
     actor_every: 2
     normalize_reward: true
+    pessimistic: true
     lr: 1.5e-3
     updates_per_step: 0.5
   per_muscle: {target_entropy: -1.3}

@@ -3,6 +3,7 @@
   set:
     hidden: [64, 64, 64]
     critic_batch_norm: false
+    pessimistic: true
     actor_every: 1
     minibatch_size: 256
     n_step: 3
@@ -11,7 +12,7 @@
     tau: 0.02
 
 - when: {algo: sac, images: true}
-  set: {replay_size: 100_000, minibatch_size: 64, updates_per_step: 0.25, lr: 3e-4}
+  set: {replay_size: 100_000, minibatch_size: 64, updates_per_step: 0.25, lr: 3e-4, pessimistic: true}
 
 - when: {algo: sac, env: Pendulum-v1}
   set: {steps: 10_000, hidden: [64, 64], minibatch_size: 64, actor_every: 1, n_step: 3, lr: 4e-3, tau: 0.05}

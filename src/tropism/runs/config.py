@@ -22,7 +22,7 @@ _MEANT_IF_LACKING: dict[str, dict[str, Any]] = {
     "ppo": {"critic_warmup": 0},
     "a2c": {"critic_warmup": 0},
     "sac": {"critic_warmup": 0, "value_bins": 1, "critic_batch_norm": False, "unit_weights": False}
-    | {"actor_every": 1, "hindsight": False},
+    | {"actor_every": 1, "hindsight": False, "pessimistic": True},
 }
 """A run's config holds every setting of its day, so one that lacks these was trained without what they turn on."""
 

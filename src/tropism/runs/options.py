@@ -177,6 +177,10 @@ class Options(TypedDict, total=False):
     """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     observer_version: int
     """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
+    pessimistic: bool | None
+    """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
+    most episodes have terminated. Unless given, it is None, except for a small task, `init_from`, `demonstrations` or
+    `critic=`."""
     population: int
     """Members in each generation."""
     ray_address: str | None
@@ -225,7 +229,8 @@ class Options(TypedDict, total=False):
     """The weight of the value loss, which is half the squared error."""
     warmup_steps: int
     """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own. Unless
-    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from` or `demonstrations`."""
+    given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from`, `demonstrations` or
+    `critic=`."""
     weight_decay: float
     """Each step also shrinks the weights by `lr` times this."""
     weight_penalty: float

@@ -33,6 +33,7 @@ class Critics(nn.Module):
     ) -> None:
         super().__init__()
         self.bins, self.batch_norm = bins, batch_norm and custom is None
+        self.pessimistic = True  # see `shares`. The learner may change it between updates
         observer, size = policy.observer, policy.actions.size
         self.custom, self._one_argument = custom is not None, custom is None or _takes_one_argument(custom)
         self.encoder: Encoder | UserEncoder | None = None  # None: the twins read the observations themselves
@@ -88,6 +89,16 @@ class Critics(nn.Module):
         with torch.no_grad():
             others = others_seen()
         return self(torch.cat([seen, others]), torch.cat([actions, others_actions]), len(actions))[:, : len(actions)]
+
+    def shares(self, outputs: Tensor) -> Tensor:
+        """How much each twin counts, [2, N]: a half each, or if `pessimistic` only the one that expects less."""
+        first, second = self.bins.mean(outputs.detach())
+        share = (first <= second).to(first) if self.pessimistic else torch.full_like(first, 0.5)
+        return torch.stack([share, 1 - share])
+
+    def value(self, outputs: Tensor) -> Tensor:
+        """The return that the twins together expect, [N]."""
+        return (self.shares(outputs) * self.bins.mean(outputs)).sum(0)
 
     def _arguments(self, seen: Any, actions: Tensor) -> tuple[Any, ...]:
         seen = seen.to(actions.device) if isinstance(seen, Tensor) else seen

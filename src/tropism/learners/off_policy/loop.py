@@ -82,6 +82,7 @@ class OffPolicyLoop:
         self._tether = Tether(policy, settings.critic_warmup if settings.init_from else 0)
         self.rng = stream(settings.seed, "minibatches")
         self.steps, self._updates, self._updates_owed, self._gap_due = 0, 0, 0.0, 0
+        self._terminated, self._truncated = 0, 0  # episodes
 
     def _take_in(self, episodes: Sequence[Demonstration]) -> Replay:
         """Demonstrations get a replay of their own, which nothing overwrites, and count in the running statistics."""
@@ -101,6 +102,11 @@ class OffPolicyLoop:
         """The share of its learning rate that the policy has by now: less than 1 only in `critic_warmup`."""
         return released(self.steps - self.settings.warmup_steps, self.settings.critic_warmup)
 
+    @property
+    def mostly_terminates(self) -> bool:
+        """Whether more episodes so far have terminated than were cut short by a time limit."""
+        return self._terminated > self._truncated
+
     def collect(self, epsilon: float | None = None) -> Collected:
         """Add a rollout to the replay, and to the statistics of observations and rewards.
 
@@ -114,6 +120,8 @@ class OffPolicyLoop:
         else:
             rollout = self.collector.collect_greedily(settings.rollout_steps, epsilon)
         self.replay.add(rollout)
+        self._terminated += int(rollout.ends.terminated[rollout.live].sum())
+        self._truncated += int(rollout.ends.truncated[rollout.live].sum())
         self._update_statistics(rollout)
         return Collected(rollout, self._updates_due(rollout.steps), self.rewards.observe(rollout))
 
@@ -219,6 +227,7 @@ class OffPolicyLoop:
             "counts": (self.steps, self._updates_owed),
             "tether": self._tether.state(),
             "due": (self._updates, self._gap_due),
+            "endings": (self._terminated, self._truncated),
         } | ({"demonstrations": self.demonstrations.checksum()} if self.demonstrations else {})
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -234,7 +243,8 @@ class OffPolicyLoop:
             self.replay.abandon_episodes()
         self.rng.bit_generator.state = state["rng"]
         self.steps, self._updates_owed = state["counts"]
-        self._updates, self._gap_due = state.get("due", (0, 0))  # format 1 has no use for either
+        self._updates, self._gap_due = state.get("due", (0, 0))  # format 1 has no use for these
+        self._terminated, self._truncated = state.get("endings", (0, 0))
 
     def close(self) -> None:
         self.collector.close()
