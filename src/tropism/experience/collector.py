@@ -14,6 +14,7 @@ from tropism.errors import UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.delegation import Delegation
 from tropism.experience.episodes import note_masks
+from tropism.experience.held_noise import HeldNoise
 from tropism.experience.rollout import Episode, Rollout
 from tropism.maths.returns import Ends
 from tropism.policy import Inputs, Policy
@@ -39,6 +40,7 @@ class Collector:
         self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, around=callers_own())
         self._workers = Delegation(self._stepper, policy.observer.categories) if Delegation.suits(self.batch) else None
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
+        self._held = HeldNoise(size, policy.actions.size)
         self._next: Inputs | None = None  # [B]: what the policy sees next
 
     @cached_property
@@ -53,6 +55,10 @@ class Collector:
         """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
         return self._collect(steps, choose)
 
+    def collect_holding_noise(self, steps: int) -> Rollout:
+        """The same, with continuous actions whose noise lasts for some steps."""
+        return self._collect(steps, held=True)
+
     def collect_at_random(self, steps: int) -> Rollout:
         """The same, with actions drawn evenly from those that are legal."""
         if not self.policy.actions.continuous:
@@ -64,12 +70,19 @@ class Collector:
         return self._collect(steps, epsilon=epsilon)
 
     def _collect(
-        self, steps: int, choose: Choose | None = None, uniform: bool = False, epsilon: float | None = None
+        self,
+        steps: int,
+        choose: Choose | None = None,
+        uniform: bool = False,
+        epsilon: float | None = None,
+        held: bool = False,
     ) -> Rollout:
         if self._stale:
             self._stale.look()
         rollout, actor = self._blank(steps), self._plain_actor if choose else self._actor
         noise = actor.noise(self._rng, steps, self.size)
+        if held:
+            noise = self._held(noise, self._rng)
         if epsilon is not None:
             noise = fused.epsilon_greedy(noise, epsilon)
 
@@ -147,6 +160,7 @@ class Collector:
             "returns": self._ongoing.returns,
             "lengths": self._ongoing.lengths,
             "state": self._state,
+            "held_noise": self._held.state(),
             "next": None if self._next is None else tuple(self._next),
             "envs": None if self._next is None else self.batch.state(),
         }
@@ -157,6 +171,8 @@ class Collector:
         _, begun, returns, lengths = self._ongoing
         begun[:], returns[:], lengths[:] = state["episodes"], state["returns"], state["lengths"]
         self._state, self._next = state["state"], None
+        if "held_noise" in state:  # format 1 has none
+            self._held.restore(state["held_noise"])
         with callers_own():
             restored = state["next"] is not None and self.batch.restore(state["envs"])
             if self._changes.values and not restored:

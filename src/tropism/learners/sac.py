@@ -59,6 +59,8 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
     most episodes have terminated. Unless given, it is None, except for a small task, `init_from`, `demonstrations` or
     `critic=`."""
+    hold_noise: bool | None = None
+    """Explore by keeping each draw of the actions' noise for up to 16 steps. None: whenever it is not `pessimistic`."""
     critic_batch_norm: bool = True
     """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
     critic_layer_norm: bool = False
@@ -156,7 +158,8 @@ class SAC:
     def step(self, remaining: float) -> Iteration:
         self.actor_optimizer.discard()
         self.critic_optimizer.discard()
-        collected, rate = self.loop.collect(), scheduled(self.settings.lr_schedule, remaining)
+        hold_noise = not self._pessimistic() if self.settings.hold_noise is None else self.settings.hold_noise
+        collected, rate = self.loop.collect(hold_noise=hold_noise), scheduled(self.settings.lr_schedule, remaining)
         self.critics.pessimistic = self._pessimistic()
         rates = Rates(actor=rate * self.loop.policy_share, critics=rate)
         if self.twin and not self.policy.recurrent:

@@ -133,6 +133,8 @@ class Options(TypedDict, total=False):
     """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""
     hindsight: bool
     """Where the environment has Gymnasium-Robotics' goal interface, also learn from the goals that were reached."""
+    hold_noise: bool | None
+    """Explore by keeping each draw of the actions' noise for up to 16 steps. None: whenever it is not `pessimistic`."""
     image_layout: Literal["auto", "chw", "hwc", "flat"]
     """Where an image's channels are. `flat` treats it as a vector."""
     image_size: Sequence[int] | int | None

@@ -107,7 +107,7 @@ class OffPolicyLoop:
         """Whether more episodes so far have terminated than were cut short by a time limit."""
         return self._terminated > self._truncated
 
-    def collect(self, epsilon: float | None = None) -> Collected:
+    def collect(self, epsilon: float | None = None, hold_noise: bool = False) -> Collected:
         """Add a rollout to the replay, and to the statistics of observations and rewards.
 
         Actions are sampled from the policy, or are epsilon-greedy if `epsilon` is given.
@@ -115,6 +115,8 @@ class OffPolicyLoop:
         settings = self.settings
         if self.steps < settings.warmup_steps and settings.init_from is None:
             rollout = self.collector.collect_at_random(settings.rollout_steps)
+        elif hold_noise:
+            rollout = self.collector.collect_holding_noise(settings.rollout_steps)
         elif epsilon is None:
             rollout = self.collector.collect(settings.rollout_steps)
         else:
