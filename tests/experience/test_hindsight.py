@@ -54,7 +54,8 @@ def sampled(env, rollouts=(30,), **options):
     small = {"hidden": (2,), "num_envs": 2, "normalize_reward": False, "gamma": 0.5, "backend": "sync"}
     loop = build("sac", env, **small | options).loop
     for steps in rollouts:
-        loop.replay.add(loop.collector.collect(steps))
+        rollout = loop.collector.collect(steps)
+        loop.replay.add(rollout, loop.hindsight and loop.hindsight.beyond_rules(rollout))
     batch = loop.sample()
     obs = {path.removeprefix("obs."): leaf.ravel() for path, leaf in batch.windows.inputs.obs.items()}
     return batch, obs["observation"][batch.now], (obs["desired_goal"] - obs["achieved_goal"])[batch.now], obs
@@ -82,14 +83,14 @@ def test_every_later_step_is_as_likely_a_goal():
 
 
 def test_an_episode_that_met_its_real_goal_goes_on_under_another():
-    class Arriving(Stopping):
+    class Meeting(Stopping):
         def observe(self):
             return super().observe() | {"desired_goal": np.array([self.start + self.length])}
 
         def compute_terminated(self, achieved, desired, info):  # only a real goal, which is a multiple of 3, stops it
             return super().compute_terminated(achieved, desired, info) and desired[0] % 100 == 3
 
-    batch, ages, ahead, _ = sampled(partial(Arriving, 3, falls=True), n_step=3)
+    batch, ages, ahead, _ = sampled(partial(Meeting, 3, falls=True), n_step=3)
     assert np.array_equal(batch.discounts == 0, ages + ahead == 3) and batch.discounts.any()
 
 
@@ -102,10 +103,6 @@ def test_a_recurrent_window_has_one_goal_and_ends_at_it():
 
 
 def test_what_a_reward_owes_to_info_is_kept():
-    class Tiring(Road):
-        def compute_reward(self, achieved, desired, info):
-            return super().compute_reward(achieved, desired, info) - info["effort"]
-
     batch, ages, ahead, _ = sampled(Tiring, n_step=1)
     np.testing.assert_allclose(batch.returns, (ahead == 1) - 1 - 0.01 * (ages + 1), atol=1e-6)
     assert (ahead == 1).any()
@@ -201,3 +198,132 @@ def test_the_rules_follow_set_env_and_a_resume(tmp_path):
 def test_a_hidden_goal_is_named():
     with pytest.warns(UserWarning, match="without hindsight.*obs_keys"):
         tiny.start("sac", Road, obs_keys=["observation", "desired_goal"])
+
+
+class Tiring(Lenient):
+    def compute_reward(self, achieved, desired, info):
+        return super().compute_reward(achieved, desired, info) - info["effort"]
+
+
+class Arriving(Tiring):
+    """Its real goal is 2 beyond its last step, so an episode ends there only while `reach` is more than that."""
+
+    reach = 2.5
+
+    def observe(self):
+        return super().observe() | {"desired_goal": np.array([self.start + self.length + 2])}
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.abs(achieved - desired).sum(-1) <= self.reach
+
+
+def after_set_env(env, **values):
+    loop = build("sac", env, hidden=(2,), normalize_reward=False, minibatch_size=400, backend="sync").loop
+    loop.collect()
+    loop.hindsight.set_env(values)
+    batch = loop.sample()
+    obs = {path.removeprefix("obs."): leaf.ravel()[batch.then] for path, leaf in batch.windows.inputs.obs.items()}
+    return batch, obs["observation"], obs["desired_goal"] - obs["achieved_goal"]
+
+
+def test_a_change_of_the_rules_is_not_taken_for_a_cost_or_for_a_fall():
+    batch, ages, ahead = after_set_env(partial(Arriving, falls=True), reach=0.5)
+    new = ages + ahead <= 6
+    np.testing.assert_allclose(batch.returns[new], ((ahead == 0) - 1 - 0.01 * ages)[new], atol=1e-6)
+    assert np.array_equal(batch.discounts[new] == 0, ahead[new] == 0) and (ages[new] == 6).any()
+
+    batch, ages, ahead = after_set_env(partial(Arriving, falls=True), reach=-1)  # which no goal meets
+    assert batch.discounts[ages + ahead <= 6].all()
+
+
+def test_a_reward_that_is_not_the_rules_is_still_left_alone_after_set_env():
+    with pytest.warns(UserWarning, match="earned -3 where"):
+        batch, _, ahead = after_set_env(lambda: gym.wrappers.TransformReward(Lenient(), lambda r: 3 * r), reach=0.6)
+    assert (ahead < 0).all() and (batch.returns == -3).all()
+
+
+def test_what_the_rules_do_not_explain_is_resumed_exactly(tmp_path):
+    env = partial(Arriving, falls=True)
+    for name in "whole", "broken":
+        with tiny.start("sac", env, out=tmp_path / name, replay_size=40) as run:
+            next(run), next(run)
+            run.set_env(reach=0.5)
+            next(run)
+            if name == "whole":
+                run.finish()
+    tp.resume(tmp_path / "broken", env=env)
+    assert tiny.differences(tiny.learned(tmp_path / "whole"), tiny.learned(tmp_path / "broken")) == []
+
+
+def test_a_scaled_reward_is_noticed_though_nearly_all_are_zero():
+    class Rare(Road):
+        def observe(self):
+            return super().observe() | {"desired_goal": np.array([self.start + self.length])}
+
+        def compute_reward(self, achieved, desired, info):
+            return 1 + super().compute_reward(achieved, desired, info)
+
+    with pytest.warns(UserWarning, match="earned 100 where its compute_reward gives 1"):
+        sampled(lambda: gym.wrappers.TransformReward(Rare(150), lambda r: 100 * r), (150, 150))
+
+
+def test_a_cost_that_the_trial_step_lacked_is_kept():
+    class Bumping(Road):
+        def step(self, action):
+            obs, reward, *ends, _ = super().step(action)
+            return obs, reward - 5 * (self.t == 3), *ends, {"bump": 5} if self.t == 3 else {}
+
+        def compute_reward(self, achieved, desired, info):
+            return super().compute_reward(achieved, desired, info) - info.get("bump", 0)
+
+    with warnings.catch_warnings(action="error"):
+        batch, ages, ahead, _ = sampled(Bumping, n_step=1)
+    assert np.array_equal(batch.returns, (ahead == 1) - 1 - 5 * (ages == 2)) and (ahead[ages == 2] == 1).any()
+
+
+@pytest.mark.parametrize(
+    ("method", "rule"),
+    [
+        ("compute_reward", lambda achieved, desired, info: info["effort"]),
+        ("compute_reward", lambda achieved, desired, info: info.get("is_success", 0) - abs(achieved - desired).sum()),
+        ("compute_terminated", lambda achieved, desired, info: info["is_success"]),
+    ],
+)
+def test_rules_that_take_the_outcome_from_info_are_named(method, rule):
+    class Told(Road):
+        def step(self, action):
+            *rest, info = super().step(action)
+            return *rest, info | {"is_success": False}
+
+    setattr(Told, method, staticmethod(rule))
+    with pytest.warns(UserWarning, match="without hindsight: its rules read from info whether the goal is met"):
+        assert build("sac", Told, backend="sync").loop.hindsight is None
+
+
+@pytest.mark.parametrize(
+    ("achieved", "desired"),
+    [(Discrete(10), Discrete(4)), (Box(0, 9, (1,)), Box(0, 9, (1,), np.int64)), (Box(0, 9, (1,)), Box(0, 9, (2,)))],
+)
+def test_goals_whose_spaces_do_not_fit_are_named(achieved, desired):
+    class Unfit(Road):
+        def __init__(self):
+            super().__init__()
+            self.observation_space = Dict(achieved_goal=achieved, desired_goal=desired)
+
+        def observe(self):
+            return {key: np.zeros(space.shape, space.dtype) for key, space in self.observation_space.items()}
+
+    with pytest.warns(UserWarning, match="without hindsight: its achieved_goal does not fit"):
+        build("sac", Unfit, backend="sync")
+
+
+def test_the_trial_takes_only_legal_actions():
+    class Strict(Bits):
+        def action_masks(self):
+            return np.arange(self.n) == 7
+
+        def step(self, action):
+            assert action == 7
+            return super().step(action)
+
+    assert build("dqn", Strict, backend="sync").loop.hindsight

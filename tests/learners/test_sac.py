@@ -87,9 +87,22 @@ def test_the_lower_critic_or_the_mean_of_both_gives_the_target_and_judges_the_ac
 )
 def test_pessimism_follows_how_episodes_end_and_survives_a_resume(ending, given, pessimistic, tmp_path):
     env = partial(Probe, length=5, ending=ending, action_space=Box(-1, 1, (12,)))  # too many for a small task
-    run = tp.train("sac", env, steps=100, hidden=(8,), eval_every=0, out=tmp_path / "run", **given)
+    run = tp.train("sac", env, steps=100, warmup_steps=90, hidden=(8,), eval_every=0, out=tmp_path / "run", **given)
     with tp.Run.resume(tmp_path / "run", env=env, steps=200) as resumed:
         assert [each._agent.learner.critics.pessimistic for each in (run, resumed)] == [pessimistic] * 2
+
+
+@pytest.mark.parametrize(("ending", "logged"), [("truncated", 0), ("terminated", 1)])
+def test_pessimism_is_logged_where_the_run_chooses_it(ending, logged):
+    env = partial(Probe, length=5, ending=ending, action_space=Box(-1, 1, (1,)))
+    run = tp.train("sac", env, steps=100, warmup_steps=90, hidden=(8,), eval_every=0, pessimistic=None)
+    assert run.history[-1]["pessimistic"] == logged
+
+
+def test_a_run_that_is_all_warm_up_says_so():
+    env = partial(Probe, action_space=Box(-1, 1, (1,)))
+    with pytest.warns(UserWarning, match="within its 100 warmup_steps, and so learned nothing"):
+        tp.train("sac", env, steps=100, warmup_steps=100, hidden=(8,), eval_every=0)
 
 
 @pytest.mark.parametrize("fused", [True, False])

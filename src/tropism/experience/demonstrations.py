@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from tropism.actions import Actions, one_by_one
 from tropism.errors import UsageError
+from tropism.experience.hindsight import Hindsight
 from tropism.experience.replay import Replay
 from tropism.experience.rollout import Rollout
 from tropism.maths.returns import Ends
@@ -32,11 +33,11 @@ def as_rollouts(episodes: Sequence[Demonstration], policy: Policy, with_rewards:
     return [rollout for rollout in rollouts if rollout.steps]
 
 
-def as_replay(rollouts: Sequence[Rollout], policy: Policy) -> Replay:
+def as_replay(rollouts: Sequence[Rollout], policy: Policy, hindsight: Hindsight | None = None) -> Replay:
     rows = sum(rollout.steps + 1 for rollout in rollouts)
     replay = Replay(policy, rows, 1, rows)
     for rollout in rollouts:
-        replay.add(rollout)
+        replay.add(rollout, hindsight.beyond_rules(rollout) if hindsight else None)
     return replay
 
 

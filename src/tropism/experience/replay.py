@@ -16,7 +16,8 @@ from tropism.spaces import MASK, Obs
 
 # What comes after a row: a stored step; nothing known (a time limit, or the present); or nothing at all.
 _UNKNOWN, _STEP, _TERMINAL = range(3)
-_FORBIDDEN = "forbidden"  # a row's illegal actions. The field is added when the first one is seen
+# Fields that are added when a row first has anything but zero for them: its illegal actions, and its `BeyondRules`.
+_FORBIDDEN, _BEYOND = "forbidden", ("extra_reward", "other_ending")
 
 
 class Windows(NamedTuple):
@@ -67,6 +68,13 @@ class Finished(NamedTuple):
     terminated: bool
 
 
+class BeyondRules(NamedTuple):
+    """For hindsight: what an environment's rules for goals do not explain of some steps, [T, N]."""
+
+    reward: np.ndarray  # float32: what a step earned beyond the rule's answer
+    ending: np.ndarray  # bool: it terminated for some other reason than its goal, such as a fall
+
+
 def least_rows(capacity: int, columns: int, horizon: int) -> int:
     """The rows that `horizon` steps are sure to fill in a replay of `capacity` steps."""
     return -(-min(capacity, horizon) // columns) + 2
@@ -84,7 +92,12 @@ class Replay:
         capacity = min(capacity, 2**62)  # rows are counted in int64
         self.rows, self.columns = least_rows(capacity, columns, capacity), columns
         leaves = policy.observer.observations.leaves
-        self._paths, self._logits = list(leaves), policy.actions.logits
+        self._paths = list(leaves)
+        self._optional: dict[str, tuple[tuple[int, ...], type]] = {
+            _FORBIDDEN: ((policy.actions.logits,), bool),
+            _BEYOND[0]: ((), np.float32),
+            _BEYOND[1]: ((), bool),
+        }
         fields = {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()} | {
             "action": ((policy.actions.size,), np.float32),
             "reward": ((), np.float32),
@@ -130,7 +143,7 @@ class Replay:
     def mean_episode_length(self) -> float:
         return self._steps / max(self._episodes, 1)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Rollout, beyond: BeyondRules | None = None) -> None:
         """Append a rollout. Its first row is the newest one here, which was waiting for its step."""
         live, ended, inputs = rollout.live, rollout.ended, rollout.inputs
         steps = np.arange(len(inputs.starts))[:, None]
@@ -143,6 +156,8 @@ class Replay:
         kept = np.pad(live, ((0, 1), (0, 0)), constant_values=True) & (at > at[-1] - self.rows)
         follows = np.where(steps < len(live), _STEP, _UNKNOWN) + np.zeros_like(at)
         self._write(at[kept], column[kept], inputs.select(kept), rollout.states[kept], ages[kept], follows[kept])
+        for name, values in zip(_BEYOND, beyond or ()):  # at the row that each step leads from
+            self._write_optional(name, at[:-1][kept[:-1]], column[:-1][kept[:-1]], values[kept[:-1]])
 
         last = ended & live & (at[:-1] + 1 > at[-1] - self.rows)
         follows = np.where(rollout.ends.terminated[last], _TERMINAL, _UNKNOWN)
@@ -155,15 +170,21 @@ class Replay:
 
     def _write(self, at: np.ndarray, column: np.ndarray, inputs: Inputs, state: Any, age: Any, follows: Any) -> None:
         row = {"action": inputs.last_action, "reward": inputs.last_reward, "state": state, "age": age, "next": follows}
-        if MASK in inputs.obs and (_FORBIDDEN in self._data or not inputs.obs[MASK].all()):
-            row[_FORBIDDEN] = ~inputs.obs[MASK]
-            self._make_room_for_masks()
+        if MASK in inputs.obs:
+            self._write_optional(_FORBIDDEN, at, column, ~inputs.obs[MASK])
         for name, values in (row | {path: inputs.obs[path] for path in self._paths}).items():
             self._data[name][at % self.rows, column] = values
 
-    def _make_room_for_masks(self) -> None:
-        if _FORBIDDEN not in self._data:
-            self._data[_FORBIDDEN] = np.zeros((self._allocated, self.columns, self._logits), bool)
+    def _write_optional(self, name: str, at: np.ndarray, column: np.ndarray, values: np.ndarray) -> None:
+        if name in self._data or values.any():
+            self._field(name)[at % self.rows, column] = values
+
+    def _field(self, name: str) -> np.ndarray:
+        """Its array, which is made if it is an optional one that has not been needed before."""
+        if name not in self._data:
+            shape, dtype = self._optional[name]
+            self._data[name] = np.zeros((self._allocated, self.columns, *shape), dtype)
+        return self._data[name]
 
     def abandon_episodes(self) -> None:
         """End the episodes under way as a time limit would, because their environments were lost."""
@@ -216,6 +237,15 @@ class Replay:
             known, most = np.where(within, middle, known), np.where(within, most, middle - 1)
         drawn = (row + rng.integers(1, known + 1)) % self.rows
         return {path: self._data[path][drawn, column] for path in paths}
+
+    def beyond_rules(self, windows: Windows) -> BeyondRules:
+        """What was added with the windows' steps, and zeros for their padding."""
+        (t, n), (row, column) = np.nonzero(windows.valid), self._located(windows.places)
+        beyond = BeyondRules(np.zeros(windows.valid.shape, np.float32), np.zeros_like(windows.valid))
+        for name, values in zip(_BEYOND, beyond):
+            if name in self._data:
+                values[t, n] = self._data[name][(row[n] + t) % self.rows, column[n]]
+        return beyond
 
     def last_episodes(self, columns: np.ndarray) -> Iterator[Finished]:
         """Each column's latest episode that has ended, where the replay still holds all of it."""
@@ -277,7 +307,7 @@ class Replay:
     def checksum(self) -> int:
         """Of all that it holds. Demonstrations are not saved with a run, and are known again by this."""
         total, filled = 0, self._cursor.max()
-        for name in sorted(self._data.keys() - {"state"}):
+        for name in sorted(self._data.keys() - {"state", *_BEYOND}):
             total = zlib.crc32(self._data[name][:filled].data, total)
         return total
 
@@ -296,9 +326,7 @@ class Replay:
         if min(state["cursor"].max() + 2, self.rows) > self._allocated:  # let go first, or both would be held
             self._data = {name: array[:0].copy() for name, array in self._data.items()}
             self._reserve(state["cursor"].max())
-        if _FORBIDDEN in state["data"]:
-            self._make_room_for_masks()
         for name, saved in state["data"].items():
-            storage.fill(self._data[name][: len(saved)], saved)
+            storage.fill(self._field(name)[: len(saved)], saved)
         self._cursor = state["cursor"].copy()
         self._steps, self._episodes, self._longest = state["counts"]

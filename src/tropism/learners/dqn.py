@@ -31,13 +31,14 @@ _LARGE_TASK = 256  # numbers in an observation
 
 class DQNSettings(OffPolicySettings):
     updates_per_step: Positive = 0.5
-    """Gradient steps for each agent step. Unless given, it is 0.25 where observations are large."""
+    """Gradient steps for each agent step. Unless given, it is 0.25 for large observations, of over 256 numbers."""
     steps: Count = 100_000
     minibatch_size: Count = 64
     critic_hidden: Sizes | None = ()
     """Layers between the policy's last hidden layer and the state's value. None: the same as `hidden`."""
     epsilon: Fraction = 0.15
-    """The chance of a random action. Unless given, it is 0.01 for large observations, and 0.2 with `init_from`."""
+    """The chance of a random choice, in each group of actions. Unless given, it is 0.01 for large observations, and 0.2
+    with `init_from`."""
     epsilon_decay: Fraction = 0.1
     """The share of the run over which that chance first falls from 1. With `init_from` it starts at `epsilon`."""
     epsilon_schedule: Literal["linear", "constant"] = "linear"

@@ -38,7 +38,8 @@ _SMALL_TASK = 10  # numbers in an observation and an action together
 
 class SACSettings(PenaltySettings, OffPolicySettings):
     updates_per_step: Positive = 2.0
-    """Gradient steps for each agent step. Unless given, it is 1 for a small task."""
+    """Gradient steps for each agent step. Unless given, it is 1 for a small task: one with no images, and at most 10
+    numbers in an observation and an action together."""
     warmup_steps: Natural = 500
     """Steps before learning starts. Their actions are uniformly random, or with `init_from` the policy's own. Unless
     given, it is a tenth of `steps`, from 500 to 5,000, except for a small task, `init_from`, `demonstrations` or
@@ -52,13 +53,13 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     learn_temperature: bool = True
     """Adjust the temperature to hold the entropy at `target_entropy`."""
     target_entropy: Real | None = None
-    """For actions scaled to [-1, 1]. None: -1 for each action dimension. Unless given, it is half of that."""
+    """For actions scaled to [-1, 1]. Unless given, it is -0.5 for each action dimension. None stands for -1 each."""
     actor_every: Count = 2
     """Updates of the critics for each one of the actor."""
     pessimistic: bool | None = True
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
-    most episodes have terminated. Unless given, it is None, except for a small task, `init_from`, `demonstrations` or
-    `critic=`."""
+    most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from`,
+    `demonstrations` or `critic=`."""
     hold_noise: bool | None = None
     """Explore by keeping each draw of the actions' noise for up to 16 steps. None: whenever it is not `pessimistic`."""
     critic_batch_norm: bool = True
@@ -168,6 +169,8 @@ class SAC:
             with learning(self.policy, self.critics):
                 reports = [self._update(self.loop.sample(), number, rates) for number in collected.updates]
         latest = {"temperature": self.temperature, "lr": self.actor_optimizer.lr * rate}
+        if self.settings.pessimistic is None:
+            latest["pessimistic"] = float(self.critics.pessimistic)
         return self.loop.finish(collected, reports, self.value, **latest)
 
     def _pessimistic(self) -> bool:

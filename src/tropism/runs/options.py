@@ -90,7 +90,8 @@ class Options(TypedDict, total=False):
     epochs: int
     """Passes over each rollout."""
     epsilon: float
-    """The chance of a random action. Unless given, it is 0.01 for large observations, and 0.2 with `init_from`."""
+    """The chance of a random choice, in each group of actions. Unless given, it is 0.01 for large observations, and 0.2
+    with `init_from`."""
     epsilon_decay: float
     """The share of the run over which that chance first falls from 1. With `init_from` it starts at `epsilon`."""
     epsilon_schedule: Literal["linear", "constant"]
@@ -181,8 +182,8 @@ class Options(TypedDict, total=False):
     """1 reads observations as runs of format 1 do: a Dict in its own order, categories one-hot, variances plus 1e-8."""
     pessimistic: bool | None
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
-    most episodes have terminated. Unless given, it is None, except for a small task, `init_from`, `demonstrations` or
-    `critic=`."""
+    most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from`,
+    `demonstrations` or `critic=`."""
     population: int
     """Members in each generation."""
     ray_address: str | None
@@ -210,7 +211,7 @@ class Options(TypedDict, total=False):
     stop_at: float | None
     """Stop once an evaluation's mean return reaches this."""
     target_entropy: float | None
-    """For actions scaled to [-1, 1]. None: -1 for each action dimension. Unless given, it is half of that."""
+    """For actions scaled to [-1, 1]. Unless given, it is -0.5 for each action dimension. None stands for -1 each."""
     target_kl: float | None
     """End an update once a minibatch's KL from the collecting policy passes 1.5 times this. None: off."""
     tau: float
@@ -222,7 +223,8 @@ class Options(TypedDict, total=False):
     unit_weights: bool
     """Hold each normalised unit's weights at length 1, except in a policy from `init_from`."""
     updates_per_step: float
-    """Gradient steps for each agent step. Unless given, it is 1 for a small task."""
+    """Gradient steps for each agent step. Unless given, it is 1 for a small task: one with no images, and at most 10
+    numbers in an observation and an action together."""
     value_bins: int
     """The critic gives the probabilities of this many returns. 1: it gives the return itself, as `critic=` does."""
     value_loss: Literal["squared", "huber"]

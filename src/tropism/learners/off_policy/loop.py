@@ -33,6 +33,7 @@ _CUT_OFF = (
     "Most of the critic's targets lie beyond its bins (see `at_edge`), where it cannot tell actions apart. If the "
     "temperature is fixed, lower it. Otherwise lower updates_per_step, or set value_bins=1 for a critic with no bounds."
 )
+_ALL_WARM_UP = "The run ended within its {:,} warmup_steps, and so learned nothing. Raise steps, or lower warmup_steps."
 
 
 class Collected(NamedTuple):
@@ -90,7 +91,7 @@ class OffPolicyLoop:
         for rollout in rollouts:
             self._update_statistics(rollout)
             self.rewards.observe_episode(rollout)
-        return as_replay(rollouts, self.policy)
+        return as_replay(rollouts, self.policy, self.hindsight)
 
     def _update_statistics(self, rollout: Rollout) -> None:
         self.policy.update_statistics(rollout)
@@ -121,7 +122,7 @@ class OffPolicyLoop:
             rollout = self.collector.collect(settings.rollout_steps)
         else:
             rollout = self.collector.collect_greedily(settings.rollout_steps, epsilon)
-        self.replay.add(rollout)
+        self.replay.add(rollout, self.hindsight.beyond_rules(rollout) if self.hindsight else None)
         self._terminated += int(rollout.ends.terminated[rollout.live].sum())
         self._truncated += int(rollout.ends.truncated[rollout.live].sum())
         self._update_statistics(rollout)
@@ -207,6 +208,8 @@ class OffPolicyLoop:
             metrics = metrics | means | latest | self._value_gap(rollout, value)
             if self.bonus is not None:  # it learns from the replay that it scores
                 metrics |= self.bonus.update(self._windows().transitions())
+        elif not self._updates and self.settings.steps <= self.steps <= self.settings.warmup_steps:
+            warnings.warn(_ALL_WARM_UP.format(self.settings.warmup_steps), stacklevel=1)
         return Iteration(rollout.steps, rollout.episodes, metrics)
 
     def _value_gap(self, rollout: Rollout, value: Callable[[Inputs], float]) -> dict[str, float]:
