@@ -99,6 +99,21 @@ def test_pessimism_is_logged_where_the_run_chooses_it(ending, logged):
     assert run.history[-1]["pessimistic"] == logged
 
 
+def test_an_entropy_that_no_policy_can_reach_is_named(recwarn):
+    env = partial(Probe, action_space=Box(-50, 50, (3,)))
+    build("sac", env, target_entropy=2.0)
+    build("sac", env, target_entropy=3.0, learn_temperature=False)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="target_entropy=3: uniformly random actions have 2.08"):
+        build("sac", env, target_entropy=3.0)
+
+
+@pytest.mark.parametrize(("algo", "env"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1")])
+def test_targets_that_never_move_are_named(algo, env):
+    with pytest.warns(UserWarning, match="With tau=0 the target critics never move"):
+        build(algo, env, tau=0)
+
+
 def test_a_run_that_is_all_warm_up_says_so():
     env = partial(Probe, action_space=Box(-1, 1, (1,)))
     with pytest.warns(UserWarning, match="within its 100 warmup_steps, and so learned nothing"):

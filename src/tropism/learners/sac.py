@@ -5,6 +5,7 @@ This file has the losses and the update. `off_policy/loop.py` collects and sampl
 """
 
 import math
+import warnings
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import partial
@@ -106,6 +107,21 @@ class Rates(NamedTuple):
     critics: float
 
 
+def _target_entropy(settings: SACSettings, actions: int) -> float | None:
+    """What the temperature aims at, with this many numbers in an action. None if it is fixed."""
+    if not settings.learn_temperature:
+        return None
+    target = -actions if settings.target_entropy is None else settings.target_entropy
+    uniform = actions * math.log(2)  # no distribution over [-1, 1] has more
+    if target >= uniform:
+        warnings.warn(
+            f"No policy can reach target_entropy={target:g}: uniformly random actions have {uniform:.3g}. The "
+            "temperature will rise without end, until the reward counts for nothing. Lower it: it is usually negative.",
+            stacklevel=1,
+        )
+    return target
+
+
 class SAC:
     Settings = SACSettings
     uses = ("critic", "optimizer", "curiosity", "demonstrations")
@@ -126,8 +142,7 @@ class SAC:
         self.critics = critics = critics.to(policy.device)
         critics.pessimistic = self._pessimistic()
         self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
-        target_entropy = -policy.actions.size if settings.target_entropy is None else settings.target_entropy
-        self.target_entropy = target_entropy if settings.learn_temperature else None
+        self.target_entropy = _target_entropy(settings, policy.actions.size)
         self.extra_losses = supplies.extra_losses(policy)
 
         def optimizer(network: nn.Module, layers: Iterable[nn.Module]) -> Any:

@@ -34,6 +34,7 @@ _CUT_OFF = (
     "temperature is fixed, lower it. Otherwise lower updates_per_step, or set value_bins=1 for a critic with no bounds."
 )
 _ALL_WARM_UP = "The run ended within its {:,} warmup_steps, and so learned nothing. Raise steps, or lower warmup_steps."
+_FROZEN_TARGETS = "With tau=0 the target critics never move, so no value looks beyond n_step rewards. Raise tau."
 
 
 class Collected(NamedTuple):
@@ -70,6 +71,8 @@ class OffPolicyLoop:
             raise UsageError(
                 f"{name} cannot use hide_death: it needs a separate value for the bonus, as ppo and a2c have."
             )
+        if settings.tau == 0:
+            warnings.warn(_FROZEN_TARGETS, stacklevel=1)
         columns = task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
