@@ -1,6 +1,6 @@
 """What is trained, and the published scores to set it beside."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 LOCOMOTION = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")
@@ -30,20 +30,33 @@ class Case:
 ABLATIONS = {
     "defaults": {},
     "no bins": {"value_bins": 1},
+    "no bins, and unscaled rewards": {"normalize_reward": False},
     "no BatchNorm": {"critic_batch_norm": False},
     "free weights": {"unit_weights": False},
     "the actor at every update": {"actor_every": 1},
     "half the updates": {"updates_per_step": 1},
+    "a short warm-up": {"warmup_steps": 500},
 }
 ABLATED, ABLATION_STEPS = ("Walker2d", "HalfCheetah"), 50_000
 
 _POOL = {"backend": "envpool"}
+_WALK = Case("sac", "HumanoidWalk-v1", 300_000, 1, settings=_POOL)
+_HAND = Case("sac", "myosuite:myoHandReachRandom-v0", 300_000, 1, 100, "solved", "myosuite")
+
+
+def _changed(case: Case, setting: str, value: Any) -> Case:
+    return replace(case, settings=case.settings | {setting: value}, variant=f"{setting}={value}")
+
+
+EXPLORING = [(_WALK, _changed(_WALK, "pessimistic", True)), (_HAND, _changed(_HAND, "hold_noise", False))]
+"""Cases that need exploring, each with the same run less one ingredient."""
+
 CASES = [
     *(Case("sac", f"{task}-v5", 100_000, 3) for task in LOCOMOTION),
     *(Case("sac", f"{task}-v5", 300_000, 1) for task in LOCOMOTION),
     Case("sac", "DogStand-v1", 300_000, 1, 10, settings=_POOL),
-    Case("sac", "HumanoidWalk-v1", 300_000, 1, settings=_POOL),
-    Case("sac", "myosuite:myoHandReachRandom-v0", 300_000, 1, 100, "solved", "myosuite"),
+    _WALK,
+    _HAND,
     Case("sac", "gymnasium_robotics:FetchReach-v4", 10_000, 3, 100, "is_success", "field"),
     Case("sac", "gymnasium_robotics:FetchPush-v4", 500_000, 1, 100, "is_success", "field"),
     Case("dqn", "CartPole-v1", 30_000, 5, 100),
@@ -54,6 +67,7 @@ CASES = [
         for name, settings in ABLATIONS.items()
         for task in ABLATED
     ),
+    *(changed for _, changed in EXPLORING),
 ]
 
 PUBLISHED: dict[str, dict[str, tuple[float, float]]] = {  # at 100k and 300k steps

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.long_runs import Results, write_tables
-from benchmarks.off_policy.cases import ABLATED, ABLATIONS, CASES, LOCOMOTION, PUBLISHED, Case
+from benchmarks.off_policy.cases import ABLATED, ABLATIONS, CASES, EXPLORING, LOCOMOTION, PUBLISHED, Case
 from benchmarks.speed.environments import ROOT
 from benchmarks.speed.tables import table
 
@@ -25,7 +25,7 @@ def _shown(score: float | None, case: Case) -> str:
 
 
 def _published(method: str, case: Case) -> float | None:
-    scores = PUBLISHED[method].get(_short(case))
+    scores = None if case.variant else PUBLISHED[method].get(_short(case))
     return scores[_PUBLISHED_STEPS.index(case.steps)] if scores and case.steps in _PUBLISHED_STEPS else None
 
 
@@ -68,6 +68,13 @@ def _ablation(results: Results) -> str:
     return table(["variant", "setting", *ABLATED], rows)
 
 
+def _exploring(results: Results) -> str:
+    rows = (
+        [*_row(results, usual)[:3], f"`{changed.variant}`", _row(results, changed)[2]] for usual, changed in EXPLORING
+    )
+    return table(["task", "steps", "defaults", "setting", "with that setting"], rows)
+
+
 def _draw(results: Results, cases: list[Case], path: Path) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
@@ -95,6 +102,6 @@ def _draw(results: Results, cases: list[Case], path: Path) -> None:
 
 
 def write(results: Results) -> None:
-    tables = {"published": _beside_published, "others": _others, "ablation": _ablation}
+    tables = {"published": _beside_published, "others": _others, "ablation": _ablation, "exploring": _exploring}
     write_tables("off-policy", {name: make(results) for name, make in tables.items()})
     _draw(results, [case for case in CASES if _published("SAC", case) is not None], ROOT / "docs" / "off-policy.svg")
