@@ -48,7 +48,11 @@ def _changed(case: Case, setting: str, value: Any) -> Case:
     return replace(case, settings=case.settings | {setting: value}, variant=f"{setting}={value}")
 
 
-EXPLORING = [(_WALK, _changed(_WALK, "pessimistic", True)), (_HAND, _changed(_HAND, "hold_noise", False))]
+EXPLORING = [
+    (_WALK, _changed(_WALK, "pessimistic", True)),
+    (_HAND, _changed(_HAND, "pessimistic", True)),
+    (_HAND, _changed(_HAND, "hold_noise", False)),
+]
 """Cases that need exploring, each with the same run less one ingredient."""
 
 CASES = [
