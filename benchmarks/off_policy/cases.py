@@ -53,7 +53,7 @@ EXPLORING = [
     (_HAND, _changed(_HAND, "pessimistic", True)),
     (_HAND, _changed(_HAND, "hold_noise", False)),
 ]
-"""Cases that need exploring, each with the same run less one ingredient."""
+"""Cases that need exploring, each beside the same run with one setting changed."""
 
 CASES = [
     *(Case("sac", f"{task}-v5", 100_000, 3) for task in LOCOMOTION),
