@@ -12,9 +12,9 @@ from torch import nn
 
 import tropism as tp
 from tests.runs import small
+from tropism.capture.c_source import FORMULAS
 from tropism.cli.main import main
 from tropism.errors import RunError
-from tropism.experiments.c_header.routines import ROUTINES
 from tropism.maths.moments import Moments
 from tropism.settings.policy import PolicySettings
 
@@ -185,51 +185,68 @@ def test_headers_with_odd_names_share_a_program_of_several_files(compiler, tmp_p
     assert printed.split() == [str(policy.act([[1, 2], [0, -1]])[0]) for policy in policies.values()]
 
 
-class OtherTanh(nn.Tanh):
-    pass
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.inner, self.norm = nn.Embedding(3, 8), nn.Linear(2, 16), nn.BatchNorm1d(8)
+        self.attend, self.last = nn.MultiheadAttention(4, 2, batch_first=True), nn.Linear(8, 5)
+
+    def forward(self, obs):
+        x = nn.functional.glu(self.inner(obs["place"])) + self.table(obs["kind"] - 1)
+        x = nn.functional.gelu(self.norm(x)).view(-1, 2, 4)
+        return self.last(nn.functional.dropout(self.attend(x, x, x)[0].flatten(1), training=self.training)).softmax(-1)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_users_module_is_written_from_its_recording(normalize, tmp_path):
+    space = Dict(place=Box(-9, 9, (2,)), kind=Discrete(3, start=1))
+    policy = lively(space, Discrete(5), network=Gated(), normalize_module_obs=normalize)
+    tp.export(policy, tmp_path / "policy.h")
+    assert_acts_alike(policy, tmp_path / "policy.h")
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda policy: policy.mlp.insert(1, nn.GELU()), "the GELU at policy.mlp.1"),
-        (lambda policy: policy.memory.input_layer.append(OtherTanh()), "OtherTanh at policy.memory.input_layer.2"),
-        (lambda policy: policy.encoder.add_module("table", nn.Embedding(3, 2)), "Embedding at policy.encoder.table"),
-        (lambda policy: policy.observer.categories.clear(), "reads obs.parts.0"),
-        (lambda policy: policy.mlp[0].register_forward_hook(print), "hook on policy.mlp.0"),
-        (lambda policy: policy.register_forward_pre_hook(print), r"hook on policy\. "),
-        (lambda policy: setattr(policy.head, "mode", print), "method policy.head.mode"),
-        (lambda policy: policy.mlp[0].bias.data.fill_(np.nan), "NaN or infinity in mlp.0.bias"),
+        lambda policy: policy.mlp.insert(1, nn.SiLU()),
+        lambda policy: policy.mlp[0].register_forward_hook(lambda layer, x, y: -y),
     ],
 )
-def test_a_part_that_a_header_cannot_hold_is_refused_by_name(change, message, tmp_path):
-    policy = lively(NESTED, Discrete(2), core="gru")
+def test_a_change_to_the_built_in_layers_is_followed(change, tmp_path):
+    policy = lively(Dict(many=Discrete(5000), few=PLAIN), ACTIONS["box"], core="gru")
     change(policy)
-    with pytest.raises(tp.UsageError, match=message):
+    tp.export(policy, tmp_path / "policy.h")
+    assert_acts_alike(policy, tmp_path / "policy.h")
+
+
+class Sorted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.sort().values)
+
+
+def test_what_a_header_cannot_hold_is_refused_by_name(tmp_path):
+    with pytest.raises(tp.UsageError, match=r"image at obs\.eye.*ONNX"):
+        tp.export(lively(Dict(eye=Box(0, 255, (36, 36, 3), np.uint8)), Discrete(2)), tmp_path / "policy.h")
+    with pytest.raises(tp.UsageError, match=r"sort.*test_c_header.py, line.*ONNX"):
+        tp.export(lively(Box(0, 1, (3,)), Discrete(2), network=Sorted(3, 2)), tmp_path / "policy.h")
+    policy = lively(PLAIN, Discrete(2))
+    policy.mlp[0].bias.data.fill_(np.nan)
+    with pytest.raises(tp.UsageError, match=r"NaN or infinity in mlp\.0\.bias"):
         tp.export(policy, tmp_path / "policy.h")
     assert not list(tmp_path.iterdir())
 
 
-def test_images_lookups_and_a_users_modules_are_sent_to_onnx(tmp_path):
-    with pytest.raises(tp.UsageError, match=r"Lookup at policy\.mlp\.0.*ONNX"):
-        tp.export(lively(Discrete(5000), Discrete(2)), tmp_path / "policy.h")
-    with pytest.raises(tp.UsageError, match=r"image at obs\.eye.*ONNX"):
-        tp.export(lively(Dict(eye=Box(0, 255, (36, 36, 3), np.uint8)), Discrete(2)), tmp_path / "policy.h")
-    with pytest.raises(tp.UsageError, match=r"network=.*ONNX"):
-        tp.export(lively(Box(0, 1, (3,)), Discrete(2), network=nn.Linear(3, 2)), tmp_path / "policy.h")
-
-
 @pytest.mark.parametrize(
-    ("routine", "right", "wrong", "actions", "message"),
+    ("formula", "wrong", "actions", "message"),
     [
-        ("gru", "reset * ", "", "discrete", "acts otherwise"),
-        ("best", "!mask ||", "1 ||", "discrete", "acts otherwise"),
-        ("clip", "high : x", "high : high < 9 ? 0.99 * x : x", "box", "acts otherwise"),
-        ("linear", ";", "", "box", "could not be built"),
+        ("sigmoid", "0.5f", "discrete", "acts otherwise"),
+        ("where", "{2}", "discrete", "acts otherwise"),
+        ("tanh", "0.9f * tanhf({0})", "box", "acts otherwise"),
+        ("tanh", "tanhf({0}", "box", "could not be built"),
     ],
 )
-def test_a_header_that_fails_its_check_is_not_written(routine, right, wrong, actions, message, tmp_path, monkeypatch):
-    monkeypatch.setitem(ROUTINES, routine, ROUTINES[routine].replace(right, wrong))
+def test_a_header_that_fails_its_check_is_not_written(formula, wrong, actions, message, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMULAS, formula, wrong)
     (tmp_path / "policy.h").write_text("earlier")
     with pytest.raises(RunError, match=message):
         tp.export(lively(PLAIN, ACTIONS[actions], core="gru"), tmp_path / "policy.h")

@@ -9,7 +9,7 @@ from torch import nn
 import tropism as tp
 from tests.probes import shake
 from tropism import fused
-from tropism.fused.layers import layers_of
+from tropism.fused.built_in import layers_of
 from tropism.fused.members import Stack
 from tropism.kernels.layers import forward, make_net
 from tropism.learners.evolution.genome import Genome

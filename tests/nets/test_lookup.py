@@ -25,8 +25,7 @@ from tropism.curiosity.embedding import Whitener
 from tropism.errors import UsageError
 from tropism.fused.observer import FusedObserver
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.modules import Vmapped
-from tropism.learners.evolution.networks import make_networks
+from tropism.learners.evolution.members import Vmapped, make_networks
 from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.optimizers import DeviceAdam, make_optimizer
 from tropism.learners.ppo import ClippedSurrogate
@@ -193,11 +192,12 @@ def test_act_follows_an_edit_to_the_table(shape):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_member_of_a_population_reads_its_own_table(shape):
     policy = Policy(MIXED, Discrete(3), PolicySettings(**shape))
+    by_kernels = not policy.recurrent  # a recording's floats cannot hold ids as far from 0 as these
     genome, rows, found = Genome(policy), np.array([0, 2, 3]), []
     population = Population(genome.read(), 0.1, Perturbations(genome.shapes), key=0, size=4, mirrored=True)
     for fused in True, False:
         networks = make_networks(policy, fused)
-        assert isinstance(networks, Vmapped) != fused
+        assert isinstance(networks, Vmapped) != (fused and by_kernels)
         networks.load(population, slice(0, 4))
         found.append(networks(rows, sampled(policy, 3), policy.initial_state(3).numpy())[0])
     np.testing.assert_allclose(*found, atol=1e-4)

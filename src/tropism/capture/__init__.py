@@ -8,6 +8,7 @@ planner     joins primitives, gives them memory, and writes the program for `ker
 schedule    shares them out between two threads
 tape        replays the program, and first compares it with what PyTorch gave
 one_row     makes of a function of one row a program that kernels can call, and that a worker can hold
+c_source    writes such a program as C
 replay      copies a call's arguments into a tape, and says whether the tape still holds
 captured    chooses, on each call, between a tape, a new recording and plain PyTorch
 """

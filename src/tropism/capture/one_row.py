@@ -22,9 +22,11 @@ from tropism.kernels.vectors import LINE, aligned, gather_changes
 class OneRow:
     """`function` takes float32 [1, inputs] to [1, outputs]. It raises `Refused` unless kernels can do it all."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
-        self._watch = Watch(function)
+    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, padded: bool = True) -> None:
+        """`padded` matrices are faster in our kernels, and larger."""
         with torch.no_grad():
+            function(example.clone())  # a first call may fill a cache, which would count as a change
+            self._watch = Watch(function)
             recording = Recording(function, (example,), {}, self._watch)
         with torch._C.DisableTorchFunction(), torch.no_grad():
             self._watch.add(list(recording.outside.values()))
@@ -33,11 +35,11 @@ class OneRow:
                 raise Refused(refusal)
             if recording.before.keys() - {home(example)}:
                 raise Refused("it changes a buffer")
-            self._lay_out(recording, example)
+            self._lay_out(recording, example, padded)
             self._verify(recording.before.get(home(example), [example])[-1], recording.result)
 
-    def _lay_out(self, recording: Recording, example: Tensor) -> None:
-        lowering = lower(recording, weights_are_fixed=True)
+    def _lay_out(self, recording: Recording, example: Tensor, padded: bool) -> None:
+        lowering = lower(recording, weights_are_fixed=padded)
         self._counters = lowering.small_counters
         scratch, result = lowering.rules.scratch, lowering.outputs.tensor
         ops = simplified(lowering.rules.ops, scratch)
@@ -47,6 +49,7 @@ class OneRow:
             raise Refused("it unrolls a core")
         self.inputs, self.outputs = example.numel(), result.numel()
         preparing, running = _by_need(ops, varying={home(example), home(result)})
+        self.running, self.scratch, self.ends = running, scratch, (example, result)
         starts, size = allocate([Stage(preparing + running, [])], scratch, lasting={home(op.out) for op in preparing})
         used = [example, result, *(x for op in ops for x in (op.out, *op.ins))]
         buffers = {home(x): whole(x) for x in used if home(x) not in scratch}
@@ -65,21 +68,25 @@ class OneRow:
         self.blank.fill(0)
         for buffer, x in buffers.items():
             self.blank[places[buffer] :].view(np.uint8)[: x.nbytes] = x.numpy().view(np.uint8)
-        self._programs = [
-            program_for(some, lambda x: 4 * places[home(x)] + x.data_ptr() - home(x)) for some in (preparing, running)
-        ]
+        self._offset = lambda x: 4 * places[home(x)] + x.data_ptr() - home(x)
+        self._programs = [program_for(some, self._offset) for some in (preparing, running)]
         header = np.concatenate([lengths, [places[home(example)], places[home(result)]], *self._programs], axis=None)
         self.blank.view(np.int64)[: len(header)] = header
         self._example, self._result = places[home(example)], places[home(result)]
         self.copy_weights(self.blank)
 
     def _verify(self, example: Tensor, expected: Tensor) -> None:
-        memory = aligned(len(self.blank))
+        memory = self._verified = aligned(len(self.blank))
         memory[:] = self.blank
         memory[self._example :][: self.inputs] = example.numpy().ravel()
         is_done = all(interpret(program, memory.ctypes.data) == len(program) for program in self._programs)
         if not (is_done and agree([(torch.from_numpy(memory[self._result :][: self.outputs]), expected.flatten())])):
             raise Refused("its replay did not give what PyTorch gave")
+
+    def constant(self, x: Tensor) -> np.ndarray:
+        """The numbers of an operand of `running` that does not depend on the row."""
+        strides = [stride * x.element_size() for stride in x.stride()]
+        return np.ndarray(x.shape, x.numpy().dtype, self._verified, self._offset(x), strides)
 
     def copy_weights(self, memory: np.ndarray) -> bool:
         """Bring a copy of `blank` up to date with the tensors that the function reads. True if any had changed."""

@@ -132,22 +132,27 @@ class Primitives:
         self.ops.append(Op(name, [spread], [x, ONE.expand(x.shape)] if name == "dot" else [spread, x]))
         return out
 
-    def bmm(self, a: Tensor, b: Tensor) -> Tensor:
+    def standardized_row(self, x: Tensor, epsilon: float) -> Tensor:
+        """A norm of one contiguous row in one instruction, where it is the number of instructions that costs time."""
+        out = self.fresh(x.shape)
+        self.ops.append(Op("standardize", [out], [x, as_tensor(epsilon).expand(x.shape)]))
+        return out
+
+    def bmm(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         """Rows of b and of the result must be contiguous. Either may be met by transposing the whole product."""
         (batch, m, k), n = a.shape, b.shape[2]
         need(k)
         by_rows = self._weights_are_fixed and n >= LANES and k > 1
         if min(m, n) <= 4 and a.stride(2) == b.stride(1) == 1 and k >= 2 * LANES and not by_rows:
-            out = self.each("copy", 0, out=self.fresh((batch, m, n), order=[0, 1, 2] if m <= 4 else [0, 2, 1]))
+            out = self.fresh((batch, m, n), order=[0, 1, 2] if m <= 4 else [0, 2, 1])
+            self.each("copy", 0 if bias is None else bias, out=out)
             spread = [x.expand(batch, m, n, k) for x in (out[..., None], a[:, :, None], b.mT[:, None])]
             self.ops.append(Op("dot", spread[:1], spread[1:]))
             return out
 
         if by_rows and m <= 2 and n % STRIP:  # whole strips are the faster, so the columns are padded
-            wide = self.fresh((batch, k, n + -n % STRIP), order=[0, 1, 2], pad=False)
-            self.each("copy", 0, out=wide)
-            self.each("copy", b, out=wide[..., :n])
-            return self.bmm(a, wide)[..., :n]
+            bias = None if bias is None else self._in_whole_strips(bias.expand(batch, m, n))
+            return self.bmm(a, self._in_whole_strips(b), bias)[..., :n]
 
         def cost(right: Tensor, rows: int, columns: int) -> float:
             rest = columns % PANEL  # which goes a vector at a time
@@ -162,7 +167,14 @@ class Primitives:
             b = self.relaid(b if b.stride(0) else b[:1], [0, 1, 2]).expand(b.shape)
         out, columns = self.fresh((batch, m, n), order=[0, 1, 2]), max(4096 // min(k, DEPTH) // PANEL, 1) * PANEL
         self.ops.append(Op("matmul", [out], [a, b, ZERO.expand(out.shape)], (k, columns if m > 2 else n, 0, 0)))
-        return out.mT if flipped else out
+        out = out.mT if flipped else out
+        return out if bias is None else self.each("add", out, bias)
+
+    def _in_whole_strips(self, x: Tensor) -> Tensor:
+        n = x.shape[2]
+        wide = self.each("copy", 0, out=self.fresh((*x.shape[:2], n + -n % STRIP), order=[0, 1, 2], pad=False))
+        self.each("copy", x, out=wide[..., :n])
+        return wide
 
     def take(self, x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor:
         """PyTorch's `gather`. `x` may be a real tensor of another dtype. If indices `wrap`, they may be negative."""

@@ -84,8 +84,8 @@ SHORT: dict[str, Callable[..., Any]] = {
     "mm": lambda t, a, b: t.bmm(a[None], b[None])[0],
     "mv": lambda t, a, b: t.mm(a, b[:, None])[:, 0],
     "dot": lambda t, a, b: t.sum(t.mul(a, b)),
-    "addmm": lambda t, bias, a, b: t.add(t.mm(a, b), bias),
-    "baddbmm": lambda t, bias, a, b: t.add(t.bmm(a, b), bias),
+    "addmm": lambda t, bias, a, b: t.bmm(a[None], b[None], bias)[0],
+    "baddbmm": lambda t, bias, a, b: t.bmm(a, b, bias),
     # Losses. Their `reduction` is 0 for none, 1 for the mean and 2 for the sum
     "reduced": lambda t, x, reduction: (x, t.mean(x), t.sum(x))[reduction],
     "unreduced": lambda t, d, slope, reduction: t.mul(slope, t.scaled(d, 1 / slope.numel() if reduction == 1 else 1)),
@@ -305,6 +305,8 @@ class Rules(Primitives):
 
     def native_layer_norm(self, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple:
         y, mean, _, scale = self._standardized(x, range(-len(shape), 0), eps)
+        if self._weights_are_fixed and x.numel() == x.shape[-1] and x.stride(-1) == 1:
+            y = self.standardized_row(x, eps)  # the steps above are then dropped, unless something reads them
         return self._affine(y, weight, bias), mean, scale
 
     def native_layer_norm_backward(

@@ -14,8 +14,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from tropism.envs.pixels import image_layout
 from tropism.maths.moments import Moments
-from tropism.nets.images import ImageEncoder, image_layout
+from tropism.nets.images import ImageEncoder
 from tropism.nets.normalizer import Normalizer, RunningMoments, rounding_of, safe_variance
 from tropism.nets.observer import is_id, ordered_leaves
 from tropism.seeding import episode_seeds

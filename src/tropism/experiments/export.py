@@ -13,8 +13,8 @@ from tropism.runs import saved
 def export(policy: Policy, path: saved.PathLike) -> None:
     """Write a policy's greedy actions as an ONNX file (`policy.onnx`) or as a C99 header (`policy.h`).
 
-    The normaliser, the action scaling, masks and the recurrent state are all inside. ONNX also takes images and your
-    own modules. The file is tried against the policy before it is written: in onnxruntime, or with a C compiler.
+    The normaliser, the action scaling, masks and the recurrent state are all inside. ONNX also takes images.
+    The file is tried against the policy before it is written: in onnxruntime, or with a C compiler.
     If there is no compiler, the header is written with a warning.
     """
     if not isinstance(policy, Policy):

@@ -1,9 +1,8 @@
 """Kernels that act for a policy, and the built-in optimiser. The rest of the library imports only the names below."""
 
-from tropism.fused.adam import FlatAdam
+from tropism.fused.adam import FlatAdam, views_like
+from tropism.fused.built_in import applies
 from tropism.fused.choice import Chooser, epsilon_greedy
-from tropism.fused.decision import applies
-from tropism.fused.flat import views_like
 from tropism.fused.members import Packed
 from tropism.fused.mirror import Mirror
 from tropism.fused.observer import FusedObserver

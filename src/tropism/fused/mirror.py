@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tropism.fused.built_in import layers_of
 from tropism.fused.choice import head_of
-from tropism.fused.layers import layers_of
 from tropism.fused.observer import FusedObserver
 from tropism.kernels import recurrence
 from tropism.kernels.lookup import WIDTH

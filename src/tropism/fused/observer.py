@@ -1,6 +1,7 @@
 """An `Observer` run by kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +17,21 @@ class FusedObserver:
         ids = tuple(each[:] for each in module.ids)  # plain tuples, which unpickle without PyTorch
         self.layout = ObsLayout(module.numbers, module.bits, module.categories, ids)
         self.size, self._normalizer, self._rewards = module.vector_size, module.normalizer, module.reward_normalizer
+        self._zeros, self._ones = np.zeros(len(module.normalizer.mean)), np.ones(len(module.normalizer.mean))
         self._ndims = {path: len(leaf.shape) for path, leaf in module.observations.leaves.items()}
         self._dtypes = dict.fromkeys([*module.numbers, *module.bits], np.float32) | dict.fromkeys(
             module.categories, np.int64
         )
 
-    def statistics(self) -> Statistics:
-        """A copy of the normalisers', as they are now."""
-        (mean, scale), reward = self._normalizer.mean_and_scale(), (0.0, 1.0)
+    def statistics(self, raw: bool = False) -> Statistics:
+        """A copy of the normalisers', as they are now. If `raw`, they leave the observations as they are."""
+        reward: Any = (0.0, 1.0)
         if self._rewards is not None:
             reward = tuple(each.item() for each in self._rewards.mean_and_scale())
-        tail = self._normalizer.tail.numpy(force=True).copy()
-        if not self._normalizer.enabled:
-            return Statistics(mean, np.ones(len(mean)), tail, KNEE, np.inf, reward)
-        return Statistics(mean, scale, tail, KNEE, CLIP, reward)
+        if raw or not self._normalizer.enabled:
+            return Statistics(self._zeros, self._ones, self._ones, KNEE, np.inf, reward)
+        mean, scale = self._normalizer.mean_and_scale()
+        return Statistics(mean, scale, self._normalizer.tail.numpy(force=True).copy(), KNEE, CLIP, reward)
 
     def prepared(self, obs: Obs, statistics: Statistics | None = None) -> Obs:
         """Leaves as a tape reads them best: of few dtypes, and with their vector, which needs float64, worked out."""

@@ -1,7 +1,6 @@
-"""A policy with a user's modules, recorded for one row. Kernels then act for it as they do for the built-in layers."""
+"""A policy recorded for one row, so that kernels act for a user's modules as they do for the built-in layers."""
 
 import warnings
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -17,53 +16,76 @@ from tropism.kernels.acting import Statistics
 from tropism.kernels.interpreter import EXACT
 from tropism.kernels.layers import NOTHING, Layer
 from tropism.kernels.operations import PROGRAM
-from tropism.kernels.player import ObsLayout, Player, PolicySpec
+from tropism.kernels.player import RECORDED, CoreSpec, ObsLayout, Player, PolicySpec
 from tropism.kernels.vectors import aligned
 from tropism.nets.encoder import eval_mode
-from tropism.nets.heads import JointHead
 from tropism.nets.network import PolicyNetwork
-from tropism.nets.observer import NORMALIZED
+from tropism.nets.observer import NORMALIZED, Observer
 from tropism.rollout import Inputs
 from tropism.search.population import Population
-from tropism.spaces import Obs
+from tropism.spaces import MASK, Obs
 
 _MOST_WEIGHTS = 300_000  # beyond which they no longer stay in the cache from row to row, and a batch is faster
 
 
+def leaf_sizes(observer: Observer) -> dict[str, int]:
+    """How many numbers each leaf takes in a row, in the row's order."""
+    return observer.numbers | observer.bits | {path: len(entries) for path, entries in observer.categories.items()}
+
+
+def example_row(policy: PolicyNetwork) -> Tensor:
+    """A row is an observation's leaves end to end, with its numbers normalised.
+
+    With a memory, then come whether the episode starts, the last action, the last reward, normalised, and the state.
+    """
+    obs = policy.observer.random_obs(torch.arange(1))
+    leaves = [obs[path].reshape(1, -1).float() for path in leaf_sizes(policy.observer)]
+    history = 2 + policy.actions.size + policy.memory.state_size if policy.recurrent else 0
+    return torch.cat([*leaves, torch.zeros(1, history)], 1)
+
+
+def step_on_row(policy: PolicyNetwork, row: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The distribution's parameters [1, P] and the next state [1, S]."""
+    observer, sizes = policy.observer, leaf_sizes(policy.observer)
+    *leaves, history = row.split([*sizes.values(), row.shape[1] - sum(sizes.values())], 1)
+    obs = {path: leaf.reshape(1, 1, *observer.observations.leaves[path].shape) for path, leaf in zip(sizes, leaves)}
+    obs[NORMALIZED] = row[None, :, : len(observer.normalizer.mean)]
+    if mask is not None:
+        obs[MASK] = mask[None]
+    if not policy.recurrent:
+        history = torch.zeros(1, 2 + policy.actions.size)
+    starts, last_action, last_reward, state = history.split([1, policy.actions.size, 1, policy.memory.state_size], 1)
+    output = policy(Inputs(obs, starts != 0, last_action[None], last_reward), state)
+    return output.params[0], output.state
+
+
+def _parameters_and_state(policy: PolicyNetwork, row: Tensor) -> Tensor:
+    params, state = step_on_row(policy, row)
+    return torch.cat([params, state], 1) if policy.recurrent else params
+
+
 class Recorded:
-    """Its input is a row of the observation's leaves end to end, and its output the distribution's parameters."""
+    """Its program takes a row, as `example_row` describes one, to the distribution's parameters and the next state."""
 
     def __init__(self, policy: PolicyNetwork) -> None:
-        observer = policy.observer
-        self.policy, self._observer = policy, FusedObserver(observer)
-        as_given = observer.bits | {path: len(entries) for path, entries in observer.categories.items()}
-        self.layout = ObsLayout(observer.numbers, as_given, {})
-        sizes, example = observer.numbers | as_given, observer.random_obs(torch.arange(1))
-        row = torch.cat([example[path].reshape(1, -1).float() for path in sizes], 1)
+        numbers, sizes = policy.observer.numbers, leaf_sizes(policy.observer)
+        self.policy, self._observer, self.features = policy, FusedObserver(policy.observer), sum(sizes.values())
+        self.layout = ObsLayout(numbers, {path: size for path, size in sizes.items() if path not in numbers}, {})
         with eval_mode(policy):
-            self.program = OneRow(partial(_parameters, policy, sizes), row)
+            self.program = OneRow(partial(_parameters_and_state, policy), example_row(policy))
 
     @classmethod
     def of(cls, policy: PolicyNetwork, warn: bool = False) -> "Recorded | None":
         """None if PyTorch must act. With `warn` it says why, where that is something in the user's code."""
-        observer, parts = policy.observer, list(policy.modules())
-        entries = [abs(start) + n for each in observer.categories.values() for start, n in each]
-        if not policy.user_modules or policy.recurrent or observer.images or isinstance(policy.head, JointHead):
+        entries = [abs(start) + n for each in policy.observer.categories.values() for start, n in each]
+        if policy.observer.images or policy.settings.joint_actions or max(entries, default=0) > EXACT:
             return None
-        if policy.device.type != "cpu" or policy.dtype != torch.float32 or max(entries, default=0) > EXACT:
-            return None
-        if any(
-            isinstance(part, nn.modules.conv._ConvNd) or part._forward_hooks or part._forward_pre_hooks
-            for part in parts
+        if (
+            policy.device.type != "cpu"
+            or policy.dtype != torch.float32
+            or any(map(_stays_in_pytorch, policy.modules()))
         ):
             return None
-        if any(map(is_opaque, parts)):
-            return None
-        tables = {part.weight for part in parts if isinstance(part, nn.Embedding)}
-        if sum(weights.numel() for weights in policy.parameters() if weights not in tables) > _MOST_WEIGHTS:
-            return None
-        with suppress(Refused):  # a first call may fill a cache, which counts as a change
-            return cls(policy)
         try:
             return cls(policy)
         except Refused as refusal:
@@ -78,23 +100,12 @@ class Recorded:
             return self.program.changed()
 
     def statistics(self) -> Statistics:
-        statistics = self._observer.statistics()
-        if not self.policy.observer.raw_for_modules:
-            return statistics
-        ones = np.ones(len(statistics.mean))
-        return statistics._replace(mean=0 * ones, scale=ones, knee=np.inf, clip=np.inf)
-
-    def vector(self, obs: Obs, rows: int, statistics: Statistics) -> np.ndarray:
-        out = np.empty((rows, self.program.inputs), np.float32)
-        self.layout.read(obs, statistics, out)
-        return out
+        return self._observer.statistics(raw=self.policy.reads_raw_numbers)
 
 
-def _parameters(policy: PolicyNetwork, sizes: dict[str, int], row: Tensor) -> Tensor:
-    observer, leaves = policy.observer, policy.observer.observations.leaves
-    obs = {path: part.reshape(1, *leaves[path].shape) for path, part in zip(sizes, row.split([*sizes.values()], 1))}
-    obs[NORMALIZED] = row[:, : len(observer.normalizer.mean)]
-    return policy.decide(policy.encoder(observer, obs)[None])[0]
+def _stays_in_pytorch(part: nn.Module) -> bool:
+    has_hook = bool(part._forward_hooks or part._forward_pre_hooks)
+    return has_hook or isinstance(part, nn.modules.conv._ConvNd) or is_opaque(part)
 
 
 class RecordedMirror:
@@ -102,14 +113,23 @@ class RecordedMirror:
 
     def __init__(self, recorded: Recorded, rows: int) -> None:
         policy, program, self._recorded = recorded.policy, recorded.program, recorded
-        layer, head = Layer(PROGRAM, program.inputs, program.outputs, len(program.blank)), head_of(policy, NOTHING)
-        spec = PolicySpec(recorded.layout, program.inputs, None, [layer], head, policy.actions.size, len(program.blank))
-        self.player, self._is_raw = Player(spec, rows), policy.observer.raw_for_modules
+        layers, core = [Layer(PROGRAM, program.inputs, program.outputs, len(program.blank))], None
+        if policy.recurrent:
+            size, bounded = policy.memory.state_size, policy.actions.bounded
+            core, layers = CoreSpec(RECORDED, size, False, False, False, bounded, program.inputs, layers), []
+        head = head_of(policy, NOTHING)
+        spec = PolicySpec(
+            recorded.layout, recorded.features, core, layers, head, policy.actions.size, len(program.blank)
+        )
+        self.player = Player(spec, rows)
         self.player.load(recorded.statistics(), program.blank)
+        self._needs_statistics = not policy.reads_raw_numbers or policy.observer.reward_normalizer is not None
 
     @classmethod
     def of(cls, policy: PolicyNetwork, rows: int, warn: bool = False) -> "RecordedMirror | None":
-        recorded = Recorded.of(policy, warn)
+        tables = {part.weight for part in policy.modules() if isinstance(part, nn.Embedding)}
+        size = sum(weights.numel() for weights in policy.parameters() if weights not in tables)
+        recorded = Recorded.of(policy, warn) if policy.user_modules and size <= _MOST_WEIGHTS else None
         return cls(recorded, rows) if recorded else None
 
     def catch_up(self, only: Obs | None = None) -> bool:
@@ -117,8 +137,8 @@ class RecordedMirror:
         recorded, player = self._recorded, self.player
         if recorded.is_stale():
             return False
-        if not self._is_raw:
-            player.statistics = recorded.statistics()
+        if self._needs_statistics:
+            player.take(recorded.statistics())
         if recorded.program.copy_weights(player.weights):
             player.load(player.statistics)
         return True
@@ -127,10 +147,9 @@ class RecordedMirror:
 class RecordedMembers:
     """As `Packed`, for a recorded policy. Each member has a copy of the program, with its own weights in it."""
 
-    recurrent = False
-
-    def __init__(self, recorded: Recorded, evolving: list[Tensor], places: "Places") -> None:
+    def __init__(self, recorded: Recorded, evolving: list[Tensor], places: Places) -> None:
         self.observer, self.choose, program = recorded, Chooser(recorded.policy), recorded.program
+        self.recurrent = recorded.policy.recurrent
         pairs = [(own, places(weights)) for weights in evolving if (own := program.places_of(weights)) is not None]
         self._places = np.array(
             [np.concatenate([[], *side], axis=None) for side in [*zip(*pairs)] or [[], []]], np.uint32
@@ -149,5 +168,12 @@ class RecordedMembers:
         self._packed, self._statistics = self.pack(population[chunk]), self.observer.statistics()
 
     def __call__(self, rows: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = self.observer.vector(inputs.obs, len(rows), self._statistics)
-        return members.forward_each(self.layers, self._packed, rows, x), state
+        x = np.empty((len(rows), self.observer.features), np.float32)
+        self.observer.layout.read(inputs.obs, self._statistics, x)
+        if self.recurrent:
+            mean, scale = self._statistics.reward
+            history = inputs.starts, inputs.last_action, (inputs.last_reward - mean) * scale, state
+            x = np.concatenate([x, *(part.reshape(len(rows), -1) for part in history)], 1, dtype=np.float32)
+        outputs = members.forward_each(self.layers, self._packed, rows, x)
+        width = outputs.shape[1] - state.shape[1]
+        return np.ascontiguousarray(outputs[:, :width]), outputs[:, width:]

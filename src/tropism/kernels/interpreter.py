@@ -20,7 +20,7 @@ from tropism.kernels.formulas import ARITY, FLOATS, FORMULAS, Vector
 from tropism.kernels.jit import inlined, lean
 from tropism.kernels.matmul import transposition
 from tropism.kernels.simd import FLOAT, INDEX, Matrix, broadcast, call, loop, mask_from, matrices, round_down
-from tropism.kernels.vectors import vector_at
+from tropism.kernels.vectors import inner, total, vector_at
 
 PRIMITIVES = [
     *FORMULAS,
@@ -31,9 +31,10 @@ PRIMITIVES = [
     "gather",
     "scatter_add",
     "require",
+    "standardize",
     "kernel",
 ]
-DOT, MATMUL, TRANSPOSE, MOVE, GATHER, SCATTER_ADD, REQUIRE, KERNEL = range(len(FORMULAS), len(PRIMITIVES))
+DOT, MATMUL, TRANSPOSE, MOVE, GATHER, SCATTER_ADD, REQUIRE, STANDARDIZE, KERNEL = range(len(FORMULAS), len(PRIMITIVES))
 FLOAT32, FLOAT64, INT64, INT32, BYTE = range(5)
 """What `move` and `gather` can read. They write float32."""
 HEADER = 8
@@ -106,16 +107,16 @@ def _row_products(_: Any, out: Any, a: Any, b: Any) -> Any:
             def add(j: Any, mask: Any, x: list[Vector]) -> None:
                 """The sums take turns, so that no addition waits for the last. Lanes past the end add nothing."""
                 first, *others = sums()
-                total = (x[0] * x[1] + first).value
-                total = total if mask is None else builder.select(mask, total, first.value)
-                for slot, value in zip(slots, [*(each.value for each in others), total]):
+                summed = (x[0] * x[1] + first).value
+                summed = summed if mask is None else builder.select(mask, summed, first.value)
+                for slot, value in zip(slots, [*(each.value for each in others), summed]):
                     builder.store(value, slot)
 
             _along_row(builder, [a, b], i, out.shape[1], add)
             p, q, r, s = sums()
-            total = call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, FLOAT(-0.0), (p + q + (r + s)).value)
-            total.fastmath.add("reassoc")
-            out.store(i, INDEX(0), builder.fadd(out.load(i, INDEX(0), FLOAT), total))
+            summed = call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, FLOAT(-0.0), (p + q + (r + s)).value)
+            summed.fastmath.add("reassoc")
+            out.store(i, INDEX(0), builder.fadd(out.load(i, INDEX(0), FLOAT), summed))
 
     return types.void(out, a, b), emit
 
@@ -193,6 +194,16 @@ def _move_row(target: int, target_step: int, source: int, source_step: int, coun
 
 
 @inlined
+def _standardize(out: np.ndarray, x: np.ndarray, epsilon: float) -> None:
+    mean = total(x) / np.float32(len(x))
+    for j in range(len(x)):
+        out[j] = x[j] - mean
+    scale = np.float32(1) / np.sqrt(inner(out, out) / np.float32(len(x)) + epsilon)
+    for j in range(len(x)):
+        out[j] *= scale
+
+
+@inlined
 def _by_index(line: np.ndarray, out: int, a: int, index: int) -> bool:
     """Gather or scatter one row. An index is below `size`, and moves the source or the target on by `step` bytes."""
     columns, size, step, kind, wraps = line[3], line[4], line[5], line[6], line[7]
@@ -266,6 +277,8 @@ def interpret(program: np.ndarray, base: int) -> int:
                         right = matrix_at(at_b + k * line[b + 2] + 4 * j, depth, width, line[b + 2], 4)
                         start = matrix_at(at_start + column_step * j, rows, width, row_step, column_step)
                         joined_product(left, right, matrix_at(at_o + 4 * j, rows, width, line[o + 2], 4), start, floor)
+            elif code == STANDARDIZE:
+                _standardize(vector_at(at_o, columns), vector_at(at_a, columns), floats_at(at_b)[0])
             elif code == TRANSPOSE:
                 transposition(left.T, out)
             else:

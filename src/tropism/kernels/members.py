@@ -15,7 +15,6 @@ from tropism.kernels.activations import LEAKY_RELU, activate
 from tropism.kernels.jit import exact, kernel, lean
 from tropism.kernels.noise import splitmix
 from tropism.kernels.operations import LAYER_NORM, LINEAR, NORM_EPSILON
-from tropism.kernels.recurrence import unroll
 from tropism.kernels.row_programs import call_run
 from tropism.kernels.vectors import LINE, inner, total
 
@@ -131,20 +130,6 @@ def forward_each(layers: Layers, packed: np.ndarray, members: np.ndarray, x: np.
     for i in range(len(x)):
         forward(layers, packed[members[i]], x[i], out[i], work)
     return out
-
-
-@kernel
-def step_each(kind: int, packed: np.ndarray, members: np.ndarray, gates: np.ndarray, state: np.ndarray) -> None:
-    """Step each row of a core's `state` [N, S] in place, from `gates` = W_ih x + b_ih.
-
-    A member's packed weights are W_hh transposed, and then b_hh.
-    """
-    width = gates.shape[1]
-    size = width // kind
-    starts, trace = np.zeros((1, 1), np.bool_), np.empty((4, 1, 1, size), float32)
-    for i in range(len(gates)):
-        w = packed[members[i]].reshape(size + 1, width)
-        unroll(kind, gates[i].reshape(1, 1, width), w[:size], w[size], starts, state[i : i + 1], trace)
 
 
 @exact

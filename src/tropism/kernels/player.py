@@ -18,6 +18,8 @@ NO_MASK = np.zeros((0, 0), bool)
 _ILLEGAL = -1e30  # as in `maths.distributions`, which needs PyTorch
 GREEDY = np.zeros((0, 0), np.float32)
 """In place of noise."""
+RECORDED = -1
+"""The kind of a core whose one input layer is a recorded policy, which gives the MLP's outputs and the next state."""
 
 
 class ObsLayout(NamedTuple):
@@ -62,7 +64,7 @@ class ObsLayout(NamedTuple):
 
 
 class CoreSpec(NamedTuple):
-    kind: int  # in `recurrence`
+    kind: int  # in `recurrence`, or `RECORDED`
     size: int
     skip: bool
     action_input: bool
@@ -143,6 +145,36 @@ def remember(
 
 
 @kernel
+def recall(
+    memory: Memory,
+    features: np.ndarray,
+    starts: np.ndarray,
+    last_action: np.ndarray,
+    last_reward: np.ndarray,
+    state: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`remember`, for a recorded policy. `fused.recorded.example_row` describes its input."""
+    net, rows, at = memory.input_layer, len(features), features.shape[1]
+    joined, before_state = matrix(net.work, net.x, rows, net.inputs), net.inputs - state.shape[1]
+    for b in range(rows):
+        for j in range(at):
+            joined[b, j] = features[b, j]
+        joined[b, at], joined[b, before_state - 1] = starts[b], (last_reward[b] - memory.reward[0]) * memory.reward[1]
+        for j in range(last_action.shape[1]):
+            joined[b, at + 1 + j] = last_action[b, j]
+        for j in range(state.shape[1]):
+            joined[b, before_state + j] = state[b, j]
+    run_forward(net, rows, False)
+    outputs = matrix(net.work, net.y, rows, net.outputs)
+    for b in range(rows):
+        for j in range(out.shape[1]):
+            out[b, j] = outputs[b, j]
+        for j in range(state.shape[1]):
+            state[b, j] = outputs[b, out.shape[1] + j]
+
+
+@kernel
 def decide(
     net: Net, head: Head, mask: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
 ) -> None:
@@ -186,15 +218,18 @@ class Player:
         core, free = spec.core, len(spec.head.log_std)
         self.head = spec.head._replace(log_std=self.weights[spec.weights - free :])
         last = spec.weights - free - sum(layer.weights for layer in spec.layers)
-        self.mlp = make_net(spec.layers, spec.layers[0].inputs, rows, self.weights[last:])
+        self._remember = recall if core and core.kind == RECORDED else remember
+        inputs = core.input_layers[0].outputs - core.size if core and not spec.layers else spec.layers[0].inputs
+        self.mlp = make_net(spec.layers, inputs, rows, self.weights[last:])
         self._inputs = self.mlp.work[self.mlp.x :][: rows * self.mlp.inputs].reshape(rows, -1)
         self.features = self._inputs if core is None else np.empty((rows, spec.features), np.float32)
         self.memory = _no_memory(self.head.edges)
-        if core is not None:
-            net, width = (
-                make_net(core.input_layers, core.inputs, rows, self.weights),
-                core.kind * core.size,
-            )
+        if core is None:
+            return
+        net, width = make_net(core.input_layers, core.inputs, rows, self.weights), core.kind * core.size
+        if core.kind == RECORDED:
+            self.memory = self.memory._replace(kind=RECORDED, input_layer=net)
+        else:
             sizes = [sum(layer.weights for layer in core.input_layers), width * net.outputs, width * core.size, width]
             _, w_ih, w_hh, b_ih, b_hh = np.split(self.weights[:last], np.cumsum(sizes))
             self._matrices = w_ih.reshape(width, -1), w_hh.reshape(width, -1)
@@ -205,17 +240,20 @@ class Player:
 
     def load(self, statistics: Statistics, weights: np.ndarray | None = None) -> None:
         """Take new statistics and weights. With no `weights`, they have been written to `self.weights`."""
-        self.statistics = statistics
+        self.take(statistics)
         if weights is not None:
             self.weights[:] = weights
         forward(self.mlp, 0, True)
         if self.memory.kind:
             forward(self.memory.input_layer, 0, True)
-            self.memory.reward[:] = statistics.reward
+        if self.memory.kind > 0:
             self.memory.w_ih[:], self.memory.w_hh[:] = (w.T for w in self._matrices)
 
+    def take(self, statistics: Statistics) -> None:
+        self.statistics, self.memory.reward[:] = statistics, statistics.reward
+
     def network(self) -> Network:
-        addresses = _remember_address(remember) if self.memory.kind else 0, _decide_address(decide)
+        addresses = _remember_address(self._remember) if self.memory.kind else 0, _decide_address(decide)
         return Network(self.statistics, self.features, addresses[0], self.memory, addresses[1], self.mlp, self.head)
 
     def parameters(self, obs: Obs, rows: int) -> np.ndarray | None:
@@ -246,7 +284,7 @@ class Player:
             state = np.array(state, np.float32, order="C")
             starts, last_reward = np.array(starts, bool).ravel(), np.array(last_reward, np.float64).ravel()
             last_action = np.array(last_action, np.float32, order="C").reshape(rows, size)
-            remember(self.memory, features, starts, last_action, last_reward, state, self._inputs[:rows])
+            self._remember(self.memory, features, starts, last_action, last_reward, state, self._inputs[:rows])
         actions, log_probs = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
         mask = obs[MASK].reshape(rows, -1) if MASK in obs else NO_MASK
         decide(self.mlp, self.head, mask, noise, actions, log_probs)

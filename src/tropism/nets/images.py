@@ -5,10 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from tropism.envs.pixels import image_layout
-
-__all__ = ["ImageEncoder", "image_layout"]
-
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # filters, kernel, stride
 _NATURE_NEEDS = 36  # the shortest side that those strides leave a pixel of
 _SHORTEST_HALVED = 6

@@ -167,6 +167,11 @@ class PolicyNetwork(nn.Module):
     def recurrent(self) -> bool:
         return self.memory.core is not None
 
+    @property
+    def reads_raw_numbers(self) -> bool:
+        """Whether the observation's numbers go to a user's module as the environment gave them."""
+        return bool(self.user_modules) and self.observer.raw_for_modules
+
     def initial_state(self, batch: int) -> Tensor:
         return torch.zeros(batch, self.memory.state_size, device=self.device)
 

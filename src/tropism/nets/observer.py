@@ -11,15 +11,18 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor, nn
 
+from tropism.envs.pixels import image_layout
 from tropism.maths.moments import Moments
-from tropism.nets.images import image_layout
 from tropism.nets.lookup import Id
 from tropism.nets.normalizer import ImageNormalizer, Normalizer, rounding_of
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
 
 VECTOR, NORMALIZED = "(vector)", "(normalized)"
-"""Leaves that may come with the others, already worked out: what `vector` gives, and all the numbers, normalised."""
+"""Leaves that may come with the others, already worked out: what `vector` gives, and all the numbers, normalised.
+
+With the latter, the last reward has been normalised too.
+"""
 
 _MOST_ONE_HOT = 1000  # values of a category
 _IMAGES_COUNTED = 64  # in an update of their statistics. Neighbouring frames are much alike

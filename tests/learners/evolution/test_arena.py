@@ -11,6 +11,7 @@ from tropism.errors import RunError
 from tropism.learners.evolution import EvolutionSettings
 from tropism.learners.evolution.arena import Generation, Threaded, merged, open_arena
 from tropism.learners.evolution.genome import Genome
+from tropism.learners.evolution.members import make_networks
 from tropism.policy import Policy
 from tropism.search import ES
 
@@ -22,7 +23,7 @@ def play(env, **given):
     torch.manual_seed(0)
     policy = Policy(task.observation_space, task.action_space, settings)
     generation = Generation(3, ES(Genome(policy).read(), population=6, sigma=0.5).ask(), key=1)
-    with closing(open_arena(policy, task, settings)) as arena:
+    with closing(open_arena(policy, make_networks(policy, settings.fused), task, settings)) as arena:
         return list(arena.play(generation)), policy, generation, arena
 
 

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ from torch import nn
 
 from tropism.fused import Packed, RecordedMembers
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.modules import Looped, Vmapped
-from tropism.learners.evolution.networks import make_networks
+from tropism.learners.evolution.members import Looped, Vmapped, make_networks
 from tropism.policy import Inputs, Policy
 from tropism.search import ES
 from tropism.settings.policy import PolicySettings
@@ -57,7 +57,7 @@ def assert_each_row_is_its_own_member(policy, networks, rank=None):
 
 
 @pytest.mark.parametrize("rank", [None, 2])
-@pytest.mark.parametrize("kind", [Packed, Vmapped, Looped])
+@pytest.mark.parametrize("kind", [partial(make_networks, fused=True), Vmapped, Looped])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -72,9 +72,7 @@ def assert_each_row_is_its_own_member(policy, networks, rank=None):
 )
 def test_every_way_of_batching_gives_each_members_own_output(settings, kind, rank):
     policy = make(**settings)
-    assert_each_row_is_its_own_member(
-        policy, kind(policy, Genome(policy).places) if kind is Packed else kind(policy), rank
-    )
+    assert_each_row_is_its_own_member(policy, kind(policy), rank)
 
 
 @pytest.mark.parametrize("rank", [None, 1])
@@ -82,12 +80,13 @@ def test_every_way_of_batching_gives_each_members_own_output(settings, kind, ran
     ("build", "kind"),
     [
         (lambda: make(), Packed),
+        (lambda: make(core="gru"), RecordedMembers),
         (lambda: make(Box(0, 255, (3, 12, 12), np.uint8), cnn="small", hidden=(8,)), Vmapped),
         (lambda: make(encoder=nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.Dropout())), RecordedMembers),
         (lambda: make(network=Tied(5, 4)), RecordedMembers),
         (lambda: make(network=Branching(5, 4)), Looped),
     ],
-    ids=["built in", "images", "batch norm and dropout", "tied weight", "branching"],
+    ids=["built in", "core", "images", "batch norm and dropout", "tied weight", "branching"],
 )
 def test_a_module_takes_the_fastest_way_that_can_run_it(build, kind, rank):
     policy = build()

@@ -5,17 +5,22 @@ import warnings
 from pathlib import Path
 
 from tropism import storage
+from tropism.errors import UsageError
 from tropism.experiments.c_header.check import check, working_compiler
 from tropism.experiments.c_header.layout import Layout
-from tropism.experiments.c_header.refusals import refuse_unknown_parts
+from tropism.experiments.c_header.step import refuse
 from tropism.experiments.c_header.text import header_text, identifier
 from tropism.policy import Policy
 
 
 def write_header(policy: Policy, path: Path) -> str | None:
     """Write the header. Returns the compiler with which it was checked against the policy, if there was one."""
-    refuse_unknown_parts(policy)
-    policy = copy.deepcopy(policy).cpu().float().requires_grad_(False)
+    for leaf in policy.observer.images:
+        refuse(f"it has an image at {leaf}")
+    for name, values in policy.state_dict().items():
+        if values.isnan().any() or (values.isinf().any() and name in dict(policy.named_parameters())):
+            raise UsageError(f"The policy holds NaN or infinity in {name}. Export one from before it diverged.")
+    policy = copy.deepcopy(policy).cpu().float().requires_grad_(False).eval()
     name, layout, compiler = identifier(path.stem), Layout(policy), working_compiler()
     text = header_text(policy, layout, name, checked=compiler is not None)
     if compiler:

@@ -5,9 +5,9 @@ import re
 import textwrap
 
 from tropism.actions import Part
+from tropism.capture.c_source import literal
 from tropism.experiments.c_header.layout import Layout, as_float
-from tropism.experiments.c_header.routines import called_by
-from tropism.experiments.c_header.step import Step, literal
+from tropism.experiments.c_header.step import ROUTINES, Step
 from tropism.policy import Policy
 from tropism.version import __version__
 
@@ -53,7 +53,7 @@ def header_text(policy: Policy, layout: Layout, name: str, checked: bool) -> str
     }
     code = _CODE.format(
         sizes="\n".join(f"#define $NAME_{key} {size}" for key, size in sizes.items() if size is not None),
-        definitions="\n".join([*step.tables, *called_by(statements)]),
+        definitions="\n".join([*step.tables, ROUTINES]),
         statements=statements,
         constants="".join(
             f"\n    if (seen[{index}] == {literal(as_float(value), 'double')}) seen[{index}] = {value!r};"
@@ -100,7 +100,7 @@ def _manual(policy: Policy, layout: Layout, name: str, checked: bool, stack: int
     if policy.recurrent:
         lines.append("state   Zeros at an episode's start. Each call moves it on, in place.")
     else:
-        lines.append("state   Unused, since this policy has no core. It may be NULL.")
+        lines.append("state   Unused, since this policy has no memory. It may be NULL.")
     return [
         *lines,
         f"action  The action, flat, in the environment's units: {policy.action_space}",

@@ -20,7 +20,7 @@ from tropism.envs.task import Task
 from tropism.errors import RunError, env_index_of, in_env
 from tropism.experience.episodes import STEP_LIMIT, Turn, play
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.networks import Networks, make_networks
+from tropism.learners.evolution.members import Networks
 from tropism.learners.evolution.novelty import Novelty, Trail
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.evolution.together import Together
@@ -64,11 +64,13 @@ class Arena(Protocol):
     def close(self) -> None: ...
 
 
-def open_arena(policy: Policy, task: Task, settings: EvolutionSettings, novelty: Novelty | None = None) -> Arena:
+def open_arena(
+    policy: Policy, networks: Networks, task: Task, settings: EvolutionSettings, novelty: Novelty | None = None
+) -> Arena:
     largest = max(4 * Genome(policy).size, Trail.size(policy, task) if novelty else 0)
     with callers_own():
         batch = task.open(max(1, min(settings.num_envs, settings.population, _CHUNK_BYTES // largest)))
-    limit, networks = task.max_episode_steps or STEP_LIMIT, make_networks(policy, settings.fused)
+    limit = task.max_episode_steps or STEP_LIMIT
     if not novelty and (kernel := fused.WholeEpisodes.of(networks, batch, limit, settings.greedy)):
         return Threaded(kernel, settings)
     if isinstance(batch, VectorBatch):
@@ -138,10 +140,8 @@ class Lockstep:
                 if self.novelty:
                     trail.add(move.turn.env_indices, move.turn.inputs.obs, move.actions, move.step.obs)
                 for member, episode in move.ended.items():
-                    scores.returns[member, column], scores.lengths[member, column] = (
-                        episode.total_reward,
-                        episode.length,
-                    )
+                    scores.returns[member, column] = episode.total_reward
+                    scores.lengths[member, column] = episode.length
                     if episode.metrics:
                         scores.metrics[member, column] = episode.metrics
                 if move.cut:
@@ -198,9 +198,7 @@ def merged(many: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
 
 def _naming_the_member(error: RunError, generation: int, chunk: slice) -> RunError:
     env_index = env_index_of(error)
-    who = (
-        f"One of members {chunk.start} to {chunk.stop - 1}"
-        if env_index is None
-        else f"Member {chunk.start + env_index}"
-    )
+    who = f"One of members {chunk.start} to {chunk.stop - 1}"
+    if env_index is not None:
+        who = f"Member {chunk.start + env_index}"
     return RunError(f"{who} of generation {generation} failed. {error}")

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tropism.errors import UsageError
-from tropism.fused import Recorded, applies
+from tropism.fused import RecordedMembers, applies
 from tropism.learners.evolution.arena import Arena, Generation, Outcomes, merged, open_arena
 from tropism.learners.evolution.genome import Genome
+from tropism.learners.evolution.members import Networks, make_networks
 from tropism.learners.evolution.novelty import Novelty
 from tropism.learners.evolution.remote import Remote
 from tropism.learners.evolution.settings import EvolutionSettings
@@ -39,11 +40,11 @@ class Evolution(ABC):
         self.searcher = self.make_searcher(settings, self.genome)
         self._novelty = Novelty(supplies.bonus, settings) if supplies.bonus else None
         self._arena: Arena | Remote | None = None
-        self._recorded: Recorded | None = None
+        self._networks: Networks | None = None
 
     @property
     def fused(self) -> bool:
-        return self._is_built_in or self._recorded is not None
+        return self._is_built_in or isinstance(self._networks, RecordedMembers)
 
     @abstractmethod
     def make_searcher(self, settings: Any, genome: Genome) -> Any:
@@ -94,21 +95,20 @@ class Evolution(ABC):
                 "A weight has been frozen, unfrozen or replaced, but evolution searches the weights that it began "
                 "with. Start another run with init_from."
             )
-        is_built_in = applies(self.policy, wanted=self.settings.fused)
-        if is_built_in != self._is_built_in or (self._recorded and self._recorded.is_stale()):
+        is_built_in, networks = applies(self.policy, wanted=self.settings.fused), self._networks
+        if is_built_in != self._is_built_in or (isinstance(networks, RecordedMembers) and networks.observer.is_stale()):
             self.close()
             self._arena, self._is_built_in = None, is_built_in
-        if self._arena is None and self.settings.fused:
-            self._recorded = Recorded.of(self.policy)
 
     def _open(self) -> Arena | Remote:
         """Opened late, so that workers copy the policy after a checkpoint has been restored into it.
 
         A bonus needs every transition in this process, so with one, Ray only steps the environments.
         """
+        self._networks = make_networks(self.policy, self.settings.fused)
         if self.task.backend == "ray" and self._novelty is None:
             return Remote(self.policy, self.task, self.settings)
-        return open_arena(self.policy, self.task, self.settings, self._novelty)
+        return open_arena(self.policy, self._networks, self.task, self.settings, self._novelty)
 
 
 def _episodes(chunk: Outcomes) -> list[Episode]:

@@ -11,6 +11,7 @@ import torch
 from tropism.envs.changes import Values
 from tropism.envs.task import Task
 from tropism.learners.evolution.arena import Generation, Outcomes, open_arena
+from tropism.learners.evolution.members import make_networks
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.policy import Policy
 from tropism.threads import limited
@@ -39,7 +40,8 @@ class _Worker:
     """It remembers nothing between calls, so any worker can redo a lost one's share."""
 
     def __init__(self, policy: Policy, task: Task, settings: EvolutionSettings) -> None:
-        self.policy, self.task, self.arena = policy, task, open_arena(policy, task, settings)
+        self.policy, self.task = policy, task
+        self.arena = open_arena(policy, make_networks(policy, settings.fused), task, settings)
 
     def play(self, share: int, work: tuple[int, Generation, dict[str, np.ndarray], Values]) -> list[Outcomes]:
         shares, generation, statistics, changed = copy.deepcopy(work)  # Ray's arrays are read-only

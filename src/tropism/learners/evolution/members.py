@@ -1,13 +1,14 @@
-"""Members of any PyTorch module, in eval mode and with its buffers shared."""
+"""A chunk of members as one batch, each row through its own weights: by kernels, by vmap or in a loop."""
 
 import warnings
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
 
-from tropism.fused import Chooser
+from tropism.fused import Chooser, Packed, Recorded, RecordedMembers, applies
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.low_rank import LowRank
 from tropism.nets.encoder import evaluating
@@ -16,6 +17,26 @@ from tropism.search.population import Factors, Noise, Population
 
 Weights = dict[str, tuple[Tensor, ...]]
 """Each parameter's values, or the two factors of its perturbation."""
+
+
+class Networks(Protocol):
+    choose: Chooser
+    """From the outputs to actions."""
+
+    def load(self, population: Population, chunk: slice) -> None:
+        """Regenerate these members' weights."""
+
+    def __call__(self, rows: np.ndarray, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One step, [N], of the loaded members `rows` (ascending): their outputs [N, P] and next state [N, S]."""
+
+
+def make_networks(policy: Policy, fused: bool) -> Networks:
+    genome = Genome(policy)
+    if applies(policy, wanted=fused) and not policy.recurrent:
+        return Packed(policy, genome.places)
+    if fused and (recorded := Recorded.of(policy, warn=True)):
+        return RecordedMembers(recorded, list(genome.parameters.values()), genome.places)
+    return Vmapped(policy) if can_vmap(policy) else Looped(policy)
 
 
 class Vmapped:
