@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from tropism.search.checks import as_fitness, as_noise, as_start, count_elites, paired, positive, whole
 from tropism.search.population import Population
-from tropism.search.protocol import as_fitness, as_noise, as_start, count_elites, paired, positive, whole
 from tropism.search.shaping import elite_weights, z_scores
 from tropism.seeding import derive
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ from numpy.typing import ArrayLike
 from tropism.errors import RunError, UsageError, suggest
 from tropism.search.ars import ARS
 from tropism.search.cem import CEM
+from tropism.search.checks import as_start, whole
 from tropism.search.cma import CMA
 from tropism.search.es import ES
-from tropism.search.protocol import Searcher, as_start, whole
+
+Searcher = ES | ARS | CEM | CMA
 
 _METHODS: dict[str, Callable[..., Searcher]] = {"es": ES, "ars": ARS, "cem": CEM, "cma": CMA}
 _BATCH = 1 << 24  # the most numbers handed to a batched function at once
@@ -52,30 +54,31 @@ def maximize(
     """
     if not callable(f):
         raise UsageError(f"f should be a function that scores a point, not {f!r}.")
-    domain = _Modules(x0) if hasattr(x0, "named_parameters") else _Vectors(x0)
-    if batched and isinstance(domain, _Modules):
+    module = _FlatModule(x0) if hasattr(x0, "named_parameters") else None
+    if module and batched:
         raise UsageError("A function of a module scores one module at a time: leave out `batched`.")
-    if "noise_rank" in settings and isinstance(domain, _Modules):
-        settings.setdefault("shapes", [tuple(parameter.shape) for parameter in domain.parameters])
-    box = _Box(bounds, domain.start, rescale="sigma" not in settings)
-    searcher = _make_searcher(method, domain.start / box.unit, seed, settings)
+    if module and "noise_rank" in settings:
+        settings.setdefault("shapes", [tuple(parameter.shape) for parameter in module.parameters])
+    start = module.start if module else as_start(x0)
+    box = _Box(bounds, start, rescale="sigma" not in settings)
+    searcher = _make_searcher(method, start / box.unit, seed, settings)
     # The start and the final mean take an evaluation each.
     generations = (whole("evaluations", evaluations, searcher.population + 2) - 2) // searcher.population
-    objective = _Objective(f, domain, batched)
+    as_argument = module.load if module else np.ndarray.copy  # `f` may write to its argument
+    objective = _Objective(f, as_argument, start, batched)
 
-    with domain.scoring():
-        objective.score(domain.start[None], lambda _: "x0")
+    with module.torch.no_grad() if module else nullcontext():
+        objective.score(start[None], lambda _: "x0")
         for generation in range(generations):
             searcher.tell(np.concatenate(list(_scores(searcher, box, objective))), 1 - generation / generations)
         objective.score(box.fold(searcher.mean[None]), lambda _: "the final mean")
-    return Best(domain.present(objective.best), objective.value, objective.evaluations)
+    return Best(as_argument(objective.best), objective.value, objective.evaluations)
 
 
 def _make_searcher(method: str, start: np.ndarray, seed: int, settings: dict[str, Any]) -> Searcher:
     if method not in _METHODS:
-        raise UsageError(
-            f"Unknown method {method!r}: choose from {', '.join(_METHODS)}.{suggest(str(method), _METHODS)}"
-        )
+        hint = suggest(str(method), _METHODS)
+        raise UsageError(f"Unknown method {method!r}: choose from {', '.join(_METHODS)}.{hint}")
     known = [name for name in inspect.signature(_METHODS[method]).parameters if name not in ("x0", "seed")]
     for name in settings:
         if name not in known:
@@ -93,19 +96,8 @@ def _scores(searcher: Searcher, box: "_Box", objective: "_Objective") -> Iterato
         )
 
 
-class _Vectors:
-    def __init__(self, x0: ArrayLike) -> None:
-        self.start = as_start(x0)
-
-    def present(self, x: np.ndarray) -> Any:
-        return x.copy()  # `f` may write to its argument
-
-    def scoring(self) -> AbstractContextManager:
-        return nullcontext()
-
-
-class _Modules:
-    """Presents each vector as the same working copy of a module. PyTorch loads only if a module is searched."""
+class _FlatModule:
+    """A working copy of a module, whose parameters are set from a vector. PyTorch loads only if one is searched."""
 
     def __init__(self, module: Any) -> None:
         import torch
@@ -118,14 +110,11 @@ class _Modules:
         flat = torch.cat([parameter.detach().cpu().flatten() for parameter in self.parameters])
         self.start = as_start(flat if flat.dtype == torch.float64 else flat.float())
 
-    def present(self, x: np.ndarray) -> Any:
+    def load(self, x: np.ndarray) -> Any:
         pieces = self.torch.from_numpy(x).split([parameter.numel() for parameter in self.parameters])
         for parameter, piece in zip(self.parameters, pieces):
             parameter.detach().copy_(piece.view(parameter.shape))
         return self.module
-
-    def scoring(self) -> AbstractContextManager:
-        return self.torch.no_grad()
 
 
 class _Box:
@@ -159,9 +148,9 @@ class _Box:
 class _Objective:
     """Calls the user's function, names the point where it fails, and remembers the best one."""
 
-    def __init__(self, f: Callable[[Any], Any], domain: _Vectors | _Modules, batched: bool) -> None:
-        self.f, self.domain, self.batched = f, domain, batched
-        self.best, self.value, self.evaluations = domain.start, -np.inf, 0
+    def __init__(self, f: Callable, as_argument: Callable, start: np.ndarray, batched: bool) -> None:
+        self.f, self.as_argument, self.batched = f, as_argument, batched
+        self.best, self.value, self.evaluations = start, -np.inf, 0
 
     def score(self, points: np.ndarray, name: Callable[..., str]) -> np.ndarray:
         if self.batched:
@@ -181,7 +170,7 @@ class _Objective:
 
     def _call(self, x: np.ndarray, count: int, name: str) -> np.ndarray:
         try:
-            result = self.f(self.domain.present(x))
+            result = self.f(self.as_argument(x))
         except Exception as error:
             raise RunError(f"f raised {error!r} for {name}.") from error
         values = np.ravel(result.tolist() if hasattr(result, "detach") else result)

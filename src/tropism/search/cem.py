@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tropism.search.checks import as_fitness, as_population, as_start, count_elites, positive, whole
 from tropism.search.population import Noise, Population
-from tropism.search.protocol import as_fitness, as_population, as_start, count_elites, positive, whole
 from tropism.search.shaping import elite_weights
 from tropism.seeding import derive
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from tropism import headroom
 from tropism.errors import require
-from tropism.search.protocol import as_fitness, as_population, as_start, positive, whole
+from tropism.search.checks import as_fitness, as_population, as_start, positive, whole
 from tropism.seeding import stream
 
 
@@ -19,8 +19,8 @@ class CMA:
 
     def __init__(self, x0: ArrayLike, *, population: int | None = None, sigma: float = 1.0, seed: int = 0) -> None:
         self.mean = as_start(x0)
-        default = 4 + int(3 * math.log(len(self.mean)))
         size = len(self.mean)
+        default = 4 + int(3 * math.log(size))
         headroom.ensure(2 * size**2 * 8, f"With {size:,} numbers in x0, CMA's covariance", "Use es, ars or cem.")
         self.population = as_population(default if population is None else population, 3, numbers=2 * size)
         self.generation = 0

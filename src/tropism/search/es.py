@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tropism.errors import UsageError
+from tropism.search.checks import as_fitness, as_noise, as_start, paired, positive, whole
 from tropism.search.population import Population
-from tropism.search.protocol import as_fitness, as_noise, as_start, paired, positive, whole
 from tropism.search.shaping import centred_ranks, z_scores
 from tropism.seeding import derive
 

@@ -47,7 +47,7 @@ class Noise:
         """The directions in full, float32 [K, n]."""
         if not self.rank:
             return gaussian_rows(key, directions, self.size)
-        return np.concatenate([expand(part) for part in self.parts(key, directions)], axis=1)
+        return np.concatenate([_expand(part) for part in self.parts(key, directions)], axis=1)
 
     @property
     def size(self) -> int:
@@ -57,7 +57,7 @@ class Noise:
         return len(shape) == 2 and 0 < self.rank < min(shape)
 
 
-def expand(part: np.ndarray | Factors) -> np.ndarray:
+def _expand(part: np.ndarray | Factors) -> np.ndarray:
     """One of `Noise.parts` as flat noise, [K, size]."""
     if isinstance(part, Factors):
         matrices = np.einsum("kri,krj->kij", *part)

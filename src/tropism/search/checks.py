@@ -1,29 +1,16 @@
-"""What every searcher offers, and the checks that they share."""
+"""The checks of their arguments that the searchers share."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tropism import headroom
 from tropism.errors import RunError, UsageError
-from tropism.search.population import Noise, Population
-
-
-class Searcher(Protocol):
-    mean: np.ndarray
-    """The centre of the search, and its best guess."""
-    population: int
-    generation: int
-
-    def ask(self) -> Population | np.ndarray:
-        """This generation's members, indexed like an array [population, n]. The same ones until `tell`."""
-
-    def tell(self, fitness: ArrayLike, remaining: float = 1.0) -> None:
-        """Move towards the fitter members. Let `remaining` fall from 1 to 0 over the budget, and the search settles."""
+from tropism.search.population import Noise
 
 
 def as_start(x0: ArrayLike) -> np.ndarray:
