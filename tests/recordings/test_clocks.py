@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.recordings.series import read_series
 from tropism import UsageError
-from tropism.muscles.recordings import read_series
 
 BODY = "\n0,5,6\n20,7,8\n40,3,1\n"
 

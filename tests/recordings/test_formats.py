@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy.io import loadmat, savemat
 
+from tests.recordings.series import read_series
 from tests.recordings.test_reading import FAST, MATLAB, SLOW, cell, check
 from tropism import UsageError
-from tropism.muscles.recordings import read_series
 from tropism.muscles.recordings.kinematics import KinematicsOptions, read_kinematics
 from tropism.muscles.recordings.rates import read_rates
 
@@ -72,7 +72,7 @@ def sessions(tmp_path_factory):
 
 def test_nwb_kinematics_are_the_mean_of_each_conditions_trials(sessions):
     options = KinematicsOptions(kinematics=sessions, repeats="average", **ALIGNED)
-    paths = read_kinematics(options, ("hand",), DT)
+    paths = read_kinematics(options, ("hand",), DT, rest=np.zeros((1, 3)))
     assert list(paths) == ["left", "right"]
     for side, sign in SIDES.items():
         np.testing.assert_allclose(paths[side].targets[:, 0, 0], sign * 0.1 * DT * np.arange(21), atol=1e-9)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
+from tests.recordings.series import read_series
 from tropism import UsageError
-from tropism.muscles.recordings import read_series
 
 SLOW, FAST = np.array([[0.5, -1.25], [0.75, 2.0], [1.0, np.nan]]), np.array([[3.5, 4.0], [5.0, 6.5]])
 CLEAN = "condition,time,x,y\nslow,0,0.5,-1.25\nslow,0.1,0.75,2\nslow,0.2,1,NaN\nfast,0,3.5,4\nfast,0.05,5,6.5\n"

@@ -37,29 +37,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Add": "perturbations",
-    "AddMass": "body",
-    "Clamp": "perturbations",
-    "CurlField": "body",
-    "Cut": "perturbations",
-    "Delay": "perturbations",
-    "Push": "body",
-    "Recording": "recording",
-    "Silence": "perturbations",
-    "Weaken": "body",
-    "compare_neurons": "neurons",
-    "fixed_points": "dynamics",
-    "jpca": "projections",
-    "pca": "projections",
-    "perturb": "sessions",
-    "record": "sessions",
-    "write_page": "page",
+    "body": ("AddMass", "CurlField", "Push", "Weaken"),
+    "dynamics": ("fixed_points",),
+    "neurons": ("compare_neurons",),
+    "page": ("write_page",),
+    "perturbations": ("Add", "Clamp", "Cut", "Delay", "Silence"),
+    "projections": ("jpca", "pca"),
+    "recording": ("Recording",),
+    "sessions": ("perturb", "record"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

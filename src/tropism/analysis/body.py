@@ -68,11 +68,9 @@ class AddMass(BodyPerturbation):
     mass: float
 
     def apply(self, limb: "Limb") -> None:
-        from tropism.muscles.tasks.alterations import add_mass
-
         if _number(self.mass, "mass") <= 0:
             raise UsageError(f"An added `mass` is in kilograms, and above 0, not {self.mass}.")
-        add_mass(limb.model, *limb.fixture(self.marker, "marker"), self.mass)
+        limb.add_mass(*limb.fixture(self.marker, "marker"), self.mass)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,18 +82,16 @@ class Weaken(BodyPerturbation):
     muscles: str | Sequence[str] | None = None
 
     def apply(self, limb: "Limb") -> None:
-        from tropism.muscles.tasks.alterations import weaken
-
         if not 0 <= _number(self.strength, "strength") <= 1:
             raise UsageError(f"`strength` is the share that is left, from 0 to 1, not {self.strength}.")
         names = limb.muscles if self.muscles is None else np.ravel(self.muscles).tolist()
         for name in names:
             if name not in limb.muscles:
                 raise UsageError(f"The model has no muscle named {name!r}.{suggest(str(name), limb.muscles)}")
-        weaken(limb.model, limb.actuators[[limb.muscles.index(name) for name in names]], self.strength)
+        limb.weaken([limb.muscles.index(name) for name in names], self.strength)
 
 
-class Rig:
+class BodyEditor:
     """Applies perturbations to a limb through one episode. Call `set` before each step, and `release` at the end."""
 
     def __init__(self, perturbations: Sequence[BodyPerturbation], limb: "Limb | None") -> None:
@@ -105,11 +101,8 @@ class Rig:
         self._perturbations, self._limb = perturbations, limb
         self._intact = limb.model if limb and perturbations else None
         self._active: list[BodyPerturbation] = []
-
-    def check(self) -> None:
-        """Refuse a wrong one, whenever it would begin."""
         try:
-            self._switch_to(list(self._perturbations))
+            self._switch_to(list(perturbations))  # refuses a wrong one now, whenever it would begin
         finally:
             self.release()
 

@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from tropism.analysis.comparison import STRETCHES, Comparison, judged
+from tropism.analysis.comparison import Comparison, lower_prediction_bound, make_comparison
 from tropism.analysis.controls import Controls
-from tropism.analysis.intervals import least_likely
-from tropism.analysis.readout import Neurons, predict
 from tropism.analysis.recording import Recording, Window, by_condition, steps_in
-from tropism.analysis.similarity import alignment
+from tropism.analysis.scores import Neurons, alignment, ridge_errors
 from tropism.analysis.targets import has_failed, mean_errors
 from tropism.errors import UsageError
-from tropism.muscles.recordings import SamplingRate
 from tropism.muscles.recordings.conditions import choose_conditions
 from tropism.muscles.recordings.rates import read_rates
-from tropism.muscles.recordings.reading import rate_reading
+from tropism.muscles.recordings.reading import SamplingRate, rate_reading
 from tropism.muscles.tasks.verdict import verdict
 from tropism.policy import Policy
 from tropism.seeding import stream
@@ -88,7 +85,7 @@ def compare_neurons(
     folds = [np.isin(neurons.conditions, numbers[turn::turns]) for turn in range(turns)]
 
     with threadpool_limits(1):  # hundreds of small decompositions: on a busy machine, threads slow them a hundredfold
-        totals = _errors([np.zeros((len(neurons.rates), 1))], neurons, folds)[0][numbers]
+        totals = ridge_errors([np.zeros((len(neurons.rates), 1))], neurons, folds)[0][numbers]
         if empty := [names[k] for k, total in zip(numbers, totals) if not total.any()]:
             raise UsageError(
                 f"There is nothing to account for in condition {empty[0]}: its rates are constant, or none of its "
@@ -108,15 +105,16 @@ def compare_neurons(
             if not candidates:
                 continue
             if name == "untrained":  # each is a network of its own. The best is shown, and luck allowed for
-                draws = [_errors([draw], neurons, folds)[0] for draw in candidates]
+                draws = [ridge_errors([draw], neurons, folds)[0] for draw in candidates]
                 sums = np.array([draw.sum() for draw in draws])
                 found, choice = draws[sums.argmin()], int(sums.argmin())
-                luck = least_likely(sums) / sums.min() if least_likely(sums) < sums.min() else 1.0
+                bound = lower_prediction_bound(sums)
+                luck = bound / sums.min() if bound < sums.min() else 1.0
             else:
-                found, choice = _errors(candidates, neurons, folds)
-            errors[name], alignments[name] = found[numbers], _aligned(candidates[choice], neurons, folds, components)
+                found, choice = ridge_errors(candidates, neurons, folds)
+            errors[name], alignments[name] = found[numbers], alignment(candidates[choice], neurons, folds, components)
     subject = _SUBJECTS.get(activity, f"The values of {activity!r}")
-    comparison = judged(errors, totals, alignments, luck, [names[k] for k in numbers], subject)
+    comparison = make_comparison(errors, totals, alignments, luck, [names[k] for k in numbers], subject)
     if circular := [name for name in scored if name in fitted]:
         comparison.beats_controls, comparison.verdict = False, _CIRCULAR.format(", ".join(circular))
     if has_failed(recording):
@@ -152,19 +150,3 @@ def _usable(blocks: Mapping[str, np.ndarray], within: slice) -> tuple[list[str],
     rates[:, np.fmax.reduce(rates) == np.fmin.reduce(rates)] = np.nan  # a constant has no R^2
     conditions = np.repeat(np.arange(len(steps)), [each.sum() for each in steps.values()])
     return list(steps), kept, Neurons(rates, conditions)
-
-
-def _errors(candidates: Sequence[np.ndarray], neurons: Neurons, folds: list[np.ndarray]) -> tuple[np.ndarray, int]:
-    """Squared errors on left-out samples, [condition, stretch, neuron], and the candidate that was chosen most."""
-    predictions, choice = predict(candidates, neurons, folds)
-    squares = np.nan_to_num((neurons.rates - predictions) ** 2)
-    blocks = [squares[neurons.conditions == k] for k in np.unique(neurons.conditions)]
-    return np.array([[part.sum(axis=0) for part in np.array_split(block, STRETCHES)] for block in blocks]), choice
-
-
-def _aligned(x: np.ndarray, neurons: Neurons, folds: list[np.ndarray], components: int) -> tuple[float, float]:
-    """CCA and Procrustes need neurons that were recorded together, so they take the largest such set."""
-    for present, rates in neurons.sessions:
-        if usable := [fold[present] for fold in folds if fold[present].any() and not fold[present].all()]:
-            return alignment(x[present], rates[present], usable, components)
-    return np.nan, np.nan

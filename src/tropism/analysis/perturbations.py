@@ -105,7 +105,7 @@ def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]
     return {f"{ROOT}.{name}" if name in NEURAL_SITES else name: at for name, at in found.items()} | {ROOT: everything}
 
 
-class Editor:
+class ActivityEditor:
     """Applies perturbations in order through one episode. Call `sense` once a step, and `probe` at each site.
 
     `baseline` has what each neural site, and "obs", held in the unperturbed episode, [step, entry].

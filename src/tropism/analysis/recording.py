@@ -128,9 +128,10 @@ class Recording:
                 found[group] = {key.partition(".")[2]: a for key, a in arrays.items() if key.startswith(f"{group}.")}
             for name in {field.name for field in fields(cls)} & set(arrays):
                 array = arrays[name]
-                found[name] = (
-                    tuple(array.tolist()) if array.dtype.kind == "U" else array if array.ndim else array.item()
-                )
+                if array.dtype.kind == "U":
+                    found[name] = tuple(array.tolist())
+                else:
+                    found[name] = array if array.ndim else array.item()
             return cls(**found)
         except FormatError:
             raise

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tropism.analysis.body import BodyPerturbation, Rig
-from tropism.analysis.perturbations import Editor, Perturbation
+from tropism.analysis.body import BodyEditor, BodyPerturbation
+from tropism.analysis.perturbations import ActivityEditor, Perturbation
 from tropism.analysis.recording import Recording
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.errors import UsageError
@@ -75,7 +75,7 @@ def record(
     names = [name for name in wanted for _ in range(episodes or 1)]
     names = names or [str(k) for k in range(episodes or _EPISODES_WITHOUT_CONDITIONS)]
     seeds = episode_seeds(derive(seed, "recording"), np.arange(len(names)), 0)
-    return _session(policy, env, names, seeds, greedy, max_steps)
+    return _record(policy, env, names, seeds, greedy, max_steps)
 
 
 def perturb(
@@ -84,16 +84,16 @@ def perturb(
     """Play the episodes of `baseline` (by default, `record(policy, env)`) again, with the perturbations in order."""
     _check(policy, env)
     edits = [each for each in perturbations if not isinstance(each, BodyPerturbation)]
-    rig = Rig([each for each in perturbations if isinstance(each, BodyPerturbation)], task_attribute(env, "limb", None))
     channels = task_attribute(env, "channels", {})
-    Editor(edits, policy, channels, {})  # refuses a wrong one before any work
-    rig.check()
+    ActivityEditor(edits, policy, channels, {})  # refuses a wrong one before any work
+    on_body = [each for each in perturbations if isinstance(each, BodyPerturbation)]
+    body = BodyEditor(on_body, task_attribute(env, "limb", None))
     baseline = baseline or record(policy, env)
     for each in perturbations:
         if each.start >= baseline.lengths.max():
             warnings.warn(f"{each} does nothing: every episode ends by step {baseline.lengths.max()}.", stacklevel=2)
     replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy)
-    opening = _session(*replay, 1)
+    opening = _record(*replay, 1)
     for name in ("states", "actions", "rewards"):
         again, before = opening[name], baseline[name][:, :1]
         if again.shape != before.shape or not np.allclose(again, before, rtol=1e-4, atol=1e-5):
@@ -101,18 +101,16 @@ def perturb(
                 f"The baseline cannot be reproduced: its first {name} differ. It must be an unperturbed recording of "
                 "this policy in this environment, and the environment must honour reset(seed=...)."
             )
-    editors = (Editor(edits, policy, channels, _sites(baseline, row)) for row in range(len(baseline.lengths)))
-    return Effect(baseline, _session(*replay, baseline.max_steps, editors, rig))
+    editors = (ActivityEditor(edits, policy, channels, _sites(baseline, row)) for row in range(len(baseline.lengths)))
+    return Effect(baseline, _record(*replay, baseline.max_steps, editors, body))
 
 
 def _sites(recording: Recording, episode: int) -> dict[str, np.ndarray]:
     """What each site held in one episode, [step, entry]."""
     steps, obs = recording.lengths[episode], recording.observations
-    leaves = [
-        leaf[episode, :steps].reshape(steps, -1) for leaf in (obs.values() if isinstance(obs, Mapping) else [obs])
-    ]
+    leaves = obs.values() if isinstance(obs, Mapping) else [obs]
     neural = {site: recording[field][episode, :steps] for site, field in _FIELDS.items()}
-    return neural | {ROOT: np.concatenate(leaves, axis=1)}
+    return neural | {ROOT: np.hstack([leaf[episode, :steps].reshape(steps, -1) for leaf in leaves])}
 
 
 def task_attribute(env: gym.Env, name: str, default: Any) -> Any:
@@ -127,27 +125,29 @@ def _check(policy: Policy, env: gym.Env) -> None:
     check_fit(policy, env)
 
 
-def _session(
+def _record(
     policy: Policy,
     env: gym.Env,
     names: Sequence[str],
     seeds: np.ndarray,
     greedy: bool,
     max_steps: int,
-    editors: Iterable[Editor] | None = None,  # one for each episode
-    rig: Rig | None = None,
+    editors: Iterable[ActivityEditor] | None = None,  # one for each episode
+    body: BodyEditor | None = None,
 ) -> Recording:
-    has_conditions, played, rig = bool(task_attribute(env, "conditions", ())), [], rig or Rig((), None)
+    editors = editors or repeat(ActivityEditor((), policy, {}, {}))
+    body = body or BodyEditor((), None)
+    has_conditions, played = bool(task_attribute(env, "conditions", ())), []
     with eval_mode(policy):
-        for name, seed, editor in zip(names, seeds.tolist(), editors or repeat(Editor((), policy, {}, {}))):
-            trial = _Trial(env, name if has_conditions else None, rig)
+        for name, seed, editor in zip(names, seeds.tolist(), editors):
+            trial = _Trial(env, name if has_conditions else None, body)
             generator = None if greedy else torch.Generator().manual_seed(seed)
             try:
                 played.append(_episode(policy, trial, seed, editor, generator, max_steps))
             finally:
-                rig.release()
+                body.release()
     lengths = np.array([len(steps["rewards"]) for steps in played])
-    arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _regular(key, played, lengths)}
+    arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _is_regular(key, played, lengths)}
     groups = {
         group: {key.removeprefix(f"{group}."): array for key, array in arrays.items() if key.startswith(f"{group}.")}
         for group in (ROOT, "info")
@@ -173,11 +173,11 @@ def _session(
 
 
 class _Trial(gym.Wrapper):
-    """Starts its episode in a given condition, sets the rig for each step, and keeps the latest `info`."""
+    """Starts its episode in a given condition, perturbs the body before each step, and keeps the latest `info`."""
 
-    def __init__(self, env: gym.Env, condition: str | None, rig: Rig) -> None:
+    def __init__(self, env: gym.Env, condition: str | None, body: BodyEditor) -> None:
         super().__init__(env)
-        self._rig, self._steps = rig, count()
+        self._body, self._steps = body, count()
         self._options: dict[str, Any] = {} if condition is None else {"options": {"condition": condition}}
         self.info: Mapping[str, Any] = {}
 
@@ -185,13 +185,13 @@ class _Trial(gym.Wrapper):
         return self.env.reset(seed=seed, **self._options)
 
     def step(self, action: Any) -> Any:
-        self._rig.set(next(self._steps))
+        self._body.set(next(self._steps))
         *rest, self.info = self.env.step(action)
         return *rest, self.info
 
 
 def _episode(
-    policy: Policy, trial: _Trial, seed: int, editor: Editor, generator: torch.Generator | None, max_steps: int
+    policy: Policy, trial: _Trial, seed: int, editor: ActivityEditor, generator: torch.Generator | None, max_steps: int
 ) -> Steps:
     steps: Steps = defaultdict(list)
 
@@ -221,7 +221,7 @@ def _episode(
     return steps
 
 
-def _regular(key: str, played: list[Steps], lengths: np.ndarray) -> bool:
+def _is_regular(key: str, played: list[Steps], lengths: np.ndarray) -> bool:
     """Whether every step of every episode has this entry, in one shape."""
     complete = all(len(steps.get(key, ())) == length for steps, length in zip(played, lengths))
     return complete and len({value.shape for steps in played for value in steps[key]}) == 1

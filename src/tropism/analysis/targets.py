@@ -26,18 +26,15 @@ def has_failed(recording: Recording) -> bool:
 
 def mean_errors(recording: Recording) -> np.ndarray:
     """Each episode's mean error, and that of holding still, in metres: [2, episode]."""
-    return np.nanmean([recording.info["error"], _still_error(recording)], axis=2)
+    info = recording.info
+    if (still_error := info.get("still_error")) is None:
+        is_free = info["target"] == info["position"]  # a free axis has no error
+        offsets = np.where(is_free, 0, info["target"] - info["position"][:, :1])
+        still_error = np.linalg.norm(offsets, axis=3).mean(axis=2)
+    return np.nanmean([info["error"], still_error], axis=2)
 
 
-def _still_error(recording: Recording) -> np.ndarray:
-    if "still_error" in recording.info:
-        return recording.info["still_error"]
-    targets, positions = recording.info["target"], recording.info["position"]
-    offsets = np.where(targets == positions, 0, targets - positions[:, :1])  # a free axis has no error
-    return np.linalg.norm(offsets, axis=3).mean(axis=2)
-
-
-def asked_for(recording: Recording) -> np.ndarray | None:
+def target_positions(recording: Recording) -> np.ndarray | None:
     """The targets, [episode, step, ...], or None if the task reports none.
 
     On an axis that is left free the task reports the marker's own position. That is no target, and is 0 here.
@@ -52,7 +49,7 @@ def asked_for(recording: Recording) -> np.ndarray | None:
 
 def laps(recording: Recording) -> float:
     """How far the targets travel, in trips across the room that they take and back. It is 0 if they stay put."""
-    targets = asked_for(recording)
+    targets = target_positions(recording)
     assert targets is not None
     targets = targets.reshape(*targets.shape[:2], -1)
     travelled = np.nansum(np.linalg.norm(np.diff(targets, axis=1), axis=2))
@@ -67,7 +64,7 @@ class Plane(NamedTuple):
 
 def plane_of(recording: Recording) -> Plane:
     """The plane in which the targets lie. Where they lie on a line or a point, the markers' paths complete it."""
-    targets = asked_for(recording)
+    targets = target_positions(recording)
     assert targets is not None
     spanned = np.zeros((0, 3))
     for points in (targets, recording.info["position"]):
@@ -84,10 +81,10 @@ def plane_of(recording: Recording) -> Plane:
     if np.abs(normal).max() < _ALONG_AN_AXIS:
         left, _, right = np.linalg.svd(pair - np.outer(pair @ normal, normal), full_matrices=False)
         pair = left @ right
-    return Plane(pair, tuple(map(_named, pair)))
+    return Plane(pair, tuple(map(_axis_label, pair)))
 
 
-def _named(direction: np.ndarray) -> str:
+def _axis_label(direction: np.ndarray) -> str:
     if direction.max() > 1 - 1e-6:
         return "xyz"[direction.argmax()]
     terms = [f"{weight:.2f} {axis}" for weight, axis in zip(direction, "xyz") if abs(weight) >= 0.005]

@@ -15,7 +15,7 @@ from tropism.analysis.recording import Recording, Window
 from tropism.analysis.sessions import record
 from tropism.analysis.targets import has_failed, has_paths, laps
 from tropism.errors import UsageError
-from tropism.muscles.recordings import SamplingRate
+from tropism.muscles.recordings.reading import SamplingRate
 from tropism.policy import Policy
 
 _SETTLING = 25  # steps in which a network that starts from zeros, and a body that starts from rest, find their stride
@@ -67,7 +67,7 @@ def write_page(
     parts = [_summary(policy, whole), _window_used(shown, is_default=window is None)]
     parts += [*movement.behaviour(whole, shown), *movement.activity(whole, shown, env, by_phase)]
     if policy.recurrent:
-        parts += [*dynamics.resting_points(policy, shown, by_phase), *dynamics.rotations(shown)]
+        parts += [*dynamics.fixed_point_section(policy, shown, by_phase), *dynamics.rotation_section(shown)]
     parts += experiments.perturbations(policy, env, whole, shown)
     for activity, comparison in comparisons.items():
         parts += neurons.comparison(comparison, activity, has_failed(whole))

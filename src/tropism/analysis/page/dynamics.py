@@ -21,7 +21,7 @@ _ITERATIONS = 100
 _MARKS = {"stable": ("o", "k"), "unstable": ("X", "k"), "slow": ("2", None)}  # marker and edge
 
 
-def resting_points(policy: Policy, shown: Recording, by_phase: bool) -> list[str]:
+def fixed_point_section(policy: Policy, shown: Recording, by_phase: bool) -> list[str]:
     searches = max(_JACOBIAN_ENTRIES // shown.states.shape[2] ** 2, _STEPS[0])
     chosen = figures.spread_of_episodes(shown, min(_MOST_EPISODES, searches // _STEPS[0]))
     each = min(searches // len(chosen), _STEPS[1])
@@ -97,7 +97,7 @@ def _state_space(shown: Recording, found: FixedPoints, episodes: np.ndarray, whe
     return canvas
 
 
-def rotations(shown: Recording) -> list[str]:
+def rotation_section(shown: Recording) -> list[str]:
     try:
         found = jpca(shown.hidden, shown.dt or 1.0, subtract_mean=False)
     except UsageError as error:

@@ -27,7 +27,7 @@ _FEWEST_STEPS = 50  # for which a perturbation is followed
 def perturbations(policy: Policy, env: gym.Env, whole: Recording, shown: Recording) -> list[str]:
     onset = shown.first_step or int(shown.lengths.min()) // 16
     try:
-        battery = _battery(policy, env, shown, onset)
+        battery = _standard_perturbations(policy, env, shown, onset)
         episodes, stop = _affordable(shown, len(task_attribute(env, "muscles", None) or ()), len(battery))
         baseline = part_of(whole, episodes, slice(0, stop))
         replays = {name: perturb(policy, env, edit, baseline=baseline).perturbed for name, edit in battery.items()}
@@ -55,7 +55,7 @@ def perturbations(policy: Policy, env: gym.Env, whole: Recording, shown: Recordi
     return [html.heading("Perturbations"), html.figure(canvas, caption), html.table(header, rows)]
 
 
-def _battery(policy: Policy, env: gym.Env, shown: Recording, onset: int) -> dict[str, Perturbation]:
+def _standard_perturbations(policy: Policy, env: gym.Env, shown: Recording, onset: int) -> dict[str, Perturbation]:
     battery: dict[str, Perturbation] = {}
     if policy.recurrent:
         view = pca(shown.hidden, 1)

@@ -6,8 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tropism.analysis import html
-from tropism.analysis.comparison import Comparison
-from tropism.analysis.intervals import Estimate
+from tropism.analysis.comparison import Comparison, Estimate
 
 _WORDS = {  # the heading, the model, and one of the things recorded
     "hidden": ("Comparison with recorded neurons", "Policy's units", "neuron"),

@@ -8,19 +8,21 @@ from zipfile import BadZipFile
 from zlib import error as ZlibError
 
 import numpy as np
-from scipy.io.matlab import MatReadError
+from scipy.io import loadmat
+from scipy.io.matlab import MatReadError, mat_struct, matfile_version
 
-from tropism.errors import UsageError
-from tropism.muscles.recordings.columns import assign, by_column, picked, series_of
+from tropism.errors import UsageError, require
+from tropism.muscles.recordings.columns import assign, by_column, select_columns, series_of
 from tropism.muscles.recordings.conditions import spelt
 from tropism.muscles.recordings.labels import TIME_NAMES, role_of, split_label
-from tropism.muscles.recordings.matlab import FROM_FILE, is_text, load_matlab
+from tropism.muscles.recordings.preparing import mean_of_known
 from tropism.muscles.recordings.reading import DIMENSIONS, Layout
-from tropism.muscles.recordings.repeats import mean_of_known
-from tropism.muscles.recordings.series import Series, hertz, stamped, unpadded
+from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
 from tropism.muscles.recordings.variables import describes, narrowed, relabelled, side_by_side
 
 _FEW_SAMPLES = 10
+_FROM_FILE = "from_file"  # marks a table's DataFrame, whose header is always read
+_HDF5 = 2  # the major version in the header of a -v7.3 file
 
 
 def read_arrays(path: Path, variable: str | None, layout: Layout) -> list[Series]:
@@ -41,7 +43,7 @@ def read_arrays(path: Path, variable: str | None, layout: Layout) -> list[Series
 
 def _load(path: Path) -> Any:
     if path.suffix.lower() == ".mat":
-        return load_matlab(path)
+        return _load_matlab(path)
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -55,7 +57,7 @@ def conditions_in(node: Any, name: str | int, where: str, layout: Layout, variab
     node = relabelled(node, layout.reading, where)
     node = node if variable is None else narrowed(node, variable, where)
     found = _conditions(side_by_side(node, layout.reading, where), name, where, layout)
-    found = [one for old in found for one in ([old] if old.columns else picked(old, layout.by_place(), where))]
+    found = [one for old in found for one in ([old] if old.columns else select_columns(old, layout.by_place(), where))]
     if layout.one_axis and len(found) == 1 and found[0].values.shape[1] > 1:
         return by_column(found[0], layout, where)
     return found
@@ -67,7 +69,7 @@ def _conditions(node: Any, name: str | int, where: str, layout: Layout) -> list[
         return [replace(node, name=str(name), named=named)]
     if isinstance(node, Mapping):
         return _named(node, name, where, layout)
-    if hasattr(node, "columns") and (layout.reading.columns or layout.reading.ignore or FROM_FILE in node.attrs):
+    if hasattr(node, "columns") and (layout.reading.columns or layout.reading.ignore or _FROM_FILE in node.attrs):
         return _data_frame(node, str(name), where, layout)
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
         parts = [_conditions(item, k, where, layout) for k, item in enumerate(node)]
@@ -98,12 +100,8 @@ def _in_order(values: np.ndarray, layout: Layout, what: str) -> np.ndarray:
     if isinstance(order, tuple) and values.size and not vector:
         if len(order) != values.ndim:
             raise UsageError(f"{what} has shape {values.shape}, and `transpose` names {len(order)} dimensions.")
-        values = np.moveaxis(
-            values.reshape(values.shape + (1,) * (4 - len(order))),
-            range(len(order)),
-            [DIMENSIONS.index(d) for d in order],
-        )
-        values = mean_of_known(values)
+        values = values.reshape(values.shape + (1,) * (4 - len(order)))
+        values = mean_of_known(np.moveaxis(values, range(len(order)), [DIMENSIONS.index(d) for d in order]))
         return values if "condition" in order else values[0]
     time_first = order is None and values.ndim == 3 and values.shape[1] < min(len(values), _FEW_SAMPLES)  # as in MATLAB
     if values.ndim not in (1, 2, 3) or not values.size or time_first:
@@ -124,11 +122,11 @@ def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Serie
                 f"{where} has a column {columns.labels[k]!r} that is not numbers. Leave it out with `ignore`."
             )
         values[:, k] = frame.iloc[:, k]
-    names, trials = (
-        [spelt(np.ravel(label)[0]) for label in frame.iloc[:, columns.roles[role]]] if role in columns.roles else None
-        for role in ("condition", "trial")
-    )
-    return series_of(values, names or [name] * len(values), trials, columns, layout.timed, where)
+
+    def names_in(column: int) -> list[str]:
+        return [spelt(np.ravel(label)[0]) for label in frame.iloc[:, column]]
+
+    return series_of(values, name, names_in, columns, layout.timed, where)
 
 
 def _is_table(item: Any) -> bool:
@@ -138,7 +136,7 @@ def _is_table(item: Any) -> bool:
 
 def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout) -> list[Series]:
     """Variables that describe the data are set apart. The rest are one collection, or one table a condition."""
-    tables = {key for key, value in node.items() if FROM_FILE in getattr(value, "attrs", ())}  # often called T
+    tables = {key for key, value in node.items() if _FROM_FILE in getattr(value, "attrs", ())}  # often called T
     about = {key: value for key, value in node.items() if describes(key) and key not in tables}
     data = {key: value for key, value in node.items() if key not in about and not _is_note(value)}
     if not data:
@@ -146,7 +144,8 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
 
     parts = {key: _conditions(value, str(key), where, layout) for key, value in data.items()}
     found = [series for part in parts.values() for series in part]
-    if len(parts) > 1 and layout.reading.allows_sessions and all(_is_session(data[key], parts[key]) for key in parts):
+    are_sessions = all(isinstance(data[key], Mapping) and len(part) > 1 for key, part in parts.items())
+    if len(parts) > 1 and layout.reading.allows_sessions and are_sessions:
         found = [replace(series, session=str(key)) for key, part in parts.items() for series in part]
     elif len(parts) > 1 and (len(found) > len(parts) or set(map(str.lower, map(str, parts))) <= set("xyz")):
         raise UsageError(
@@ -167,12 +166,8 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
     return found
 
 
-def _is_session(node: Any, found: list[Series]) -> bool:
-    return isinstance(node, Mapping) and len(found) > 1
-
-
 def _is_note(value: Any) -> bool:
-    return isinstance(value, str | int | float) or is_text(value) or getattr(value, "size", None) == 1
+    return isinstance(value, str | int | float) or _is_text(value) or getattr(value, "size", None) == 1
 
 
 def _each(values: Any, count: int, key: str, where: str, shared: bool = True) -> list[Any]:
@@ -207,5 +202,54 @@ def _timed(found: list[Series], key: str, value: Any, where: str, may_turn: bool
                 f"{where} has {len(stamps)} times in {key!r}, but condition {series.name} has shape {values.shape}. "
                 "Check `transpose`."
             )
-        timed.append(stamped(replace(series, values=values), stamps, unit, f"{where} (condition {series.name})"))
+        timed.append(with_times(replace(series, values=values), stamps, unit, f"{where} (condition {series.name})"))
     return timed
+
+
+def _load_matlab(path: Path) -> dict[str, Any]:
+    """The variables as dicts, lists and arrays, the same whichever version saved them."""
+    if matfile_version(path)[0] != _HDF5:
+        variables = loadmat(path, struct_as_record=False)
+    else:
+        matio = require("matio", "recordings")
+        try:
+            variables = matio.load_from_mat(path)
+        except Exception as error:  # h5py and the reader raise many kinds
+            raise UsageError(f"{path} cannot be read as a file that MATLAB saved with -v7.3: {error}") from error
+    return {name: _plain(value) for name, value in variables.items() if not name.startswith("__")}
+
+
+def _plain(node: Any) -> Any:
+    """Structs become dicts, and cell and struct arrays become lists. So does a table with an array in each row."""
+    if isinstance(node, mat_struct):
+        return {name: _plain(getattr(node, name)) for name in node._fieldnames}
+    if isinstance(node, Mapping):
+        return {name: _plain(value) for name, value in node.items()}
+    if hasattr(node, "columns"):
+        rows = node.to_dict("records") if any(np.size(cell) > 1 for cell in node.head(1).to_numpy().flat) else None
+        if hasattr(node.index, "total_seconds"):  # a timetable
+            node = node.assign(time_s=node.index.total_seconds())
+        node.attrs[_FROM_FILE] = True
+        return node if rows is None else [_plain(row) for row in rows]
+    if type(node).__module__.startswith("matio"):  # objects, functions and empty places hold no data
+        return ""
+    if hasattr(node, "toarray"):
+        return node.toarray()
+    if not isinstance(node, np.ndarray):
+        return node
+    if node.dtype.kind == "T":  # MATLAB's string
+        return np.array(node.ravel(order="F").tolist(), str)
+    items: list[Any]
+    if node.dtype.names and type(node) is np.ndarray:
+        items = [{name: _plain(item[name]) for name in node.dtype.names} for item in node.ravel(order="F")]
+    elif node.dtype == object:
+        items = [_plain(item) for item in node.ravel(order="F")]
+    else:
+        return node
+    if len(items) == 1:
+        return items[0]
+    return np.concatenate(items) if items and all(_is_text(item) for item in items) else items
+
+
+def _is_text(node: Any) -> bool:
+    return isinstance(node, np.ndarray) and node.dtype.kind in "US"

@@ -1,17 +1,17 @@
 """What each column of a table is, by its label or as the user says, and the conditions that the table then holds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tropism.errors import UsageError, suggest
-from tropism.muscles.recordings.conditions import listed, meaning, spelt
+from tropism.muscles.recordings.conditions import joined, meaning, spelt
 from tropism.muscles.recordings.labels import COUNTERS, ROLES, SECONDS, role_of, split_label, with_unit_of
 from tropism.muscles.recordings.reading import Column, Layout, Reading
-from tropism.muscles.recordings.series import Series, hertz, stamped, unpadded
+from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
 
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
 
@@ -46,7 +46,7 @@ def _place(wanted: Column, header: Sequence[str] | None, width: int, setting: st
     if str(wanted).isdecimal() and int(wanted) < width:
         return int(wanted)
     plain = [split_label(label)[0] for label in header or ()]
-    names = f": {listed(header)}.{suggest(str(wanted).lower(), plain)}" if header else ", with no names."
+    names = f": {joined(header)}.{suggest(str(wanted).lower(), plain)}" if header else ", with no names."
     raise UsageError(
         f"`{setting}` names {wanted!r}, which is not one column of {where}. That has {width}, numbered from 0{names}"
     )
@@ -89,9 +89,14 @@ def _is_timelike(label: str) -> bool:
 
 
 def series_of(
-    values: np.ndarray, names: Sequence[str], trials: Sequence[str] | None, columns: Columns, timed: bool, where: str
+    values: np.ndarray, name: str, names_in: Callable[[int], list[str]], columns: Columns, timed: bool, where: str
 ) -> list[Series]:
-    """A series for each condition and trial of a table [R, C], in order of appearance. Each row has a name."""
+    """A series for each condition and trial of a table [R, C], in order of appearance.
+
+    `names_in` reads a column as a name for each row. With no column of conditions, the one condition is `name`.
+    """
+    names = names_in(columns.roles["condition"]) if "condition" in columns.roles else [name] * len(values)
+    trials = names_in(columns.roles["trial"]) if "trial" in columns.roles else [""] * len(values)
     labels, time, rate = columns.labels, columns.roles.get("time"), columns.roles.get("rate")
     groups = _rows_of(names, trials)
     for k in columns.clocks:
@@ -111,7 +116,7 @@ def series_of(
         series = Series(name, block[:, data], columns=tuple(labels[k] for k in data) if columns.labelled else None)
         if timed and time is not None:
             word, unit = split_label(labels[time])
-            series = stamped(series, block[:, time], word if word in SECONDS else unit, at)
+            series = with_times(series, block[:, time], word if word in SECONDS else unit, at)
         elif timed and rate is not None:
             word, unit = split_label(labels[rate])
             if not (block[0, rate] > 0 and (block[:, rate] == block[0, rate]).all()):
@@ -121,9 +126,9 @@ def series_of(
     return found
 
 
-def _rows_of(names: Sequence[str], trials: Sequence[str] | None) -> dict[tuple[str, str], list[int]]:
+def _rows_of(names: Sequence[str], trials: Sequence[str]) -> dict[tuple[str, str], list[int]]:
     rows = defaultdict(list)
-    for row, key in enumerate(zip(names, trials or [""] * len(names))):
+    for row, key in enumerate(zip(names, trials)):
         rows[key].append(row)
     return rows
 
@@ -140,20 +145,16 @@ def _respelt(names: np.ndarray, times: np.ndarray) -> np.ndarray:
     return names
 
 
-def picked(series: Series, layout: Layout, where: str) -> list[Series]:
+def select_columns(series: Series, layout: Layout, where: str) -> list[Series]:
     """An array's series, read as a table whose columns `columns` and `ignore` name."""
     if not (layout.reading.columns or layout.reading.ignore):
         return [series]
     columns = assign(series.columns, series.values.shape[1], layout.reading, where)
-    names, trials = (
-        [spelt(label) for label in series.values[:, columns.roles[role]]] if role in columns.roles else None
-        for role in ("condition", "trial")
-    )
-    found = series_of(series.values, names or [series.name] * len(series.values), trials, columns, layout.timed, where)
+    values, named = series.values, series.named or "condition" in columns.roles
+    found = series_of(values, series.name, lambda k: list(map(spelt, values[:, k])), columns, layout.timed, where)
     if found[0].times is None and series.times is not None and len(found) == 1:
         found = [replace(found[0], times=series.times, start=series.start)]
-    kept = {"session": series.session, "unit": series.unit, "spikes": series.spikes}
-    return [replace(one, named=series.named or bool(names), **kept) for one in found]  # type: ignore[arg-type]
+    return [replace(one, named=named, session=series.session, unit=series.unit, spikes=series.spikes) for one in found]
 
 
 def by_column(series: Series, layout: Layout, where: str) -> list[Series]:

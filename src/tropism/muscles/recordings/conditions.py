@@ -37,7 +37,12 @@ def meaning(label: Any) -> Meaning:
     )
 
 
-def listed(names: Iterable[str]) -> str:
+def name_order(name: str) -> tuple[Meaning, str]:
+    """A key to sort by, since the order in which conditions first came up differs from session to session."""
+    return meaning(name), name
+
+
+def joined(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:_MOST_LISTED]) + (", ..." if names[_MOST_LISTED:] else "") or "none"
 
@@ -57,7 +62,7 @@ def choose_conditions(labels: Any, known: Iterable[str], argument: str) -> list[
     for label in [labels] if np.isscalar(labels) else labels:
         if (name := find_condition(label, known)) is None:
             raise UsageError(
-                f"There is no condition {spelt(label)!r}, which `{argument}` names. The conditions are {listed(known)}."
+                f"There is no condition {spelt(label)!r}, which `{argument}` names. The conditions are {joined(known)}."
             )
         chosen.append(name)
     return chosen

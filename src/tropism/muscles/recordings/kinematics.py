@@ -1,29 +1,32 @@
 """Kinematics as a muscle task's targets: in metres, by marker and axis, at every control step."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from tropism.errors import UsageError, refuse_ambiguous
-from tropism.muscles.recordings.axes import axes_of, gather_axes, is_by_axis, units_of
-from tropism.muscles.recordings.conditions import for_each_condition
-from tropism.muscles.recordings.cycles import at_phases, closed, opening
-from tropism.muscles.recordings.labels import METRES
+from tropism.errors import UsageError, refuse_ambiguous, suggest
+from tropism.muscles.recordings.conditions import find_condition, for_each_condition, joined, pair_by_distinct_parts
+from tropism.muscles.recordings.labels import METRES, split_label, with_unit_of
+from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, Reading
-from tropism.muscles.recordings.repeats import averaged, check_channels, mean_of_known
-from tropism.muscles.recordings.series import Series
-from tropism.muscles.recordings.sessions import NO_TIMES, prepared
-from tropism.muscles.recordings.sources import described, gather
+from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
+from tropism.muscles.recordings.sources import described, gather, is_files
 from tropism.settings.fields import Positive, Real
 from tropism.settings.lists import Positives, listed
 
 _CYCLES = 3
-_OPENING_WARNED, _OPENING_REFUSED = 0.02, 0.25  # of a cycle's size
+_GAP_WARNED, _GAP_REFUSED = 0.02, 0.25  # of a cycle's size
 _WIDEST = 3.0  # metres: no limb moves farther
 _MOST_STEPS = 10**6
+_SPELT_OUT = {
+    f"{prefix}{word}": unit
+    for prefix, unit in (("", "m"), ("centi", "cm"), ("milli", "mm"))
+    for word in ("meter", "meters", "metre", "metres")
+}
 
 
 class KinematicsOptions(Reading):
@@ -45,20 +48,20 @@ class Trajectory(NamedTuple):
 
 
 def read_kinematics(
-    options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest: np.ndarray | None = None
+    options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest: np.ndarray
 ) -> dict[str, Trajectory]:
     """Each condition's trajectory, by name, at steps of `dt` seconds. `rest` [M, 3] is where the markers rest."""
     if options.cycles is not None:
         options = options.model_copy(update={"periodic": True})
     source, layout, where = options.kinematics, Layout(options, options.rate is None), described(options.kinematics)
-    found = gather_axes(source, layout) if is_by_axis(source, markers) else gather(source, layout)
+    found = _gather_axes(source, layout) if _is_by_axis(source, markers) else gather(source, layout)
     found = prepared(found, options.rate, options, where)
     check_channels(found, where)
     found = [_in_metres(series, markers, options) for series in found]
     if options.periodic:
         _check_closing(found)
     found = averaged(found, options.periodic)
-    found = [closed(series) for series in found] if options.periodic else found
+    found = [close_cycle(series) for series in found] if options.periodic else found
 
     shift = _shift(found, options, rest)
     paths = {}
@@ -70,7 +73,7 @@ def read_kinematics(
             raise UsageError(f"Condition {series.name} lasts {duration:g} s, {extent} of {dt:g} s. Check `rate`.")
         times = dt * np.arange(int(duration / dt + 1e-6) + 1)
         phases = times / series.times[-1] if options.periodic else None
-        values = series.at(times) if phases is None else at_phases(series, phases)
+        values = series.at(times) if phases is None else series.at_shares(phases % 1)
         if np.isnan(values).all():
             raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
         paths[series.name] = Trajectory(values.reshape(len(times), -1, 3) + shift, phases)
@@ -85,11 +88,11 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
             interval = series.times[1] if len(series.times) > 1 else np.nan
             series = replace(series, times=interval * np.arange(series.values.shape[1]))
         series = replace(series, values=series.values.T)
-    axes = axes_of(series, markers, options)
+    axes = _axes_of(series, markers, options)
     if series.times is None:
         raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
     positions = np.full((len(series.values), len(markers), 3), np.nan)
-    for column, (marker, axis), unit in zip(series.values.T, axes, units_of(series)):
+    for column, (marker, axis), unit in zip(series.values.T, axes, _units_of(series)):
         positions[:, marker, axis] = _factor(options.scale, axis, unit) * column
     values = positions.reshape(len(positions), -1)
     width = np.fmax.reduce(np.fmax.reduce(values) - np.fmin.reduce(values))
@@ -119,12 +122,12 @@ def _factor(scale: tuple[float, ...] | None, axis: int, unit: str) -> float:
 
 
 def _check_closing(found: list[Series]) -> None:
-    worst = max(found, key=opening)
-    problem = f"Condition {worst.name} ends {opening(worst):.0%} of its size away from where it starts"
+    worst = max(found, key=cycle_gap)
+    problem = f"Condition {worst.name} ends {cycle_gap(worst):.0%} of its size away from where it starts"
     cure = "Keep one whole cycle with `crop`, or leave `cycles` and `periodic` out to play it once."
-    if opening(worst) > _OPENING_REFUSED:
+    if cycle_gap(worst) > _GAP_REFUSED:
         raise UsageError(f"{problem}, so it is not one cycle. {cure}")
-    if opening(worst) > _OPENING_WARNED:
+    if cycle_gap(worst) > _GAP_WARNED:
         warnings.warn(f"{problem}, so its target jumps once a cycle. {cure}", stacklevel=1)
 
 
@@ -137,23 +140,118 @@ def _cycles(options: KinematicsOptions, names: list[str]) -> list[float]:
     return list(counts) * (len(names) // len(counts))
 
 
-def _shift(found: list[Series], options: KinematicsOptions, rest: np.ndarray | None) -> np.ndarray:
+def _shift(found: list[Series], options: KinematicsOptions, rest: np.ndarray) -> np.ndarray:
     """One translation [3] for every marker and condition, so that they keep their places among each other."""
     shift = np.zeros(3)
     shift[: len(options.offset or ())] = options.offset or ()
     if options.anchor is None:
         return shift
-    if rest is None:
-        raise UsageError("`anchor` needs the markers' resting place, which this task does not give. Use `offset`.")
     if options.anchor == "origin":
         return shift + rest[0]
     if options.anchor == "start":  # a marker that is hidden at first starts where it is first seen
-        point = mean_of_known(_first_known(series.values) for series in found)
+        columns = np.arange(rest.size)
+        point = mean_of_known(series.values[np.isnan(series.values).argmin(axis=0), columns] for series in found)
     else:
         values = np.concatenate([series.values for series in found])
         point = (np.fmin.reduce(values) + np.fmax.reduce(values)) / 2
     return shift + np.nan_to_num(mean_of_known(rest - point.reshape(-1, 3)))
 
 
-def _first_known(values: np.ndarray) -> np.ndarray:
-    return values[np.isnan(values).argmin(axis=0), np.arange(values.shape[1])]
+def _spellings(markers: tuple[str, ...]) -> dict[str, tuple[int, int]]:
+    """The marker and axis that each plain name stands for."""
+    known: dict[str, tuple[int, int]] = {}
+    for m, marker in enumerate(split_label(name)[0] for name in markers):
+        for a, axis in enumerate("xyz"):
+            spellings = [f"{marker}_{axis}", f"{marker}{axis}", f"{axis}_{marker}"] + [axis] * (len(markers) == 1)
+            known |= dict.fromkeys(spellings, (m, a))
+    return known
+
+
+def _axes_of(series: Series, markers: tuple[str, ...], reading: Reading) -> list[tuple[int, int]]:
+    """Each column's marker and axis: by its place if it has no name or `columns` is a list, else by its name."""
+    known, width = _spellings(markers), series.values.shape[1]
+    named = [known.get(split_label(label)[0]) for label in series.columns or ()]
+    if series.columns is None or isinstance(reading.columns, tuple):
+        if width not in (2 * len(markers), 3 * len(markers)):
+            raise UsageError(
+                f"Condition {series.name} has {width} columns, but the markers {', '.join(markers)} need x and y, or "
+                "x, y and z, each. Say which they are with `columns`, or set `markers`. If time runs along the rows, "
+                "set transpose=true. A file for each axis is given as kinematics={x: FILE, y: FILE}."
+            )
+        placed = [(marker, axis) for marker in range(len(markers)) for axis in range(width // len(markers))]
+        if named and None not in named and set(named) != set(placed):
+            raise UsageError(
+                f"As a list, `columns` would take {joined(series.columns or ())} for x and y, whatever their names "
+                "say. Give each axis its column, as in columns={x: NAME, z: NAME}."
+            )
+        return placed
+    axes: list[tuple[int, int]] = []
+    for label, axis in zip(series.columns, named):
+        if axis is None:
+            raise UsageError(
+                f"The kinematics have a column {label!r}, which is not an axis of {', '.join(markers)}."
+                f"{suggest(split_label(label)[0], known)} Say which columns are the axes with "
+                f"columns={{{markers[0]}_x: NAME, ...}}, leave it out with `ignore`, or set `markers`."
+            )
+        if axis in axes:
+            raise UsageError(f"The kinematics give the axis {label!r} twice. Choose with `columns`.")
+        axes.append(axis)
+    if unused := [name for m, name in enumerate(markers) if all(m != marker for marker, _ in axes)]:
+        raise UsageError(f"The kinematics have no column for the marker {unused[0]!r}. Check `columns` and `markers`.")
+    return axes
+
+
+def _units_of(series: Series) -> list[str]:
+    """Each column's unit as its label or its file gives it, and otherwise "m"."""
+    labels = series.columns or [""] * series.values.shape[1]
+    return [_SPELT_OUT.get(unit, unit) for unit in (split_label(label)[1] or series.unit or "m" for label in labels)]
+
+
+def _is_by_axis(source: Any, markers: tuple[str, ...]) -> bool:
+    """Whether `source` is a dict with a file for each axis. In any other dict, the keys are conditions."""
+    if not isinstance(source, Mapping):
+        return False
+    names = {split_label(str(key))[0] for key in source}
+    if is_files(source):
+        return bool(names & {*_spellings(markers), *"xyz"})
+    return len(names) > 1 and names <= set("xyz")
+
+
+def _gather_axes(source: Mapping[Any, Any], layout: Layout) -> list[Series]:
+    """Each condition with a column from every file, labelled by that file's key."""
+    parts = {str(key): gather(item, layout._replace(one_axis=True)) for key, item in source.items()}
+    for key, part in parts.items():
+        if not part or any(series.values.shape[1] != 1 for series in part):
+            raise UsageError(
+                f"{described(source[key])} is the axis {key}, so it must hold one signal for each condition. Choose it "
+                "with FILE:VARIABLE or `columns`, or set `transpose`."
+            )
+    lead = next((part for part in parts.values() if part[0].named), next(iter(parts.values())))
+    found = []
+    for first, *axes in zip(lead, *(_in_order_of(lead, part, key) for key, part in parts.items())):
+        clock = next((axis for axis in axes if axis.times is not None), first)
+        if len({len(axis.values) for axis in axes}) > 1 or not all(_on_clock_of(clock, axis) for axis in axes):
+            counts = ", ".join(f"{len(axis.values)} of {key}" for key, axis in zip(parts, axes))
+            raise UsageError(f"The axes of condition {first.name} are not sampled at the same times: it has {counts}.")
+        labels = tuple(with_unit_of(axis.columns[0] if axis.columns else "", key) for key, axis in zip(parts, axes))
+        values = np.hstack([axis.values for axis in axes])
+        found.append(replace(first, values=values, times=clock.times, start=clock.start, columns=labels))
+    return found
+
+
+def _on_clock_of(clock: Series, axis: Series) -> bool:
+    if axis.times is None or clock.times is None:
+        return True
+    return np.allclose(axis.start + axis.times, clock.start + clock.times, rtol=0, atol=0.1 * clock.interval)
+
+
+def _in_order_of(lead: list[Series], part: list[Series], key: str) -> list[Series]:
+    """One axis's conditions, paired with another's by name or, where either has no names, by place."""
+    wanted, names = [series.name for series in lead], [series.name for series in part]
+    if len(names) == len(wanted):
+        if names == wanted or len(names) == 1 or not (lead[0].named and part[0].named):
+            return part
+        for paired in ([find_condition(name, names) for name in wanted], pair_by_distinct_parts(wanted, names)):
+            if paired and set(paired) == set(names) and len(set(names)) == len(names):
+                return [part[names.index(str(name))] for name in paired]
+    raise UsageError(f"The axis {key} has the conditions {joined(names)}, and another has {joined(wanted)}.")

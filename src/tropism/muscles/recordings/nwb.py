@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tropism.errors import UsageError, require, suggest
-from tropism.muscles.recordings.columns import find_label, picked
-from tropism.muscles.recordings.conditions import listed, meaning, spelt
+from tropism.muscles.recordings.columns import find_label, select_columns
+from tropism.muscles.recordings.conditions import joined, name_order, spelt
 from tropism.muscles.recordings.labels import role_of
+from tropism.muscles.recordings.preparing import mean_of_known, warn_if_uneven
 from tropism.muscles.recordings.reading import Layout, RateReading, Reading
-from tropism.muscles.recordings.repeats import mean_of_known, warn_if_uneven
 from tropism.muscles.recordings.series import Series
 
 _BIN = 0.005  # seconds in which spikes are counted, before they are smoothed
@@ -50,7 +50,7 @@ def read_nwb(path: Path, variable: str | None, layout: Layout) -> list[Series]:
             values = signal.mean(trials[:, :1] + shares * durations[:, None], name)
             start = reading.crop[0] if reading.crop else 0.0
             found.append(Series(name, values, shares * durations.mean(), start=start, **signal.about))
-    return [one for series in found for one in picked(series, layout.without("condition"), where)]
+    return [one for series in found for one in select_columns(series, layout.without("condition"), where)]
 
 
 def _chosen(pynwb: Any, file: Any, variable: str | None, for_rates: bool, where: str) -> Any:
@@ -70,7 +70,7 @@ def _chosen(pynwb: Any, file: Any, variable: str | None, for_rates: bool, where:
         problem = "several series that could be the data" if candidates else f"no {variable or 'such data'}"
         near = suggest(variable, (name.split("/")[-1] for name in known)) if variable and not candidates else ""
         raise UsageError(
-            f"{where} has {problem}.{near} Choose with FILE:NAME from {listed(sorted(candidates or known))}."
+            f"{where} has {problem}.{near} Choose with FILE:NAME from {joined(sorted(candidates or known))}."
         )
     return known[candidates[0]]
 
@@ -89,15 +89,14 @@ def _trials(file: Any, reading: Reading, path: Path) -> dict[str, np.ndarray]:
     if not named and others:
         raise UsageError(
             f"Say which column of the trials in {path} is the condition, with columns={{condition: NAME}}. They have "
-            f"{listed(others)}."
+            f"{joined(others)}."
         )
     labels = _column(table, named[0], "columns", path) if named else [path.stem] * len(table)
     names = np.array([spelt(label) for label in labels])
+    events = _column(table, reading.align or "start_time", "align", path)
     try:
-        events = np.array(_column(table, reading.align or "start_time", "align", path), np.float64).reshape(len(table))
+        events = np.array(events, np.float64).reshape(len(table))
     except (TypeError, ValueError) as error:
-        if isinstance(error, UsageError):
-            raise
         raise UsageError(f"align={reading.align} must name a column with one time for each trial of {path}.") from error
     spans = events[:, None] + reading.crop if reading.crop else np.stack([events, table["stop_time"][:]], axis=1)
     kept = (spans[:, 1] > spans[:, 0]) & ~np.isin(names, ["", "nan"])
@@ -111,19 +110,14 @@ def _trials(file: Any, reading: Reading, path: Path) -> dict[str, np.ndarray]:
             "are marked invalid.",
             stacklevel=1,
         )
-    return {name: spans[kept & (names == name)] for name in sorted(set(names[kept].tolist()), key=_sorting)}
-
-
-def _sorting(name: str) -> tuple[Any, str]:
-    """By name, since the order in which conditions first came up differs from session to session."""
-    return meaning(name), name
+    return {name: spans[kept & (names == name)] for name in sorted(set(names[kept].tolist()), key=name_order)}
 
 
 def _column(table: Any, name: str, setting: str, path: Path) -> Any:
     if (place := find_label(name, table.colnames)) is None:
         raise UsageError(
             f"`{setting}` names {name!r}, and the trials of {path} have no such column."
-            f"{suggest(name, table.colnames)} They have {listed(table.colnames)}."
+            f"{suggest(name, table.colnames)} They have {joined(table.colnames)}."
         )
     return table[table.colnames[place]][:]
 
@@ -154,9 +148,7 @@ class _Samples:
         ends = np.searchsorted(self._times, [times[:, 0] + slack, times[:, -1] - slack])
         covered = (firsts < ends[0]) & (ends[1] < lasts)  # there is a sample near each end
         if not covered.all():
-            problem = (
-                f"{self._where} does not cover {(~covered).sum()} of the {len(covered)} trials of condition {name}"
-            )
+            problem = f"{self._where} does not cover {sum(~covered)} of the {len(covered)} trials of condition {name}"
             if not covered.any():
                 raise UsageError(f"{problem}. Check `align` and `crop`.")
             warnings.warn(f"{problem}, which were left out.", stacklevel=1)

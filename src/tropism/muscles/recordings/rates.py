@@ -10,20 +10,18 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from tropism.errors import UsageError, refuse_ambiguous
-from tropism.muscles.recordings.conditions import find_condition, listed, meaning, pair_by_distinct_parts
-from tropism.muscles.recordings.cycles import at_phases, closed, opening
+from tropism.muscles.recordings.conditions import find_condition, joined, meaning, name_order, pair_by_distinct_parts
 from tropism.muscles.recordings.labels import SECONDS, split_label
+from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, RateReading, rate_reading
-from tropism.muscles.recordings.repeats import averaged, check_channels, mean_of_known
-from tropism.muscles.recordings.series import Series
-from tropism.muscles.recordings.sessions import NO_TIMES, prepared
+from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
 from tropism.muscles.recordings.sources import described, gather, is_files
 
 _FEWEST_TICKS = 8
 _CLOCK_JITTER = 0.1  # of a step: times are often rounded
 _SPIKE_SMOOTHING = 0.02  # seconds
 _PERIOD_SLACK = 0.1  # of a cycle
-_WIDEST_OPENING = 0.25  # of the rates' range
+_WIDEST_GAP = 0.25  # of the rates' range
 
 
 def read_rates(
@@ -47,7 +45,7 @@ def read_rates(
         raise UsageError("The rates' sampling rate is given twice: on its own, and as the reading's `rate`. Keep one.")
     rate = settings.rate if rate is None else rate
     found = prepared(gather(source, Layout(settings, rate is None)), rate, settings, where)
-    unclosed = [series.name for series in found if settings.periodic and opening(series) > _WIDEST_OPENING]
+    unclosed = [series.name for series in found if settings.periodic and cycle_gap(series) > _WIDEST_GAP]
     found = averaged(found, settings.periodic, by_session=True)
     places = _places(found, settings, where)
 
@@ -73,7 +71,7 @@ def read_rates(
             stacklevel=3,
         )
     if doubt:
-        pairs = listed(f"{given} as {name}" for given, name in condition_of.items())
+        pairs = joined(f"{given} as {name}" for given, name in condition_of.items())
         warnings.warn(
             f"{doubt}, so they were matched to the task's conditions by their order: {pairs}. To be sure, give them "
             "the task's names, with `conditions` or in a `condition` column, the files' names or a dict's keys.",
@@ -81,7 +79,7 @@ def read_rates(
         )
     for columns in dict.fromkeys(places):
         _refuse_a_clock([series for series, its in zip(found, places) if its == columns])
-    return {name: mean_of_known(sessions[name]) for name in sorted(sessions, key=lambda name: (meaning(name), name))}
+    return {name: mean_of_known(sessions[name]) for name in sorted(sessions, key=name_order)}
 
 
 def _places(found: list[Series], reading: RateReading, where: str) -> list[tuple[int, ...]]:
@@ -133,8 +131,8 @@ def _matched(found: list[Series], conditions: list[str], from_files: bool) -> tu
     if one_each and (numbered or not contradicted):
         return conditions, doubt
     raise UsageError(
-        f"The rates have {len(names)} conditions ({listed(names)}), and the task has {len(conditions)} "
-        f"({listed(conditions)}). Use the task's names (`conditions` renames them), or give one for each, in its order."
+        f"The rates have {len(names)} conditions ({joined(names)}), and the task has {len(conditions)} "
+        f"({joined(conditions)}). Use the task's names (`conditions` renames them), or give one for each, in its order."
     )
 
 
@@ -163,9 +161,8 @@ def _smoothed(series: Series, reading: RateReading) -> Series:
         raise UsageError(f"smooth={seconds:g} is in seconds, and longer than condition {series.name}.")
     width, ends = seconds / series.interval, "wrap" if reading.periodic else "reflect"
     known = ~np.isnan(series.values)
-    total, weight = (
-        gaussian_filter1d(x, width, axis=0, mode=ends) for x in (np.nan_to_num(series.values), 1.0 * known)
-    )
+    total = gaussian_filter1d(np.nan_to_num(series.values), width, axis=0, mode=ends)
+    weight = gaussian_filter1d(1.0 * known, width, axis=0, mode=ends)
     return replace(series, values=total / np.where(known, weight, np.nan))
 
 
@@ -177,23 +174,20 @@ def _repeated(series: Series, name: str, phases: np.ndarray | None, dt: float | 
         )
     pace = np.diff(phases).max(initial=0.0)  # cycles a step, once the movement is up to speed
     period = dt / pace if dt and pace and not stretch else None
-    cycle = closed(series, period)
+    cycle = close_cycle(series, period)
     if period and cycle.times is not None and abs(cycle.times[-1] - period) > _PERIOD_SLACK * period + cycle.interval:
         raise UsageError(
             f"A cycle of condition {name} lasts {period:.3g} s, but its rates last {cycle.times[-1]:.3g} s. Check the "
             "sampling rate, keep one cycle with `crop`, or set stretch=true if they are one cycle."
         )
-    return at_phases(cycle, np.asarray(phases))
+    return cycle.at_shares(phases % 1)
 
 
 def _on_clock(series: Series, name: str, steps: int, dt: float | None) -> np.ndarray:
     samples, neurons = series.values.shape
-    turned = (
-        " If neurons are its rows, set transpose=true."
-        if series.columns is None and neurons >= min(samples, steps)
-        else ""
-    )
-    others = f" For one cycle set periodic=true, and to fit them to the episode stretch=true.{turned}"
+    others = " For one cycle set periodic=true, and to fit them to the episode stretch=true."
+    if series.columns is None and neurons >= min(samples, steps):
+        others += " If neurons are its rows, set transpose=true."
     if series.times is None or dt is None:
         if samples not in (steps, steps + 1):  # kinematics have a sample after the last step too
             advice = "Give the sampling rate, or a `time` column." if dt else "Give one sample for each step."

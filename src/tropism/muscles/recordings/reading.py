@@ -1,6 +1,6 @@
 """The settings that say how a lab's files are laid out. Kinematics and rates share most of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from tropism.settings.fields import Group, Positive, Real
 from tropism.settings.lists import Positives, listed
 
 Column = int | str
+SamplingRate = float | Sequence[float] | Mapping[Any, float] | None
 DIMENSIONS = ("trial", "condition", "time", "channel")
 _CHANNELS = {"neuron", "unit", "muscle", "axi", "axe"}  # without a final s
 

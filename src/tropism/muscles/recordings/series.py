@@ -1,4 +1,4 @@
-"""One condition's signals over time."""
+"""One condition's signals over time, and the closing of those that are one cycle."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,9 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.muscles.recordings.labels import HERTZ, SECONDS
+
+_FEWEST_SAMPLES = 4
+_CLOCKS_AGREE = 0.25  # of a sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +54,7 @@ def hertz(rates: np.ndarray, unit: str | None, where: str) -> np.ndarray:
     return rates * HERTZ[unit or "hz"]
 
 
-def stamped(series: Series, times: np.ndarray, unit: str | None, where: str) -> Series:
+def with_times(series: Series, times: np.ndarray, unit: str | None, where: str) -> Series:
     """The series on the clock of a file's time stamps."""
     if unit is not None and unit not in SECONDS:
         raise UsageError(f"{where} gives time in {unit!r}. Say which it is with columns={{time_s: NAME}} or time_ms.")
@@ -71,3 +74,41 @@ def stamped(series: Series, times: np.ndarray, unit: str | None, where: str) -> 
         )
     seconds = SECONDS[unit or "s"]
     return replace(series, times=(times - times[0]) * seconds, start=times[0] * seconds)
+
+
+def close_cycle(series: Series, period: float | None = None) -> Series:
+    """The cycle with a last sample that is its first, one period later.
+
+    The file's own last sample is taken for that one if it comes at the `period` that is expected, in seconds. Where
+    that does not settle it, it is if it lies nearer to the first than half a step.
+    """
+    values = series.values
+    if len(values) < _FEWEST_SAMPLES:
+        raise UsageError(
+            f"Condition {series.name} has {len(values)} samples, too few for a cycle. If time runs along the rows of "
+            "its file, set transpose=true."
+        )
+    steps = _lengths(np.diff(values, axis=0))
+    repeats_first = _lengths(values[-1] - values[0]) <= 0.5 * min(steps[0], steps[-1])
+    repeats_first &= not np.isnan(values[-1] - values[0]).all()
+    if series.times is not None and period is not None:
+        missing = (period - series.times[-1]) / series.interval  # samples
+        if min(abs(missing), abs(missing - 1)) < _CLOCKS_AGREE:
+            repeats_first = missing < 0.5
+    if repeats_first:
+        return replace(series, values=np.concatenate([values[:-1], values[:1]]))
+    times = None if series.times is None else np.append(series.times, series.times[-1] + series.interval)
+    return replace(series, values=np.concatenate([values, values[:1]]), times=times)
+
+
+def cycle_gap(series: Series) -> float:
+    """How far a cycle ends from its start, as a share of its size. 0 if a step or two would bridge that."""
+    values = series.values
+    gap = _lengths(values[-1] - values[0])
+    if len(values) < _FEWEST_SAMPLES or gap <= 2 * np.quantile(_lengths(np.diff(values, axis=0)), 0.9):
+        return 0.0
+    return float(gap / _lengths(np.fmax.reduce(values) - np.fmin.reduce(values)))
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.nansum(vectors**2, axis=-1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tropism.errors import UsageError, refuse_ambiguous, suggest
 from tropism.muscles.recordings.columns import find_label
-from tropism.muscles.recordings.conditions import listed
+from tropism.muscles.recordings.conditions import joined
 from tropism.muscles.recordings.labels import role_of, split_label, with_unit_of
 from tropism.muscles.recordings.reading import Reading, is_place
 from tropism.muscles.recordings.series import Series
@@ -35,7 +35,7 @@ def relabelled(node: Any, reading: Reading, where: str) -> Any:
         if not is_place(name) and all(find_label(name, [key]) is None for key in known):
             raise UsageError(
                 f"`{setting}` names {name!r}, and {where} has no such variable.{suggest(str(name), known)} "
-                f"It has {listed(known)}. The columns of an array go by their numbers, from 0."
+                f"It has {joined(known)}. The columns of an array go by their numbers, from 0."
             )
     return _relabelled(node, reading, where) if wanted else node
 
@@ -81,7 +81,7 @@ def side_by_side(node: Any, reading: Reading, where: str) -> Any:
             raise ValueError("not vectors")
     except (ValueError, TypeError) as error:
         raise UsageError(
-            f"`columns` names {listed(str(column) for _, column in wanted)}, which are not vectors of one length in "
+            f"`columns` names {joined(str(column) for _, column in wanted)}, which are not vectors of one length in "
             f"{where}. Choose an array with FILE:VARIABLE, or one for each axis with {{x: FILE:X, y: FILE:Y}}."
         ) from error
     labels = tuple(with_unit_of(str(key), label) if label else str(key) for (label, _), key in zip(wanted, keys))
@@ -98,12 +98,12 @@ def narrowed(node: Any, variable: str, where: str) -> Any:
         path = [*holders[:1], variable]
         if holders[1:]:
             refuse_ambiguous(
-                f"{where} has {variable!r} in each of {listed(holders)}. Write FILE:{holders[0]}.{variable} for the "
+                f"{where} has {variable!r} in each of {joined(holders)}. Write FILE:{holders[0]}.{variable} for the "
                 f"first, or FILE:*.{variable} for a condition from each."
             )
     if (found := _along(node, path)) is None:
         raise UsageError(
-            f"{where} has no variable {variable!r}.{suggest(path[-1], names_in(node))} It has {listed(map(str, node))}."
+            f"{where} has no variable {variable!r}.{suggest(path[-1], names_in(node))} It has {joined(map(str, node))}."
             " A field is chosen as FILE:STRUCT.FIELD."
         )
     return found

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tropism.errors import RunError, UsageError, require, suggest
-from tropism.muscles.tasks.models import load_model
-
-mujoco = require("mujoco", "mujoco")
+from tropism.errors import RunError, UsageError, suggest
+from tropism.muscles.tasks.models import load_model, mujoco
 
 _ACTIVATED = ("mjDYN_INTEGRATOR", "mjDYN_FILTER", "mjDYN_FILTEREXACT", "mjDYN_MUSCLE", "mjDYN_USER")
 
@@ -69,8 +67,8 @@ class Limb:
         return body, (self.model.site_pos[site] if site >= 0 else self.model.body_ipos[body]).copy()
 
     def jacobian_at(self, body: int, point: np.ndarray) -> np.ndarray:
-        """The same as `jacobian`, for a `fixture`."""
-        return self.jacobian(self.data.xpos[body] + self.data.xmat[body].reshape(3, 3) @ point, body)
+        """How a `fixture` moves with each degree of freedom, [3, nv]."""
+        return self._jacobian(self.data.xpos[body] + self.data.xmat[body].reshape(3, 3) @ point, body)
 
     def place(self, pose: np.ndarray, nudge: np.ndarray | None = None, velocity: np.ndarray | None = None) -> None:
         """Put the limb in `pose`, moved by `nudge` along each degree of freedom. All else is as in the keyframe."""
@@ -100,7 +98,7 @@ class Limb:
         if data.time < due or data.warning.number[mujoco.mjtWarning.mjWARN_BADQACC]:
             raise RunError("The MuJoCo simulation became unstable. Give the model a smaller timestep or more damping.")
 
-    def jacobian(self, point: np.ndarray, body: int) -> np.ndarray:
+    def _jacobian(self, point: np.ndarray, body: int) -> np.ndarray:
         """How a point on a body moves with each degree of freedom, [3, nv]."""
         jacobian = np.empty((3, self.model.nv))
         mujoco.mj_jac(self.model, self.data, jacobian, None, point, body)
@@ -108,7 +106,7 @@ class Limb:
 
     def jacobians(self) -> np.ndarray:
         """The markers', [M, 3, nv]."""
-        return np.array([self.jacobian(point, body) for point, body in zip(self._points, self._bodies)])
+        return np.array([self._jacobian(point, body) for point, body in zip(self._points, self._bodies)])
 
     def positions(self) -> np.ndarray:
         """The markers, in metres, [M, 3]."""
@@ -140,3 +138,39 @@ class Limb:
         tendon = self.model.actuator_trnid[actuator, 0]
         first = self.data.ten_wrapadr[tendon]
         return self.data.wrap_xpos.reshape(-1, 3)[first : first + self.data.ten_wrapnum[tendon]]
+
+    def add_mass(self, body: int, point: np.ndarray, mass: float) -> None:
+        """Fix a point mass to a body, at `point` in the body's frame. This alters the model in place."""
+        model = self.model
+        own, centre, axes = model.body_mass[body], model.body_ipos[body], np.empty((3, 3))
+        mujoco.mju_quat2Mat(axes.reshape(9), model.body_iquat[body])
+        lever, reduced = point - centre, own * mass / (own + mass)
+        added = reduced * (lever @ lever * np.eye(3) - np.outer(lever, lever))
+        model.body_inertia[body], axes = np.linalg.eigh(axes * model.body_inertia[body] @ axes.T + added)
+        axes[:, 0] *= np.sign(np.linalg.det(axes))  # a rotation, and not a reflection
+        mujoco.mju_mat2Quat(model.body_iquat[body], axes.flatten())
+        model.body_ipos[body] += lever * mass / (own + mass)
+        model.body_mass[body] += mass
+        # MuJoCo takes short cuts where a frame is the body's inertial one, which has now moved.
+        model.body_sameframe[body] = 0
+        model.geom_sameframe[model.geom_bodyid == body] = model.site_sameframe[model.site_bodyid == body] = 0
+        strengths = model.actuator_acc0.copy()  # a muscle with no stated peak force would grow to suit the load
+        try:
+            mujoco.mj_setConst(model, mujoco.MjData(model))
+        except mujoco.FatalError as error:
+            raise UsageError(f'MuJoCo cannot add a mass there: {error}. Give that body simple="false".') from error
+        model.actuator_acc0[:] = strengths
+
+    def weaken(self, muscles: list[int], strength: float) -> None:
+        """Scale the force that these muscles make, in the model itself. Their passive tension stays as it is."""
+        model = self.model
+        for k in np.unique(self.actuators[muscles]):
+            kind = mujoco.mjtGain(model.actuator_gaintype[k])
+            if kind == mujoco.mjtGain.mjGAIN_MUSCLE:
+                model.actuator_gainprm[k, 2 if model.actuator_gainprm[k, 2] >= 0 else 3] *= strength
+            elif kind in (mujoco.mjtGain.mjGAIN_FIXED, mujoco.mjtGain.mjGAIN_AFFINE):
+                model.actuator_gainprm[k, :3] *= strength
+                if model.actuator_biastype[k] == mujoco.mjtBias.mjBIAS_AFFINE:  # a servo's goal must not move
+                    model.actuator_biasprm[k, :3] *= strength
+            else:
+                raise UsageError(f"Only a muscle, a motor or a servo can be weakened, and actuator {k} is not one.")

@@ -28,7 +28,14 @@ def load_model(source: Any) -> tuple[Any, str]:
     """
     name = "The model"
     if isinstance(source, str) and _FUNCTION.fullmatch(source) and not Path(source).exists():
-        name, source = source, _function(source)()
+        try:
+            make_model = pkgutil.resolve_name(source)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(
+                f"`xml` names the function {source}, which could not be imported: {error}. "
+                "Put its folder on PYTHONPATH."
+            ) from error
+        name, source = source, make_model()
     try:
         if isinstance(source, mujoco.MjModel):
             return copy.copy(source), name
@@ -63,12 +70,3 @@ def as_text(source: Any) -> Any:
         return source
     pairs = [(getattr(model, name), getattr(again, name)) for name in _PHYSICS]
     return text if all(a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in pairs) else source
-
-
-def _function(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"`xml` names the function {name}, which could not be imported: {error}. Put its folder on PYTHONPATH."
-        ) from error

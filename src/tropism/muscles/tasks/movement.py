@@ -1,24 +1,145 @@
-"""What the muscle tasks share: follow each condition's targets with a limb, from its own feedback."""
+"""What the muscle tasks share: their arguments, and following each condition's targets with a limb."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
+from pydantic import BeforeValidator, Field, ValidationError
 
 from tropism.envs.batch import EPISODE_METRICS
-from tropism.errors import UsageError
+from tropism.errors import UsageError, suggest
 from tropism.muscles.recordings.conditions import choose_conditions, find_condition
-from tropism.muscles.tasks.conditions import Condition, distance
 from tropism.muscles.tasks.limb import Limb
-from tropism.muscles.tasks.options import MovementOptions, Sense
 from tropism.muscles.tasks.sketch import Sketch
+from tropism.settings.fields import Count, Group, Natural, NonNegative, Positive
+from tropism.settings.lists import listed
 
+_CONTROL_PERIOD = 0.02  # seconds
+_SECONDS = Field(le=2)  # more is likely to be milliseconds
+_SMALLEST = 0.005  # metres: the size given to a movement that is all but none
 _VELOCITY_SCALE = 0.2  # seconds: a brisk movement then reads about 1
 _RELAXATION = 3  # the power that takes an action's share of its range to a muscle's excitation
+
+Options = TypeVar("Options", bound="MovementOptions")
+Sense = Literal["length", "velocity", "force", "joint_angle", "joint_velocity", "error", "error_rate"]
+_USUAL_FEEDBACK: tuple[Sense, ...] = ("length", "velocity", "force", "error", "error_rate")
+
+
+class MovementOptions(Group):
+    """A movement's size is how far its targets range: a circle's radius, or the length of a reach."""
+
+    frame_skip: Count | None = None
+    """Physics steps for each action. None: as near to 20 ms as the model's timestep allows."""
+    relaxed: bool = True
+    """Take actions in [-1, 1], where 0 leaves a muscle nearly slack. Otherwise an action is the control itself."""
+    feedback: Annotated[tuple[Sense, ...], BeforeValidator(listed)] = _USUAL_FEEDBACK
+    """What the policy senses."""
+    delay: Natural = 0
+    """Steps by which the feedback reaches the policy late."""
+    look_ahead: Annotated[Positive, _SECONDS] | None = 0.06
+    """The policy is told how the target will move over this many seconds, and over as many again."""
+    error_unit: Positive | None = None
+    """The metres that read as 1 in an observation. None: the movement's size."""
+    error_scale: Positive | None = None
+    """The error, in metres, at which the reward is one half. None: a quarter of the movement's size."""
+    lead: Annotated[NonNegative, _SECONDS] = 0.08
+    """The reward is for the error that would be left after this many seconds, at the present velocities."""
+    effort_cost: NonNegative = 1.0
+    """The weight of the mean squared control."""
+    start_noise: NonNegative = 0.01
+    """The most that each joint starts away from its pose, in radians or metres."""
+    stray: Positive | None = 1.0
+    """A training episode ends when its error has grown by this many times the movement's size."""
+
+    def repeat(self, limb: Limb) -> int:
+        return self.frame_skip or max(1, round(_CONTROL_PERIOD / limb.model.opt.timestep))
+
+    def period(self, limb: Limb) -> float:
+        """Seconds for each action."""
+        return self.repeat(limb) * float(limb.model.opt.timestep)
+
+
+def as_in_v0(given: dict[str, Any]) -> dict[str, Any]:
+    """A task's keywords, with what version 0 means where they are silent."""
+    scale = given.get("error_scale", 0.05)
+    sensing = {"feedback": ("length", "velocity", "error"), "look_ahead": None}
+    return sensing | {"relaxed": False, "error_scale": scale, "error_unit": scale, "lead": 0.0, "stray": None} | given
+
+
+def checked(kind: type[Options], given: dict[str, Any]) -> Options:
+    """A task's keywords as options, or an error that names the first wrong one."""
+    try:
+        return kind(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if name not in kind.model_fields:
+            raise UsageError(f"This task has no argument {name!r}.{suggest(name, kind.model_fields)}") from None
+        raise UsageError(f"The task's argument {name}={given[name]!r} is wrong: {problem['msg']}.") from None
+
+
+class Start(NamedTuple):
+    step: int
+    pose: np.ndarray  # qpos
+    velocity: np.ndarray | None = None  # qvel; None: the keyframe's
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """One movement that a task asks for."""
+
+    name: str
+    targets: np.ndarray  # [T + 1, M, 3]: at the start and after each step; NaN leaves an axis free
+    starts: Sequence[Start]  # the movement's own, and then any that only training uses
+    signal: np.ndarray  # what the policy is told, [S]
+    held_out: bool = False
+    phases: np.ndarray | None = None  # [T + 1]: the cycles completed, if the movement is periodic
+
+    @property
+    def pose(self) -> np.ndarray:
+        return self.starts[0].pose
+
+    @cached_property
+    def fixed(self) -> np.ndarray:
+        """1 where an axis has a target, and 0 where it is free, [T + 1, M, 3]."""
+        return 1.0 - np.isnan(self.targets)
+
+    @cached_property
+    def filled(self) -> np.ndarray:
+        """The targets, with 0 on a free axis."""
+        return np.nan_to_num(self.targets)
+
+    @cached_property
+    def strides(self) -> np.ndarray:
+        """The targets' velocities in metres a step, [T + 1, M, 3]; 0 on a free axis."""
+        return np.nan_to_num(np.gradient(self.targets, axis=0))
+
+    def travel(self, steps: int) -> np.ndarray:
+        """How the targets move over the next `steps`, and how much that changes over as many again, [T + 1, 2, M, 3].
+
+        Past the end they go on as they were going.
+        """
+        longer = np.pad(self.targets, [(0, 2 * steps), (0, 0), (0, 0)], "reflect", reflect_type="odd")
+        moved = longer[steps:] - longer[:-steps]
+        return np.nan_to_num(np.stack([moved[:-steps], moved[steps:] - moved[:-steps]], axis=1))
+
+    def size(self, began: np.ndarray) -> float:
+        """The targets' spread about their own middle, plus the first one's distance from `began` [M, 3], in metres."""
+        known = np.ma.masked_invalid(self.targets)
+        spread = np.sqrt(known.var(axis=0).filled(0.0).sum(axis=1)).mean()
+        return max(float(spread) + distance((self.filled[0] - began) * self.fixed[0]), _SMALLEST)
+
+
+def distance(offsets: np.ndarray) -> float:
+    """The mean length of the markers' offsets [M, 3]."""
+    return sum(math.hypot(*offset) for offset in offsets.tolist()) / len(offsets)
 
 
 class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -47,11 +168,11 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._unit, self._error_scale = options.error_unit or self.size, options.error_scale or self.size / 4
 
         self._sensed = np.any([~np.isnan(condition.targets).all(axis=0) for condition in conditions], axis=0)
-        self._told = {condition.name: self._instructions(condition) for condition in conditions}
+        self._instructions = {condition.name: self._instructions_for(condition) for condition in conditions}
         still = np.zeros(self._sensed.shape)
         self._senses = [sense for sense in get_args(Sense) if sense in options.feedback]  # in one order, always
-        widths: dict[str, int] = {sense: len(self._feel(sense, still, still)) for sense in self._senses}
-        widths |= {name: part.shape[1] for name, part in self._told[conditions[0].name].items()}
+        widths: dict[str, int] = {sense: len(self._channel(sense, still, still)) for sense in self._senses}
+        widths |= {name: part.shape[1] for name, part in self._instructions[conditions[0].name].items()}
         ends = np.cumsum(list(widths.values())).tolist()
         self.channels = {name: slice(end - width, end) for (name, width), end in zip(widths.items(), ends)}
         self.observation_space = Box(-np.inf, np.inf, (ends[-1],), np.float32)
@@ -75,13 +196,13 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self.limb.place(condition.pose)
         return condition.size(self.limb.positions())
 
-    def _instructions(self, condition: Condition) -> dict[str, np.ndarray]:
+    def _instructions_for(self, condition: Condition) -> dict[str, np.ndarray]:
         """The channels that are no feedback, at every step, [T + 1, width]."""
-        told, samples = {}, len(condition.targets)
+        instructions, samples = {}, len(condition.targets)
         if self.options.look_ahead and any(other.strides.any() for other in self.conditions.values()):
             travel = condition.travel(max(1, round(self.options.look_ahead / self.dt)))
-            told["ahead"] = travel[..., self._sensed].reshape(samples, -1) / self._unit
-        return told | {"condition": np.tile(condition.signal, (samples, 1))}
+            instructions["ahead"] = travel[..., self._sensed].reshape(samples, -1) / self._unit
+        return instructions | {"condition": np.tile(condition.signal, (samples, 1))}
 
     def _practise(self, anywhere: bool) -> None:
         """Training's copies stop when they stray, and may start `anywhere` along a movement. Others play it whole."""
@@ -145,8 +266,8 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         if self.options.lead or "error_rate" in self.options.feedback:
             rate = (condition.strides[now] / self.dt - limb.jacobians() @ limb.data.qvel) * fixed
             coming = distance(offset + self.options.lead * rate)
-        self._feedback.append([self._feel(sense, offset, rate) for sense in self._senses])
-        told = [part[now] for part in self._told[condition.name].values()]
+        self._feedback.append([self._channel(sense, offset, rate) for sense in self._senses])
+        instructions = [part[now] for part in self._instructions[condition.name].values()]
         info = {
             "position": position,
             "target": position + offset,
@@ -156,9 +277,9 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         }
         if condition.phases is not None:
             info["phase"] = float(condition.phases[now])
-        return np.concatenate([*self._feedback[0], *told], dtype=np.float32), info, coming
+        return np.concatenate([*self._feedback[0], *instructions], dtype=np.float32), info, coming
 
-    def _feel(self, sense: Sense, offset: np.ndarray, rate: np.ndarray) -> np.ndarray:
+    def _channel(self, sense: Sense, offset: np.ndarray, rate: np.ndarray) -> np.ndarray:
         """One channel of feedback, given the markers' errors and their rates."""
         match sense:
             case "length":

@@ -1,15 +1,20 @@
-"""Inverse kinematics: a pose for one set of targets, and the poses along a whole path.
+"""Inverse kinematics: a pose for one set of targets, and the poses along a path at which episodes may start.
 
 Both respect the limits of joints and tendons, and equality constraints such as a shoulder's couplings.
 """
 
+import warnings
+import zlib
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from tropism.errors import UsageError
-from tropism.muscles.tasks.limb import Limb, mujoco
+from tropism.muscles.tasks.limb import Limb
+from tropism.muscles.tasks.models import mujoco
+from tropism.muscles.tasks.movement import Start, distance
 
 _ATTEMPTS = 8
 _STIFFNESS = 1e-3  # metres of error worth a radian away from the resting pose: it only breaks ties
@@ -18,6 +23,10 @@ _LIMIT_SLACK, _EQUALITY_SLACK = 1e-4, 1e-2  # metres or radians; MuJoCo's equali
 _NEWTON_STEPS, _LONGEST_STEP, _SETTLED = 20, 0.2, 5e-3  # the last two in radians
 _EASE, _DAMPING = 0.05, 0.01  # the error worth a radian away from home, and a radian's step, over the longest lever
 _MARGIN = 0.2  # of a joint's range
+_SPACING = 0.1  # seconds between the places that are solved for
+_MOST_PLACES = 100
+_KEPT = 256  # plans, each of one condition
+_PLANS: dict[tuple, list[Start]] = {}
 
 
 class Posture(NamedTuple):
@@ -60,7 +69,7 @@ def solve_pose(limb: Limb, targets: np.ndarray, tolerance: float) -> Posture:
     return min(tried, key=lambda posture: posture.miss)
 
 
-class Follower:
+class _PathSolver:
     """Poses that follow on from each other, by Newton steps, and that keep out of contacts too.
 
     A redundant limb has many poses for one target. It takes the one nearest `home`, and moves most the joints with the
@@ -117,7 +126,7 @@ def at_ease(limb: Limb) -> np.ndarray:
     return pose
 
 
-def beyond_limit(limb: Limb, pose: np.ndarray) -> str | None:
+def _beyond_limit(limb: Limb, pose: np.ndarray) -> str | None:
     """The name or number of a hinge or slide that `pose` puts well outside its range. MuJoCo's limits are soft."""
     model = limb.model
     for joint in _ranged_joints(model):
@@ -163,3 +172,65 @@ def _past_limits(limb: Limb) -> np.ndarray:
 def _is_allowed(limb: Limb) -> bool:
     equalities = np.abs(limb.data.efc_pos[: limb.data.ne])
     return bool((np.abs(_past_limits(limb)) <= _LIMIT_SLACK).all() and (equalities <= _EQUALITY_SLACK).all())
+
+
+class StartPlanner:
+    """Finds where along a path an episode may start, and refuses a path that the model cannot follow.
+
+    A run makes dozens of copies of a task, so the latest plans are kept, by everything that they depend on.
+    """
+
+    def __init__(self, limb: Limb, dt: float, tolerance: float) -> None:
+        self._limb, self._dt, self._tolerance = limb, dt, tolerance
+        saved = np.empty(mujoco.mj_sizeModel(limb.model), np.uint8)
+        mujoco.mj_saveModel(limb.model, None, saved)
+        self._key = (zlib.crc32(saved.data), saved.size, tuple(limb.markers), dt, tolerance)
+
+    def starts(self, name: str, targets: np.ndarray, given: np.ndarray | None) -> list[Start]:
+        """Poses along `targets` [T + 1, M, 3], each moving as its target does. The first is `given`, if that is."""
+        if given is not None:
+            self._check(name, targets[0], given)
+        key = (*self._key, targets.tobytes(), None if given is None else given.tobytes())
+        plan = _PLANS.pop(key, None) or self._solve(name, targets, given)
+        _PLANS[key] = plan
+        for oldest in list(_PLANS)[:-_KEPT]:
+            _PLANS.pop(oldest, None)
+        return deepcopy(plan)
+
+    def _check(self, name: str, targets: np.ndarray, pose: np.ndarray) -> None:
+        if (joint := _beyond_limit(self._limb, pose)) is not None:
+            raise UsageError(f"Condition {name}'s `pose` puts joint {joint} past its limit. Angles are in radians.")
+        self._limb.place(pose)
+        if (miss := distance(np.nan_to_num(targets - self._limb.positions()))) > self._tolerance:
+            warnings.warn(
+                f"`pose` starts the markers {1000 * miss:.0f} mm from their targets. That counts in the movement's "
+                "size and in the error of holding still. If you mean it, raise `pose_tolerance`.",
+                stacklevel=1,
+            )
+
+    def _solve(self, name: str, targets: np.ndarray, given: np.ndarray | None) -> list[Start]:
+        limb, dt, tolerance = self._limb, self._dt, self._tolerance
+        last, velocities = len(targets) - 1, np.gradient(targets, dt, axis=0)
+        spacing = max(round(_SPACING / dt), -(-last // _MOST_PLACES))
+        pose = at_ease(limb) if given is None else given
+        solver, poses = _PathSolver(limb, pose), {} if given is None else {0: given}
+        pose = solver.move(pose, targets[0]).pose  # it may be a long way, and take more than one move to settle
+        for step in [*range(spacing * len(poses), last, spacing), last]:
+            pose, miss = solver.move(pose, targets[step])
+            if miss > tolerance:  # perhaps only from here
+                pose, miss = solve_pose(limb, targets[step], tolerance)
+            if miss > tolerance:
+                raise out_of_reach(limb, f"condition {name} at {step * dt:g} s", targets[step], miss)
+            poses[step] = pose
+        del poses[last]
+        return [Start(step, pose, solver.velocity(pose, velocities[step])) for step, pose in poses.items()]
+
+
+def out_of_reach(limb: Limb, place: str, targets: np.ndarray, miss: float) -> UsageError:
+    limb.place(at_ease(limb))
+    return UsageError(
+        f"The model cannot reach {place}: no pose brings the markers within {1000 * miss:.0f} mm of "
+        f"{targets.round(3).tolist()}, and at rest they are at {limb.positions().round(3).tolist()}. Kinematics are in "
+        "metres, in the model's world frame, and `scale`, `anchor` and `offset` bring them there. To train on a path "
+        "that is a little out of reach, raise `pose_tolerance`."
+    )

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from tropism.errors import UsageError
-from tropism.muscles.tasks.conditions import Condition, Start
 from tropism.muscles.tasks.limb import Limb
 from tropism.muscles.tasks.models import ARM
-from tropism.muscles.tasks.movement import Movement
-from tropism.muscles.tasks.options import MovementOptions, as_in_v0, checked
+from tropism.muscles.tasks.movement import Condition, Movement, MovementOptions, Start, as_in_v0, checked
 from tropism.muscles.tasks.poses import solve_pose
 from tropism.settings.fields import Count, Positive
 

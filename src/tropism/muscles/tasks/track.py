@@ -10,13 +10,10 @@ from pydantic import BeforeValidator, Field
 from tropism.errors import UsageError
 from tropism.muscles.recordings.conditions import choose_conditions, for_each_condition, spelt
 from tropism.muscles.recordings.kinematics import KinematicsOptions, Trajectory, read_kinematics
-from tropism.muscles.tasks.conditions import Condition, Start
 from tropism.muscles.tasks.limb import Limb
 from tropism.muscles.tasks.models import ARM
-from tropism.muscles.tasks.movement import Movement
-from tropism.muscles.tasks.options import MovementOptions, as_in_v0, checked
-from tropism.muscles.tasks.poses import Posture, at_ease, solve_pose
-from tropism.muscles.tasks.starts import Planner, out_of_reach
+from tropism.muscles.tasks.movement import Condition, Movement, MovementOptions, Start, as_in_v0, checked
+from tropism.muscles.tasks.poses import Posture, StartPlanner, at_ease, out_of_reach, solve_pose
 from tropism.settings.fields import Positive
 from tropism.settings.lists import Positives, Vector, listed
 
@@ -101,7 +98,7 @@ class TrackV1(Movement):
     def _starts(
         self, limb: Limb, options: TrackOptions, paths: dict[str, Trajectory], poses: Poses
     ) -> list[list[Start]]:
-        planner = Planner(limb, options.period(limb), options.pose_tolerance)
+        planner = StartPlanner(limb, options.period(limb), options.pose_tolerance)
         along = [planner.starts(name, path.targets, pose) for (name, path), pose in zip(paths.items(), poses)]
         return along if options.spread_starts else [starts[:1] for starts in along]
 
@@ -125,19 +122,17 @@ class Track(TrackV1):
         self, limb: Limb, options: TrackOptions, paths: dict[str, Trajectory], poses: Poses
     ) -> list[list[Start]]:
         solved: dict[bytes, Posture] = {}
-
-        def pose_for(name: str, targets: np.ndarray) -> np.ndarray:
-            if targets.tobytes() not in solved:
-                solved[targets.tobytes()] = solve_pose(limb, targets, options.pose_tolerance)
-            pose, miss = solved[targets.tobytes()]
-            if miss > options.pose_tolerance:
-                raise out_of_reach(limb, f"the start of condition {name}", targets, miss)
-            return pose
-
-        return [
-            [Start(0, pose_for(name, path.targets[0]) if pose is None else pose)]
-            for (name, path), pose in zip(paths.items(), poses)
-        ]
+        starts = []
+        for (name, path), pose in zip(paths.items(), poses):
+            if pose is None:
+                targets = path.targets[0]
+                if targets.tobytes() not in solved:
+                    solved[targets.tobytes()] = solve_pose(limb, targets, options.pose_tolerance)
+                pose, miss = solved[targets.tobytes()]
+                if miss > options.pose_tolerance:
+                    raise out_of_reach(limb, f"the start of condition {name}", targets, miss)
+            starts.append([Start(0, pose)])
+        return starts
 
 
 def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, Trajectory]:

@@ -1,9 +1,13 @@
-"""Ridge regression on to neurons that may have gaps, in conditions that neither the fit nor its settings have seen."""
+"""Ridge regression, CCA and Procrustes on neurons that may have gaps, each scored on samples left out of its fit."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import linalg
+
+from tropism.analysis.comparison import STRETCHES
+
+Folds = Sequence[np.ndarray]  # each is a bool [S] that marks the samples which its fit leaves out
 
 _PENALTIES = np.logspace(-8, 4, 25)  # relative to the mean variance of the predictors
 _INNER_FOLDS = 3
@@ -36,8 +40,8 @@ def _groups(known: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
 
 
-def predict(candidates: Sequence[np.ndarray], neurons: Neurons, folds: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
-    """The rates [S, M] in each fold, a bool [S], from a fit to the other samples; NaN where there can be none.
+def ridge_errors(candidates: Sequence[np.ndarray], neurons: Neurons, folds: Folds) -> tuple[np.ndarray, int]:
+    """Squared errors [condition, stretch, neuron] in each fold, of a ridge regression fitted to the other samples.
 
     Each fold chooses its penalty, and one of the `candidates` [S, N]. The one chosen most often is also returned.
     """
@@ -48,7 +52,10 @@ def predict(candidates: Sequence[np.ndarray], neurons: Neurons, folds: Sequence[
         choice, penalty = np.unravel_index(losses.argmin(), losses.shape)
         predictions[held] = _ridge(candidates[choice], neurons, held, _PENALTIES[penalty])
         choices.append(choice)
-    return predictions, int(np.bincount(choices).argmax())
+    squares = np.nan_to_num((neurons.rates - predictions) ** 2)
+    blocks = [squares[neurons.conditions == k] for k in np.unique(neurons.conditions)]
+    errors = np.array([[part.sum(axis=0) for part in np.array_split(block, STRETCHES)] for block in blocks])
+    return errors, int(np.bincount(choices).argmax())
 
 
 def _standardised(x: np.ndarray) -> np.ndarray:
@@ -97,3 +104,52 @@ def _inner_folds(conditions: np.ndarray) -> list[np.ndarray]:
         places = np.arange(len(places)) * _INNER_FOLDS // max(len(places), 1)
     folds = [places % _INNER_FOLDS == k for k in range(_INNER_FOLDS)]
     return [fold for fold in folds if fold.any() and not fold.all()]
+
+
+def alignment(x: np.ndarray, neurons: Neurons, folds: Folds, components: int) -> tuple[float, float]:
+    """CCA and Procrustes R^2 of `x` [S, N]. They need neurons recorded together, so they take the largest such set."""
+    for present, rates in neurons.sessions:
+        if usable := [fold[present] for fold in folds if fold[present].any() and not fold[present].all()]:
+            return _alignment(x[present], rates[present], usable, components)
+    return np.nan, np.nan
+
+
+def _alignment(x: np.ndarray, y: np.ndarray, folds: Folds, components: int) -> tuple[float, float]:
+    error, total, correlations = 0.0, 0.0, []
+    for held in folds:
+        (a, a_test), (b, b_test) = _components(x, held, components), _components(y, held, components)
+        error, total = error + np.sum((b_test - a_test @ _procrustes(a, b)) ** 2), total + np.sum(b_test**2)
+        correlations.append(_cca(a, b, a_test, b_test))
+    if not total:
+        return np.nan, np.nan
+    return float(np.average(correlations, weights=np.sum(folds, axis=1))), float(1 - error / total)
+
+
+def _components(x: np.ndarray, held: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fitted samples and the held ones on the former's top principal components, or on as many as they span."""
+    rounding = len(x) * (1e-12 * np.abs(x).max()) ** 2
+    x = x - x[~held].mean(axis=0)
+    fit, width = x[~held], x.shape[1]
+    variances, axes = linalg.eigh(fit.T @ fit, subset_by_index=(max(width - count, 0), width - 1))
+    axes = axes[:, variances > 1e-12 * variances[-1] + rounding]
+    return fit @ axes, x[held] @ axes
+
+
+def _procrustes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The scaled orthogonal map that takes `a` nearest to `b`. The narrower one is padded with zeros."""
+    if not a.size or not b.size:
+        return np.zeros((a.shape[1], b.shape[1]))
+    width = max(a.shape[1], b.shape[1])
+    rotation, overlap = linalg.orthogonal_procrustes(*(np.pad(m, ((0, 0), (0, width - m.shape[1]))) for m in (a, b)))
+    return rotation[: a.shape[1], : b.shape[1]] * overlap / np.sum(a**2)
+
+
+def _cca(a: np.ndarray, b: np.ndarray, a_test: np.ndarray, b_test: np.ndarray) -> float:
+    """CCA of principal components, which need only scaling to be white. Directions that `a` lacks count as 0."""
+    if not a.size or not b.size:
+        return 0.0
+    a_spread, b_spread = linalg.norm(a, axis=0), linalg.norm(b, axis=0)
+    left, _, right = linalg.svd((a / a_spread).T @ (b / b_spread), full_matrices=False)
+    u, v = (a_test / a_spread) @ left, (b_test / b_spread) @ right.T
+    correlations = np.sum(u * v, axis=0) / (linalg.norm(u, axis=0) * linalg.norm(v, axis=0) + 1e-300)
+    return float(correlations @ (right**2 @ b_spread**2) / np.sum(b_spread**2))

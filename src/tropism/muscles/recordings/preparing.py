@@ -1,23 +1,72 @@
-"""Conditions that come more than once: as the trials of a session, or in several sessions."""
+"""What is done to the series of any format: they are named, timed and cropped, and their repeats are averaged."""
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tropism.errors import UsageError
-from tropism.muscles.recordings.conditions import find_condition
-from tropism.muscles.recordings.cycles import closed
+from tropism.muscles.recordings.conditions import choose_conditions, find_condition, for_each_condition, joined
 from tropism.muscles.recordings.labels import split_label
 from tropism.muscles.recordings.reading import Reading
-from tropism.muscles.recordings.series import Series
+from tropism.muscles.recordings.series import Series, close_cycle
 
+NO_TIMES = "Add a `time` column, say which column is the time with columns={time: NAME}, or give `rate` in Hz."
 _UNEVEN = 1.25  # the longest repeat over the shortest
 
 
-def told_apart(found: list[Series], reading: Reading, where: str) -> list[Series]:
+def prepared(found: list[Series], rate: Any, reading: Reading, where: str) -> list[Series]:
+    """The series under their final names and on their final clocks. Repeats are still apart."""
+    if not found:
+        raise UsageError(f"{where} holds no conditions.")
+    for series in found:
+        if np.isinf(series.values).any():
+            raise UsageError(f"{where} has an infinite value in condition {series.name}.")
+    if reading.conditions is not None:
+        found = _renamed(found, reading.conditions, where)
+    found = _name_repeats(found, reading, where)
+    if rate is not None:
+        found = _sampled_at(found, rate)
+    return [_cropped(series, *reading.crop) for series in found] if reading.crop else found
+
+
+def _renamed(found: list[Series], given: tuple[str, ...] | dict[str, str], where: str) -> list[Series]:
+    names = list(dict.fromkeys(series.name for series in found))
+    if isinstance(given, dict):
+        new = dict(zip(choose_conditions(list(given), names, "conditions"), given.values()))
+    elif len(given) == len(names):
+        new = dict(zip(names, given))
+    else:
+        raise UsageError(f"`conditions` has {len(given)} names, but {where} has {len(names)}: {joined(names)}.")
+    return [replace(series, name=new[series.name], named=True) if series.name in new else series for series in found]
+
+
+def _sampled_at(found: list[Series], rate: Any) -> list[Series]:
+    names = list(dict.fromkeys(series.name for series in found))
+    rates = np.ravel(for_each_condition(rate, names, "rate") if isinstance(rate, Mapping) else rate).astype(np.float64)
+    if len(rates) not in (1, len(names)) or not (np.isfinite(rates) & (rates > 0)).all():
+        raise UsageError(f"Give one positive sampling rate, or one for each of {len(names)} conditions, not {rate}.")
+    hertz = dict(zip(names, np.broadcast_to(rates, len(names))))
+    return [replace(series, times=np.arange(len(series.values)) / hertz[series.name]) for series in found]
+
+
+def _cropped(series: Series, start: float, end: float) -> Series:
+    if series.times is None:
+        raise UsageError(f"`crop` is in seconds, and condition {series.name} has no times. {NO_TIMES}")
+    clock, slack = series.start + series.times, 1.001 * series.interval
+    if not (start >= clock[0] - slack and end <= clock[-1] + slack):
+        raise UsageError(
+            f"`crop` is {start:g} to {end:g} s, but condition {series.name} spans {clock[0]:g} to {clock[-1]:g} s."
+        )
+    inside = clock[(clock > start + 1e-3 * slack) & (clock < end - 1e-3 * slack)]
+    kept = np.concatenate([[start], inside, [end]])
+    return replace(series, values=series.at(kept - series.start), times=kept - start, start=start)
+
+
+def _name_repeats(found: list[Series], reading: Reading, where: str) -> list[Series]:
     """The series under names that are equal just where they are to be combined."""
     if reading.repeats == "separate":
         return _separate(found)
@@ -53,9 +102,9 @@ def _spelt_alike(found: list[Series]) -> list[Series]:
 
 def check_channels(found: Sequence[Series], where: str, advice: str = "") -> None:
     if len({series.values.shape[1] for series in found}) > 1:
-        listed = ", ".join(f"{series.name} {series.values.shape}" for series in found[:8])
+        shapes = ", ".join(f"{series.name} {series.values.shape}" for series in found[:8])
         raise UsageError(
-            f"{where} has conditions with different numbers of channels: {listed}. If time runs along the rows, set "
+            f"{where} has conditions with different numbers of channels: {shapes}. If time runs along the rows, set "
             f"transpose=true. If only one of these is the data, choose it by writing FILE:VARIABLE.{advice}"
         )
     if len({tuple(map(split_label, series.columns)) for series in found if series.columns}) > 1:
@@ -72,16 +121,14 @@ def averaged(found: list[Series], periodic: bool, by_session: bool = False) -> l
 
 def _average(repeats: list[Series], periodic: bool) -> Series:
     check_channels(repeats, f"Condition {repeats[0].name}")
-    durations = [series.times[-1] for series in repeats if series.times is not None]
     if periodic:
-        repeats = [closed(series) for series in repeats]
-        durations = [series.times[-1] for series in repeats if series.times is not None]
-    elif len(durations) == len(repeats):
-        warn_if_uneven(repeats[0].name, durations)
-    else:
-        warn_if_uneven(repeats[0].name, [len(series.values) for series in repeats], "samples")
-    shares = np.linspace(0, 1, max(len(series.values) for series in repeats))
-    times = shares * np.mean(durations) if len(durations) == len(repeats) else None
+        repeats = [close_cycle(series) for series in repeats]
+    durations = [series.times[-1] for series in repeats if series.times is not None]
+    samples, all_timed = [len(series.values) for series in repeats], len(durations) == len(repeats)
+    if not periodic:
+        warn_if_uneven(repeats[0].name, durations if all_timed else samples, "s" if all_timed else "samples")
+    shares = np.linspace(0, 1, max(samples))
+    times = shares * np.mean(durations) if all_timed else None
     return replace(repeats[0], values=mean_of_known(series.at_shares(shares) for series in repeats), times=times)
 
 
