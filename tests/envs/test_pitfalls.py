@@ -69,7 +69,7 @@ def test_a_shared_counter_is_no_fault_and_sees_no_extra_steps(monkeypatch):
     monkeypatch.setattr(Counted, "steps", 0)
     assert warnings_of(lambda: tp.train("ppo", Counted, **SHORT)) == []
     assert Counted.steps == SHORT["steps"]
-    monkeypatch.setattr("tropism.envs.sharing.Worker", None)  # a later run does not pay for the experiment again
+    monkeypatch.setattr("tropism.workers.process.Worker", None)  # a later run does not pay for the experiment again
     assert tp.train("ppo", Counted, **SHORT).finished
 
 

@@ -28,6 +28,10 @@ class Step(NamedTuple):
     """bool [N], for vector environments that spend a whole step on resetting. Such a row is no transition: it is
     marked truncated, with no reward, and the `reset` that follows gives the new episode's first observation."""
 
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
 
 class Batch(Protocol):
     size: int

@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -18,7 +20,7 @@ from tropism.actions import Actions, mask_in
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
-from tropism.envs.sharing import Experiment, complaint
+from tropism.envs.sharing import complaint, copies_interfere
 from tropism.envs.soundness import refuse_unsound
 from tropism.envs.task import Task
 from tropism.errors import TropismError
@@ -28,7 +30,6 @@ from tropism.spaces import MASK, Obs, Observations
 LONGEST_PLAY = 10.0
 """Seconds after which random play stops, however few steps it has taken."""
 
-_ENV_INDEX = np.array([0])
 _HUGE_OBSERVATION, _HUGE_ACTION = 1e5, 1e4
 _NO_NEWS = re.compile(
     "infinity|symmetric and normalized|unwrapped version|although similar|share an object|not within the obs"
@@ -45,7 +46,7 @@ class Finding(NamedTuple):
 class Played:
     """One episode, or as much of it as was played."""
 
-    seed: np.ndarray
+    seed: int
     checksums: list[int] = field(default_factory=list)  # of the reset, and then of each step
     actions: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
@@ -112,9 +113,7 @@ class _Watched(gym.Wrapper):
             return result  # the batch says what is wrong with it
         self.masked |= mask_in(result[-1], nested=False) is not None
         for path, value in self.observations.flatten(result[0]).items():
-            given = result[0]
-            for key in self.observations.routes[path]:
-                given = given[key]
+            given = reduce(getitem, self.observations.routes[path], result[0])
             self._watch_leaf(path, self.observations.leaves[path], given, value)
         reward = np.asarray(result[1] if length == 5 else 0.0)
         if reward.dtype.kind == "f" and not np.isfinite(reward).all():
@@ -129,9 +128,8 @@ class _Watched(gym.Wrapper):
             where = _entry(path, value, (value < space.low) | (value > space.high)) if isinstance(space, Box) else ""
             text = f"{where or f'{path} is {value}'} {self._when()}, which is outside its space, {space}."
             if isinstance(space, Box):
-                self._note(
-                    "space", path, "warning", f"{text} Tropism trains on it all the same, but other code may not."
-                )
+                text += " Tropism trains on it all the same, but other code may not."
+                self._note("space", path, "warning", text)
             else:
                 self._note("space", path, "error", f"{text} Widen the space, or keep the observation inside it.")
         elif value.size:
@@ -163,12 +161,12 @@ def _play(batch: SyncBatch, episodes: list[Played], steps: int, seed: int) -> No
     deadline = time.monotonic() + LONGEST_PLAY
     for _ in range(steps):
         if not episodes or episodes[-1].ended:
-            episodes.append(episode := Played(episode_seeds(key, 0, len(episodes))))
-            obs = batch.reset(_ENV_INDEX, episode.seed)
+            episodes.append(episode := Played(episode_seeds(key, 0, len(episodes)).item()))
+            obs = batch.reset_one(episode.seed)
             episode.checksums.append(_checksum(obs))
         action = random_actions(actions, obs, rng)
         step = batch.step(action)
-        obs, episode.ended = step.obs, bool(step.terminated[0] or step.truncated[0])
+        obs, episode.ended = step.obs, bool(step.ended[0])
         episode.actions.append(action)
         episode.rewards.append(float(step.reward[0]))
         episode.checksums.append(_checksum(obs, step))
@@ -182,7 +180,7 @@ def _replay(task: Task, episodes: list[Played]) -> str | None:
         for episode in episodes:
             for number, expected in enumerate(episode.checksums):
                 step = batch.step(episode.actions[number - 1]) if number else None
-                obs = step.obs if step else batch.reset(_ENV_INDEX, episode.seed)
+                obs = step.obs if step else batch.reset_one(episode.seed)
                 if _checksum(obs, step) != expected:
                     return f"step {number}" if number else "the reset"
     return None
@@ -206,7 +204,7 @@ def _seeding(task: Task, episodes: list[Played]) -> list[Finding]:
 
 def _sharing(task: Task) -> list[Finding]:
     try:
-        interfere = Experiment(task.recipe, task.name).copies_interfere()
+        interfere = copies_interfere(task.recipe, task.name)
     except TropismError as error:
         return [Finding("warning", f"Two copies could not be played side by side, as training plays them. {error}")]
     return [Finding("error", complaint(task.name))] if interfere else []
@@ -223,8 +221,9 @@ def _endings(task: Task, episodes: list[Played]) -> Iterator[Finding]:
 
 def _scales(task: Task, watched: _Watched, episodes: list[Played]) -> Iterator[Finding]:
     """The normalisers make the units of observations and rewards irrelevant, and the second is on by default."""
-    for path, largest in watched.largest.items() if not task.settings.normalize_obs else ():
-        if largest > _HUGE_OBSERVATION and isinstance(watched.observations.leaves[path], Box):
+    for path, largest in watched.largest.items():
+        is_box = isinstance(watched.observations.leaves[path], Box)
+        if is_box and largest > _HUGE_OBSERVATION and not task.settings.normalize_obs:
             text = f"{path} has an extreme scale: it reaches {largest:.3g}."
             yield Finding("warning", f"{text} Rescale it to about 1, or leave normalize_obs on.")
     if not any(reward for episode in episodes for reward in episode.rewards):

@@ -10,7 +10,7 @@ from gymnasium.spaces import flatdim
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tropism.actions import MASK_KEYS, Actions, mask_in
-from tropism.envs.outside import kinds, layers, mentions
+from tropism.envs.outside import kinds, layers, mentions, vector_layers
 from tropism.spaces import MASK
 
 METHOD = "action_masks"
@@ -69,11 +69,9 @@ class _MasksInInfo(gym.Wrapper):
 
 def vector_method(env: VectorEnv) -> Callable[[], Any] | None:
     """What gives a mask for each of a vector environment's rows, if it or they have the method."""
-    layer: Any = env
-    while layer is not None:
-        if callable(getattr(layer, METHOD, None)):
-            return getattr(layer, METHOD)
-        layer = vars(layer).get("env")
+    for layer in vector_layers(env):
+        if callable(method := getattr(layer, METHOD, None)):
+            return method
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", METHOD)):
         return partial(inner.call, METHOD)

@@ -31,6 +31,11 @@ def layers(env: Any) -> list[gym.Env]:
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
+def vector_layers(env: Any) -> list[Any]:
+    """The same for a vector environment, whose wrappers need not be Gymnasium's."""
+    return [] if env is None else [env, *vector_layers(vars(env).get("env"))]
+
+
 def kinds(env: gym.Env) -> list[Named]:
     return [(type(layer).__name__, type(layer)) for layer in layers(env)]
 
@@ -62,6 +67,11 @@ def snapshot(roots: Iterable[Named], numbers: int = _MOST_NUMBERS) -> dict[str, 
 
 def first_change(before: dict[str, str], after: dict[str, str]) -> str | None:
     return next((name for name, summary in after.items() if before.get(name) != summary), None)
+
+
+def variable_of(name: str) -> str:
+    """The `table` of a snapshot's `table[0]`."""
+    return name.partition("[")[0]
 
 
 def _summary(value: Any, numbers: int) -> str:

@@ -7,7 +7,7 @@ be no more than a counter or a cache. So an experiment decides, in a process of 
 import random
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -17,9 +17,9 @@ import numpy as np
 from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
-from tropism.envs.outside import first_change
+from tropism.envs.outside import first_change, variable_of
 from tropism.errors import RunError, TropismError
-from tropism.workers.process import Worker
+from tropism.workers.process import call_in_worker
 
 _STEPS, _SECONDS = 200, 0.5  # the most that each of the experiment's four plays takes
 _PATIENCE = 30.0  # seconds for the whole experiment
@@ -34,45 +34,42 @@ def complaint(name: str, suspect: str | None = None) -> str:
     )
 
 
-class Experiment:
-    """Plays one copy alone, and again with a second stepped in between."""
+def copies_interfere(make: Callable[[], gym.Env], name: str) -> bool:
+    """The experiment: play one copy alone, and again with a second stepped in between.
 
-    def __init__(self, make: Callable[[], gym.Env], name: str) -> None:
-        self._make, self._name, self._steps = make, name, _STEPS
+    Only what repeats is evidence. Observations, rewards and endings are judged apart, as one may be noisy.
+    """
+    generators = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with closing(SyncBatch(make, 2, name)) as batch:
+            alone = _play(batch, 1, _STEPS, _SECONDS)
+            beside, alone_again, beside_again = (_play(batch, copies, len(alone[0])) for copies in (2, 1, 2))
+    finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])  # noqa: NPY002
+    return any(a == a2 and b == b2 and a != b for a, a2, b, b2 in zip(alone, alone_again, beside, beside_again))
 
-    def copies_interfere(self) -> bool:
-        """Only what repeats is evidence: observations, rewards and endings are judged apart, as one may be noisy."""
-        generators = random.getstate(), np.random.get_state()  # noqa: NPY002
-        try:
-            with closing(SyncBatch(self._make, 2, self._name)) as batch:
-                alone = self._play(batch, copies=1, seconds=_SECONDS)
-                self._steps = len(alone[0])
-                beside, alone_again, beside_again = (self._play(batch, copies) for copies in (2, 1, 2))
-        finally:
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])  # noqa: NPY002
-        return any(a == a2 and b == b2 and a != b for a, a2, b, b2 in zip(alone, alone_again, beside, beside_again))
 
-    def _play(self, batch: SyncBatch, copies: int, seconds: float = np.inf) -> list[tuple]:
-        """The first copy's observations, rewards and endings."""
-        actions, deadline, seen = Actions(batch.envs[0].action_space), time.monotonic() + seconds, []
-        rngs, latest = [np.random.default_rng(copy) for copy in range(copies)], {}
-        for number in range(self._steps):
-            for copy in range(copies):
-                env_index, seed = np.array([copy]), 2 * number + copy
-                random.seed(seed)  # sharing the global generators does no harm, and must not hide what does
-                np.random.seed(seed)  # noqa: NPY002
-                if copy not in latest:
-                    latest[copy] = batch.reset(env_index, np.array([seed]))
-                step = batch.step(random_actions(actions, latest.pop(copy), rngs[copy]), env_index)
-                if not (ended := bool(step.terminated[0] or step.truncated[0])):
-                    latest[copy] = step.obs
-                if copy == 0:
-                    obs = hash(b"".join(leaf.tobytes() for leaf in step.obs.values()))
-                    seen.append((obs, step.reward.tobytes(), ended))
-            if time.monotonic() > deadline:
-                break
-        return list(zip(*seen))
+def _play(batch: SyncBatch, copies: int, steps: int, seconds: float = np.inf) -> list[tuple]:
+    """The first copy's observations, rewards and endings."""
+    actions, deadline, seen = Actions(batch.envs[0].action_space), time.monotonic() + seconds, []
+    rngs, latest = [np.random.default_rng(copy) for copy in range(copies)], {}
+    for number in range(steps):
+        for copy in range(copies):
+            seed = 2 * number + copy
+            random.seed(seed)  # sharing the global generators does no harm, and must not hide what does
+            np.random.seed(seed)  # noqa: NPY002
+            if copy not in latest:
+                latest[copy] = batch.reset_one(seed, copy)
+            step = batch.step(random_actions(actions, latest.pop(copy), rngs[copy]), np.array([copy]))
+            if not step.ended[0]:
+                latest[copy] = step.obs
+            if copy == 0:
+                obs = hash(b"".join(leaf.tobytes() for leaf in step.obs.values()))
+                seen.append((obs, step.reward.tobytes(), step.ended[0]))
+        if time.monotonic() > deadline:
+            break
+    return list(zip(*seen))
 
 
 class Sharing:
@@ -100,15 +97,15 @@ class Sharing:
         return before_step
 
     def _settle(self, make: Callable[[], gym.Env], suspect: str) -> None:
-        self._settled, build = True, partial(Experiment, make, self._name)
-        variable, interfere = suspect.partition("[")[0], False
+        self._settled, variable = True, variable_of(suspect)
         if variable in self._harmless:
             return
-        # An environment that cannot be sent to a worker, or opened again, is left to `tropism check`.
-        with suppress(TropismError), closing(Worker(build, "The experiment's worker", _PATIENCE)) as worker:
-            worker.started()
-            worker.send("copies_interfere")
-            if not (interfere := worker.receive()):
-                self._harmless.add(variable)
+        try:
+            interfere = call_in_worker(
+                partial(copies_interfere, make, self._name), "The experiment's worker", _PATIENCE
+            )
+        except TropismError:  # an environment that cannot be sent to a worker, or opened again, is left to `check`
+            return
         if interfere:
             raise RunError(complaint(self._name, suspect))
+        self._harmless.add(variable)

@@ -1,6 +1,6 @@
 """What is refused before a new run, and by `check`, because training would go on without an error and be wrong."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -11,14 +11,13 @@ from tropism.actions import Actions
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.masks import gives_masks, layer_that_observes_masks
-from tropism.envs.outside import is_users, layers
+from tropism.envs.outside import is_users, layers, vector_layers
 from tropism.envs.pixels import refuse_contradicted_layout
 from tropism.envs.task import Task
 from tropism.errors import TropismError, UsageError
 from tropism.spaces import Observations
 
 _STEPS = 8
-_ENV_INDEX = np.array([0])
 _LEARNING = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}  # Gymnasium's: ours
 
 
@@ -43,7 +42,7 @@ def _refuse_unsound_wrappers(task: Task) -> None:
             _refuse_learning_wrappers(task.make, task.name)
         return
     inner = task.vector.unwrapped
-    _refuse_gymnasiums(list(_vector_layers(task.vector)))
+    _refuse_gymnasiums(vector_layers(task.vector))
     if isinstance(inner, gym.vector.SyncVectorEnv):
         _refuse_gymnasiums(layers(inner.envs[0]))
         if any(is_users(type(layer).__module__) for layer in layers(inner.envs[0])[:-1]):
@@ -81,12 +80,6 @@ def _refuse_learning_wrappers(make: Callable[[], gym.Env], task_name: str) -> No
             "ones. Each copy would learn its own, and the policy's file would hold none of it. Remove it: "
             f"{'normalize_obs standardises observations' if changes_observations else remedy}."
         )
-
-
-def _vector_layers(env: Any) -> Iterator[Any]:
-    while env is not None:
-        yield env
-        env = vars(env).get("env")
 
 
 def _refuse_gymnasiums(wrappers: list[Any]) -> None:
@@ -154,7 +147,7 @@ def _last_episode(make: Callable[[], gym.Env], name: str, seeds: list[int], step
         for number, seed in enumerate(seeds, 1):
             for recorder in recorders:
                 recorder.observations, recorder.rewards = [], []
-            obs, rng = batch.reset(_ENV_INDEX, np.array([seed])), np.random.default_rng(seed)
+            obs, rng = batch.reset_one(seed), np.random.default_rng(seed)
             for _ in range(_STEPS if number == len(seeds) else steps):
                 obs, _, terminated, truncated, *_ = batch.step(random_actions(actions, obs, rng))
                 if terminated[0] or truncated[0]:

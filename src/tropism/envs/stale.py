@@ -1,15 +1,16 @@
 """Notices a script changing what its environment reads, when training's copies are compiled or in workers."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from tropism.envs.outside import Named, snapshot
+from tropism.envs.outside import Named, snapshot, variable_of
 from tropism.errors import UsageError
 
 _MOST_NUMBERS = 1 << 20  # of an array, that a look reads
 _REST = 50  # times as long as a look took, before the next
+_WATCHING: "WeakSet[StaleCopies]" = WeakSet()
 
 
 class StaleCopies:
@@ -18,7 +19,7 @@ class StaleCopies:
     def __init__(self, name: str, where: str, roots: list[Named]) -> None:
         self._name, self._where, self._roots = name, where, roots
         self._known, self._due = snapshot(roots, _MOST_NUMBERS), 0.0
-        self._own: set[str] = set()  # variables that the environment itself changes, such as a counter
+        self.own: set[str] = set()  # variables that the environment itself changes, such as a counter
         _WATCHING.add(self)
 
     def look(self, at_once: bool) -> None:
@@ -37,20 +38,10 @@ class StaleCopies:
 
     def changed(self) -> list[str]:
         now = snapshot(self._roots, _MOST_NUMBERS)
-        return [name for name in now if self._known.get(name) != now[name] and _variable(name) not in self._own]
-
-    def excuse(self, names: Iterable[str]) -> None:
-        self._own.update(map(_variable, names))
+        return [name for name in now if self._known.get(name) != now[name] and variable_of(name) not in self.own]
 
     def close(self) -> None:
         _WATCHING.discard(self)
-
-
-def _variable(name: str) -> str:
-    return name.partition("[")[0]
-
-
-_WATCHING: WeakSet[StaleCopies] = WeakSet()
 
 
 @contextmanager
@@ -61,4 +52,4 @@ def own_changes() -> Iterator[None]:
         yield
     finally:
         for watcher, changed in before.items():
-            watcher.excuse(set(watcher.changed()) - set(changed))
+            watcher.own.update(variable_of(name) for name in watcher.changed() if name not in changed)

@@ -199,9 +199,9 @@ class Task:
             case "process":
                 return ProcessBatch(recipe, size, self.observation_space, self.action_space, watch)
             case "ray":
-                from tropism.envs.backends.ray import open_ray
+                from tropism.envs.backends.ray import RayBatch
 
-                return open_ray(recipe, size, watch)
+                return RayBatch(recipe, size, watch).journal
         return SyncBatch(recipe, size, self.name, watch=watch)
 
     def stale_copies(self) -> StaleCopies | None:

@@ -19,7 +19,9 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -120,7 +122,7 @@ class Worker:
         self._stop = weakref.finalize(self, _stop, self.process, ours, self._report)
 
     def started(self) -> None:
-        self._receive(max(self.timeout, START_SECONDS))
+        self.wait(max(self.timeout, START_SECONDS))
 
     def send(self, method: str, *args: Any) -> None:
         self._busy = True
@@ -130,11 +132,7 @@ class Worker:
             raise self._died() from None
 
     def receive(self) -> Any:
-        return self._receive(self.timeout)
-
-    def wait(self, timeout: float) -> Any:
-        """As `receive`, for long work: it has its own time-out, and sleeps at once so as to leave the core free."""
-        return self._receive(timeout, spin=False)
+        return self.wait(self.timeout, spin=True)
 
     def fileno(self) -> int:
         """For `select`: it is readable once `receive` would not wait."""
@@ -150,7 +148,8 @@ class Worker:
         self.dismiss()
         self._stop()
 
-    def _receive(self, timeout: float, spin: bool = True) -> Any:
+    def wait(self, timeout: float, spin: bool = False) -> Any:
+        """As `receive`, for long work: it has its own time-out, and sleeps at once so as to leave the core free."""
         left = timeout  # counted in slices, so that a run that was suspended does not blame its workers
         while not ((spin and self._channel.spin()) or self._channel.ready(min(left, 1.0))):
             if self.process.poll() is not None:
@@ -187,6 +186,14 @@ class Worker:
         lines = os.pread(self._report.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
         frames = without_our_frames([line for line in lines if line.startswith('  File "')])
         return "\nIts traceback, most recent call last:\n" + "\n".join(reversed(frames)) if frames else ""
+
+
+def call_in_worker(function: Callable[[], Any], name: str, timeout: float) -> Any:
+    """What `function` returns in a worker of its own."""
+    with closing(Worker(partial(SimpleNamespace, call=function), name, timeout)) as worker:
+        worker.started()
+        worker.send("call")
+        return worker.receive()
 
 
 def _hang_up(end: socket.socket) -> None:

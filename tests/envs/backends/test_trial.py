@@ -10,8 +10,8 @@ from tropism.settings import Settings
     ("seconds", "idle", "backend"), [(2e-4, 2, "process"), (2e-4, 0, "sync"), (2e-3, 0, "process")]
 )
 def test_on_a_busy_machine_only_slow_steps_go_to_workers(monkeypatch, seconds, idle, backend):
-    run = trial._Trial.run
-    monkeypatch.setattr(trial._Trial, "run", lambda self: (seconds, run(self)[1]))
+    run = trial._trial
+    monkeypatch.setattr(trial, "_trial", lambda recipe: (seconds, run(recipe)[1]))
     monkeypatch.setattr(trial, "cores", lambda: 2)
     monkeypatch.setattr(trial, "idle_cores", lambda: idle)
     assert Task(Counter, Settings(num_envs=8, steps=1_000_000)).backend == backend

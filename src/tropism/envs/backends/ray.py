@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tropism.envs.backends.process import deal, describe_share, shares
-from tropism.envs.backends.share import STRETCH, Outcome, RolloutRequest, Share, SharedStateMonitor
-from tropism.envs.backends.sync import SyncBatch
+from tropism.envs.backends.share import (
+    STRETCH,
+    Outcome,
+    RolloutRequest,
+    RolloutWorkers,
+    Share,
+    describe_share,
+    first_row,
+)
 from tropism.envs.batch import Step, Watch
-from tropism.envs.changes import Values
 from tropism.envs.journal import Journal
 from tropism.envs.recipe import Recipe
 from tropism.errors import RunError
@@ -21,15 +26,6 @@ from tropism.workers.cluster import ATTEMPTS, RayWorker, WorkerLostError, cluste
 from tropism.workers.process import START_SECONDS
 
 
-def open_ray(recipe: Recipe, size: int, watch: Watch) -> Journal:
-    """The journal stays in this process, where it serves both for checkpoints and for lost actors."""
-    return _Shares(recipe, size, watch).journal
-
-
-def _replay(batch: SyncBatch, record: dict[str, Any]) -> bool:
-    return Journal(batch).restore(record)
-
-
 def _join(parts: list[Obs]) -> Obs:
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
@@ -37,68 +33,45 @@ def _join(parts: list[Obs]) -> Obs:
 class _Remote(Share):
     """A share that keeps its own rollout, and sends it back with the outcome."""
 
-    def start(self, request: RolloutRequest, first_row: Rollout) -> tuple[Outcome, Rollout] | None:
-        self._rollout = Rollout.blank(first_row.inputs.select(0), first_row.states[0], len(request.noise))
+    def start(self, request: RolloutRequest, first: Rollout) -> tuple[Outcome, Rollout] | None:
+        self._rollout = Rollout.blank(first.inputs.select(0), first.states[0], len(request.noise))
         return self._with_rollout(self.begin(request, self._rollout))
 
     def resume(self) -> tuple[Outcome, Rollout] | None:
         return self._with_rollout(self.go_on())
 
+    def replay(self, record: dict[str, Any]) -> bool:
+        return Journal(self).restore(record)
+
     def _with_rollout(self, outcome: Outcome | None) -> tuple[Outcome, Rollout] | None:
         return None if outcome is None else (outcome, self._rollout)
 
 
-class _Shares:
-    independent = True
+class RayBatch(RolloutWorkers):
+    """Use it through its `journal`, which stays in this process and serves both for checkpoints and for lost actors."""
 
     def __init__(self, recipe: Recipe, size: int, watch: Watch) -> None:
         settings = recipe.settings
         total, free = cluster_cores(settings.ray_address)
-        self.size, self.runs = size, shares(size, settings.workers or total)
+        super().__init__(size, settings.workers or total, watch)
         self.actors = [
-            RayWorker(
-                partial(_Remote, recipe, run, size > 1 and run.stop == size),
-                describe_share(number, run),
-                settings.worker_timeout,
-                reserve=number < free,
-            )
-            for number, run in enumerate(self.runs)
+            RayWorker(partial(_Remote, recipe, run, size), describe_share(i, run), settings.worker_timeout, i < free)
+            for i, run in enumerate(self.runs)
         ]
         self.journal = Journal(self)
-        self._monitor = SharedStateMonitor(
-            watch, lambda: self._ask(SyncBatch.outside_state, {len(self.runs) - 1: ()})[0]
-        )
         self._stretch = STRETCH * settings.worker_timeout
         self._policies: dict[int, bytes] = {}  # what each actor has prepared for
 
     def reset(self, env_indices: np.ndarray, seeds: np.ndarray) -> Obs:
-        calls = {i: (env_indices[rows] - self.runs[i].start, seeds[rows]) for i, rows in deal(env_indices, self.runs)}
-        return _join(self._ask(SyncBatch.reset, calls))
+        return _join(self._ask("reset", {i: (own, seeds[rows]) for i, rows, own in self._deal(env_indices)}))
 
     def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None) -> Step:
-        self._monitor.before_step()
-        env_indices = np.arange(self.size) if env_indices is None else env_indices
-        parts = list(deal(env_indices, self.runs))
-        steps = self._ask(
-            SyncBatch.step, {i: (actions[rows], env_indices[rows] - self.runs[i].start) for i, rows in parts}
-        )
+        self._before_step()
+        parts = self._deal(env_indices)
+        steps = self._ask("step", {i: (actions[rows], own) for i, rows, own in parts})
         reward, terminated, truncated = (np.concatenate([step[field] for step in steps]) for field in (1, 2, 3))
-        metrics = {rows.start + row: m for (_, rows), step in zip(parts, steps) for row, m in step.metrics.items()}
+        metrics = {rows.start + row: m for (_, rows, _), step in zip(parts, steps) for row, m in step.metrics.items()}
         return Step(_join([step.obs for step in steps]), reward, terminated, truncated, metrics)
-
-    def set_env(self, values: Values, env_indices: np.ndarray | None = None) -> None:
-        env_indices = np.arange(self.size) if env_indices is None else env_indices
-        parts = deal(env_indices, self.runs)
-        self._ask(SyncBatch.set_env, {i: (values, env_indices[rows] - self.runs[i].start) for i, rows in parts})
-
-    def roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]:
-        try:
-            outcomes = self._roll_out(policy, request, rollout)
-        except BaseException:
-            self.close()
-            raise
-        self._monitor.after_rollout(len(rollout.live), outcomes)
-        return outcomes
 
     def _roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]:
         """Rounds of calls, usually one. A lost actor's successor begins the rollout again."""
@@ -110,7 +83,7 @@ class _Shares:
             actor = self.actors[number]
             if number in begun:
                 return actor.submit(_Remote.resume, grace=self._stretch)
-            start = request.part(self.runs[number]), parts[number].map(lambda array: array[:1])
+            start = request.part(self.runs[number]), first_row(rollout, self.runs[number])
             if self._policies.get(number) != policy:
                 return actor.submit(_Remote.prepare, policy, *start, grace=START_SECONDS)
             begun.add(number)
@@ -134,22 +107,23 @@ class _Shares:
         while self.actors:
             self.actors.pop().close()
 
-    def _ask(self, method: Callable[..., Any], calls: dict[int, tuple]) -> list[Any]:
+    def _ask(self, method: str, calls: dict[int, tuple]) -> list[Any]:
+        function = getattr(_Remote, method)
         try:
-            pending = {number: self.actors[number].submit(method, *args) for number, args in calls.items()}
-            return [self._result(number, pending[number], method, args) for number, args in calls.items()]
+            pending = {number: self.actors[number].submit(function, *args) for number, args in calls.items()}
+            return [self._result(number, pending[number], function, args) for number, args in calls.items()]
         except BaseException:
             self.close()
             raise
 
-    def _result(self, number: int, reference: Any, method: Callable[..., Any], args: tuple) -> Any:
+    def _result(self, number: int, reference: Any, function: Callable[..., Any], args: tuple) -> Any:
         actor, losses = self.actors[number], Counter[int]()
         while True:
             try:
                 return actor.result(reference)
             except WorkerLostError as error:
                 self._recover(number, error, losses)
-                reference = actor.submit(method, *args)
+                reference = actor.submit(function, *args)
 
     def _recover(self, number: int, loss: WorkerLostError, losses: Counter[int]) -> None:
         """Rebuild a share, unless the work in hand has cost it too many actors, as `losses` counts."""
@@ -165,7 +139,7 @@ class _Shares:
     def _rebuild(self, actor: RayWorker, run: range) -> None:
         """Bring a new actor to where the old one was. The journal has not yet recorded the call in progress."""
         actor.replace()
-        if not actor.result(actor.submit(_replay, self.journal.state(np.array(run)))):
+        if not actor.result(actor.submit(_Remote.replay, self.journal.state(np.array(run)))):
             raise RunError(
                 f"{actor.name} was lost, and its episodes did not repeat from their seeds and actions. "
                 "Resume the run to go on from fresh episodes; `tropism check` shows whether the seeding repeats."

@@ -7,15 +7,18 @@ the rollout is the one that a single process would have made.
 import copy
 import pickle
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.batch import Watch, unwatched
+from tropism.envs.changes import Values
 from tropism.envs.recipe import Recipe
 from tropism.envs.sharing import Sharing
 from tropism.envs.stepping import Ongoing, Stepper
@@ -63,42 +66,31 @@ class Outcome(NamedTuple):
     ongoing: Ongoing
     endings: list[Endings]
     snapshots: list[Snapshot]
-    unfit: (
-        tuple[Obs, np.ndarray | None, np.ndarray] | None
-    )  # what stopped it early, with environments of the whole batch
-
-
-class RolloutWorkers(Protocol):
-    """A batch whose workers can act."""
-
-    runs: list[range]  # each worker's environments
-
-    def roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]:
-        """Fill `rollout`, whose row 0 is set, and give each worker's outcome. `policy` is a pickled `WorkerPolicy`."""
+    unfit: tuple[Obs, np.ndarray | None, np.ndarray] | None  # the arguments of any `UnfitError` that stopped it
 
 
 class Share(SyncBatch):
     """What a worker holds. Its environments count from 0."""
 
-    def __init__(self, recipe: Recipe, run: range, watched: bool) -> None:
-        """If `watched`, it takes snapshots at the steps at which the parent would have asked for them."""
+    def __init__(self, recipe: Recipe, run: range, batch_size: int) -> None:
+        """The last share takes snapshots at the steps at which the parent would have asked for them."""
         self._snapshots: list[Snapshot] = []
         self._stretch = STRETCH * recipe.settings.worker_timeout
 
         def watch(_: object) -> Callable[[], None]:
             return Sharing(recipe.name).watch(recipe, self._take_snapshot)
 
-        super().__init__(recipe, len(run), recipe.name, run.start, watch if watched else unwatched)
+        super().__init__(recipe, len(run), recipe.name, run.start, watch if run.stop == batch_size > 1 else unwatched)
 
-    def prepare(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> None:
+    def prepare(self, policy: bytes, request: RolloutRequest, start: Rollout) -> None:
         """Make a player and load its kernels, which takes longer than a step is allowed."""
         from tropism.kernels.player import Player  # Numba is slow to import, and a worker that only steps needs none
 
         self._policy: WorkerPolicy = pickle.loads(policy)
         self._player = Player(self._policy.spec, self.size)
-        request, first_row = copy.deepcopy((request, rollout.seen(0)))
+        request, seen = copy.deepcopy((request, start.seen(0)))
         self._player.load(request.statistics, request.weights)
-        self._player(*first_row, request.noise[0])
+        self._player(*seen, request.noise[0])
 
     def begin(self, request: RolloutRequest, rollout: Rollout) -> Outcome | None:
         """Fill `rollout` in place. None means that the time for an answer came first: call `go_on`."""
@@ -139,15 +131,62 @@ class Share(SyncBatch):
         return {}  # comparing them is the parent's job
 
 
-class SharedStateMonitor:
-    """Runs a batch's watch on shared state. It looks at the last share, which is the largest."""
+class RolloutWorkers(ABC):
+    """A batch whose workers each hold a `Share`. The last, which is the largest, is watched for shared state."""
 
-    def __init__(self, watch: Watch, ask: Callable[[], Any]) -> None:
-        self._taken = deque[Snapshot]()
-        self.before_step = watch(lambda: self._taken.popleft() if self._taken else ask())
+    independent = True
 
-    def after_rollout(self, steps: int, outcomes: list[Outcome]) -> None:
-        self._taken = deque(outcomes[-1].snapshots)
-        for _ in range(steps):
-            self.before_step()
-        self._taken.clear()
+    def __init__(self, size: int, workers: int, watch: Watch) -> None:
+        workers = min(workers, size)
+        self.size = size
+        self.runs = [range(*ends) for ends in pairwise(size * i // workers for i in range(workers + 1))]
+        self._snapshots = deque[Snapshot]()  # that the last worker took during a rollout
+        self._before_step = watch(self._outside_state)
+
+    def set_env(self, values: Values, env_indices: np.ndarray | None = None) -> None:
+        self._ask("set_env", {number: (values, own) for number, _, own in self._deal(env_indices)})
+
+    def roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]:
+        """Fill `rollout`, whose row 0 is set, and give each worker's outcome. `policy` is a pickled `WorkerPolicy`."""
+        try:
+            outcomes = self._roll_out(policy, request, rollout)
+        except BaseException:
+            self.close()
+            raise
+        self._snapshots.extend(outcomes[-1].snapshots)
+        for _ in rollout.live:
+            self._before_step()
+        self._snapshots.clear()
+        return outcomes
+
+    @abstractmethod
+    def _roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]: ...
+
+    @abstractmethod
+    def _ask(self, method: str, calls: dict[int, tuple]) -> list[Any]:
+        """Call a method of each numbered worker's share, with its arguments. After any failure no worker is left."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _deal(self, env_indices: np.ndarray | None) -> list[tuple[int, slice, np.ndarray]]:
+        """For each worker that has any of `env_indices`: its number, where they lie, and its own indices for them."""
+        env_indices = np.arange(self.size) if env_indices is None else env_indices
+        edges = np.searchsorted(env_indices, [0, *(run.stop for run in self.runs)]).tolist()
+        return [
+            (number, slice(start, stop), env_indices[start:stop] - self.runs[number].start)
+            for number, (start, stop) in enumerate(pairwise(edges))
+            if start < stop
+        ]
+
+    def _outside_state(self) -> Snapshot:
+        return self._snapshots.popleft() if self._snapshots else self._ask("outside_state", {len(self.runs) - 1: ()})[0]
+
+
+def describe_share(number: int, run: range) -> str:
+    held = f"environment {run.start}" if len(run) == 1 else f"environments {run.start} to {run[-1]}"
+    return f"Worker {number} ({held})"
+
+
+def first_row(rollout: Rollout, run: range) -> Rollout:
+    return rollout.columns(slice(run.start, run.stop)).map(lambda array: array[:1])

@@ -77,6 +77,9 @@ class SyncBatch:
                 raise self._blame(error, env_index) from error
         return obs
 
+    def reset_one(self, seed: int, env_index: int = 0) -> Obs:
+        return self.reset(np.array([env_index]), np.array([seed]))
+
     def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None) -> Step:
         self._before_step()
         n = len(actions)
@@ -131,9 +134,8 @@ class SyncBatch:
 
     def _blame(self, error: Exception, env_index: int) -> TropismError:
         moment = f"step {self._elapsed[env_index]} of its episode" if self._elapsed[env_index] else "reset"
-        return in_env(
-            blame(error, f"{self.name}, environment {self.first + env_index}, at {moment}"), self.first + env_index
-        )
+        number = self.first + env_index
+        return in_env(blame(error, f"{self.name}, environment {number}, at {moment}"), number)
 
 
 class BorrowedBatch(SyncBatch):

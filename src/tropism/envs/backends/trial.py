@@ -18,7 +18,7 @@ from tropism.errors import TropismError
 from tropism.settings import Settings
 from tropism.spaces import MASK, Obs
 from tropism.threads import cores
-from tropism.workers.process import Worker
+from tropism.workers.process import call_in_worker
 
 _TRIAL_STEPS = 16
 _SHORT_RUN = 5_000  # steps; a run this short is not worth a trial
@@ -41,25 +41,19 @@ def random_actions(
     return actions.decode(np.column_stack([*chosen, numbers]))
 
 
-class _Trial:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-
-    def run(self) -> tuple[float, int]:
-        """The median seconds of a step, and a checksum of everything that came back."""
-        rng, env_index, seconds, checksum = np.random.default_rng(0), np.array([0]), [], 0
-        with closing(SyncBatch(self._recipe, 1, self._recipe.name)) as batch:
-            actions, obs = Actions(batch.envs[0].action_space), batch.reset(env_index, env_index)
-            for number in range(_TRIAL_STEPS):
-                action, start = random_actions(actions, obs, rng), time.perf_counter()
-                step = batch.step(action)
-                seconds.append(time.perf_counter() - start)
-                for array in (*obs.values(), *step.obs.values(), step.reward, step.terminated, step.truncated):
-                    checksum = zlib.crc32(array.tobytes(), checksum)
-                obs = (
-                    batch.reset(env_index, env_index + number) if step.terminated[0] or step.truncated[0] else step.obs
-                )
-        return float(np.median(seconds)), checksum
+def _trial(recipe: Recipe) -> tuple[float, int]:
+    """The median seconds of a step, and a checksum of everything that came back."""
+    rng, seconds, checksum = np.random.default_rng(0), [], 0
+    with closing(SyncBatch(recipe, 1, recipe.name)) as batch:
+        actions, obs = Actions(batch.envs[0].action_space), batch.reset_one(0)
+        for number in range(_TRIAL_STEPS):
+            action, start = random_actions(actions, obs, rng), time.perf_counter()
+            step = batch.step(action)
+            seconds.append(time.perf_counter() - start)
+            for array in (*obs.values(), *step.obs.values(), step.reward, step.terminated, step.truncated):
+                checksum = zlib.crc32(array.tobytes(), checksum)
+            obs = batch.reset_one(number) if step.ended[0] else step.obs
+    return float(np.median(seconds)), checksum
 
 
 def idle_cores() -> float:
@@ -93,12 +87,9 @@ def workers_pay(recipe: Recipe, rollout_steps: int = 1) -> bool:
     if workers < 2 or settings.steps < _SHORT_RUN:
         return False
     try:
-        seconds, checksum = _Trial(recipe).run()
+        seconds, checksum = _trial(recipe)
         if not _worth_it(seconds, settings, workers, rollout_steps):
             return False
-        with closing(Worker(partial(_Trial, recipe), "The trial worker", settings.worker_timeout)) as worker:
-            worker.started()
-            worker.send("run")
-            return worker.receive()[1] == checksum
+        return call_in_worker(partial(_trial, recipe), "The trial worker", settings.worker_timeout)[1] == checksum
     except TropismError:  # if the fault is the environment's own, training will meet it and report it
         return False
