@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
 from itertools import islice
@@ -125,31 +126,43 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
 
 def _used_by(function: FunctionType) -> Iterator[Named]:
     code = function.__code__
-    variables, attributes = _names(code)
+    variables, attributes = names_in(code)
     defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
     for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
         yield f"{function.__name__}'s default {name}", value
     used = [(name, function.__globals__[name]) for name in variables if name in function.__globals__]
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        try:
-            used.append((name, cell.cell_contents))
-        except ValueError:  # it has not been assigned yet
-            continue
-    for name, value in used:
+    for name, value in (*used, *closure_of(function).items()):
         if not isinstance(value, ModuleType):
             yield name, value
         elif is_users(value.__name__):
             yield from [(f"{name}.{key}", vars(value)[key]) for key in attributes if key in vars(value)]
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The values of the enclosing functions' variables that it uses."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # it has not been assigned yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Some code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
 @lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[list[str], list[str]]:
+def names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The module's variables that some code uses, and all of its names, which include attributes."""
-    variables = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    names = list(code.co_names)
-    for inner in (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        variables, names = variables + inner[0], names + inner[1]
-    return sorted(set(variables)), sorted(set(names))
+    parts = list(nested_code(code))
+    variables = {
+        step.argval for part in parts for step in dis.get_instructions(part) if step.opname.endswith("_GLOBAL")
+    }
+    return sorted(variables), sorted({name for part in parts for name in part.co_names})
 
 
 def is_users(module: str | None) -> bool:

@@ -36,16 +36,18 @@ from tropism.threads import cores
 
 Source = str | Factory | VectorEnv
 
+_SHAPING = ["env_args", "wrappers", "obs_keys", "max_episode_steps", "backend", "image_layout"]
+_SHAPING += PixelSettings.model_fields
 _MAZE = "tropism.tasks.maze:Maze"
 _CLASSIC = "gymnasium.envs.classic_control"
-_COMPILED = {  # the compiled functions that do just what an entry point does. What counts is the code, not the id
-    f"{_CLASSIC}.cartpole:CartPoleEnv": "tropism.tasks.classic:CARTPOLE",
-    f"{_CLASSIC}.acrobot:AcrobotEnv": "tropism.tasks.classic:ACROBOT",
-    f"{_CLASSIC}.pendulum:PendulumEnv": "tropism.tasks.classic:PENDULUM",
-    f"{_CLASSIC}.mountain_car:MountainCarEnv": "tropism.tasks.classic:MOUNTAIN_CAR",
-    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": "tropism.tasks.classic:MOUNTAIN_CAR_CONTINUOUS",
-    "tropism.tasks.memory:CartPoleNoVel": "tropism.tasks.classic:CARTPOLE_NO_VEL",
-    "tropism.tasks.memory:PendulumNoVel": "tropism.tasks.classic:PENDULUM_NO_VEL",
+_COMPILED = {  # the task in `tasks.classic` that does just what an entry point does. What counts is the code, not the id
+    f"{_CLASSIC}.cartpole:CartPoleEnv": "CARTPOLE",
+    f"{_CLASSIC}.acrobot:AcrobotEnv": "ACROBOT",
+    f"{_CLASSIC}.pendulum:PendulumEnv": "PENDULUM",
+    f"{_CLASSIC}.mountain_car:MountainCarEnv": "MOUNTAIN_CAR",
+    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": "MOUNTAIN_CAR_CONTINUOUS",
+    "tropism.tasks.memory:CartPoleNoVel": "CARTPOLE_NO_VEL",
+    "tropism.tasks.memory:PendulumNoVel": "PENDULUM_NO_VEL",
 }
 
 
@@ -66,7 +68,7 @@ class Task:
         self._sharing, self.changes = Sharing(self.name), Changes()
         self._spare: gym.Env | None = None
         self.wrapper_layers: list[str] = []
-        self._compiled: Callable[[int, int | None], Batch] | None = None  # opens a user's compiled environment
+        self._compiled: Callable[..., Batch] | None = None  # opens a user's compiled environment
         self.compiled: Any = None  # the batch of one inside such an environment, however it is stepped
         self._compiled_from: list[Named] = []  # its functions as the user has them
         if self.vector is None:
@@ -78,11 +80,11 @@ class Task:
                 self.kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 self.facts = getattr(env.unwrapped, "_preset_facts", {})
                 if hasattr(env.unwrapped, "_definition"):
-                    from tropism.envs.compiled import native  # Numba is slow to import
+                    from tropism.envs.compiled.env import native_opener  # Numba is slow to import
 
                     inner: Any = env.unwrapped
                     self.compiled, self._compiled_from = inner._batch, list(inner._definition.functions.items())
-                    self._compiled = native.users(env, self.recipe)
+                    self._compiled = native_opener(env, self.recipe)
                     self.recipe = dataclasses.replace(self.recipe, pin=inner._pin())
                 pools = self.recipe.source
                 # Whether episodes start with masks. Those that first come later are noticed in training.
@@ -215,17 +217,7 @@ class Task:
 
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
-        shaping = (
-            "env_args",
-            "wrappers",
-            "obs_keys",
-            "max_episode_steps",
-            "backend",
-            "image_layout",
-            *PixelSettings.model_fields,
-        )
-        new, old = ([getattr(each, name) for name in shaping] for each in (settings, self.settings))
-        if new != old:
+        if any(getattr(settings, name) != getattr(self.settings, name) for name in _SHAPING):
             return Task(source, settings)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
@@ -248,7 +240,8 @@ class Task:
         settings = self.settings
         if isinstance(source, VectorEnv):
             given = [name for name in ("env_args", "wrappers", "max_episode_steps") if getattr(settings, name)]
-            given += [f"backend={settings.backend!r}"] * (settings.backend not in ("auto", "sync"))
+            if settings.backend not in ("auto", "sync"):
+                given.append(f"backend={settings.backend!r}")
             self._refuse(given, "a vector environment, which is already made. Pass an id or a function instead")
             return _no_single_environment
         if settings.backend == "envpool":
@@ -283,25 +276,19 @@ class Task:
     def _native(self) -> Callable[[int], Batch] | None:
         """What opens a native batch of a given size, if there is one that is the same as this task."""
         spec, limit = self.recipe.source, self.max_episode_steps
-        if compiled := self._compiled:
-            return lambda size: compiled(size, limit)
-        if (
-            not isinstance(spec, EnvSpec)
-            or spec.additional_wrappers
-            or self.settings.wrappers
-            or pixels.requested(self.settings)
-        ):
+        if self._compiled:
+            return partial(self._compiled, limit=limit)
+        is_reshaped = self.settings.wrappers or pixels.requested(self.settings)
+        if not isinstance(spec, EnvSpec) or spec.additional_wrappers or is_reshaped:
             return None
         if spec.entry_point == _MAZE:
             return lambda size: self.recipe().get_wrapper_attr("batch")(size, limit)
         if spec.kwargs or self.settings.env_args or str(spec.entry_point) not in _COMPILED:
             return None
-        from tropism.envs.compiled import native  # Numba is slow to import
+        from tropism.envs.backends.compiled import open_classic  # Numba is slow to import
 
-        functions = _COMPILED[str(spec.entry_point)]
-        return lambda size: native.built_in(functions, self.name, self.observation_space, self.action_space)(
-            size, limit
-        )
+        spaces = self.observation_space, self.action_space
+        return partial(open_classic, _COMPILED[str(spec.entry_point)], self.name, spaces, limit=limit)
 
 
 def _common(settings: Settings) -> Settings:

@@ -87,9 +87,8 @@ def _acrobot_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Gener
 
 def _pendulum_step(state: np.ndarray, action: np.ndarray, params: Any, rng: Generator) -> tuple[float, bool]:
     theta, speed, dt = state[0], state[1], params.dt
-    torque = np.float32(
-        _clip(action[0], -params.max_torque, params.max_torque)
-    )  # Gymnasium works on the action in its own precision
+    # Gymnasium works on the action in its own precision.
+    torque = np.float32(_clip(action[0], -params.max_torque, params.max_torque))
     cost = _wrap(theta) ** 2 + 0.1 * speed**2 + np.float32(0.001) * (torque * torque)
     pull, leverage = 3 * params.g / (2 * params.l), np.float32(3.0 / (params.m * params.l**2))
     speed = _clip(speed + (pull * _sincos(theta)[0] + leverage * torque) * dt, -params.max_speed, params.max_speed)
@@ -156,24 +155,20 @@ def _observe_pendulum(state: np.ndarray, params: Any, obs: np.ndarray) -> None:
     obs[2] = state[1]
 
 
-CARTPOLE = {"reset": _cartpole_reset, "step": _cartpole_step, "observe": _observe_state}
-CARTPOLE_NO_VEL = CARTPOLE | {"observe": _observe_positions}
-ACROBOT = {"reset": _acrobot_reset, "step": _acrobot_step, "observe": _observe_acrobot}
-PENDULUM = {"reset": _pendulum_reset, "step": _pendulum_step, "observe": _observe_pendulum}
-PENDULUM_NO_VEL = PENDULUM | {"observe": _observe_angle}
-MOUNTAIN_CAR = {"reset": _mountain_car_reset, "step": _mountain_car_step, "observe": _observe_state}
-MOUNTAIN_CAR_CONTINUOUS = MOUNTAIN_CAR | {"step": _continuous_car_step}
-
+# The attributes of Gymnasium's classes that `run.set_env` can change here too.
 _CART = {"gravity": 9.8, "masspole": 0.1, "total_mass": 1.1, "length": 0.5, "polemass_length": 0.05, "force_mag": 10.0}
 _CART |= {"tau": 0.02, "x_threshold": 2.4, "theta_threshold_radians": 12 * 2 * math.pi / 360}
 _PENDULUM = {"g": 10.0, "m": 1.0, "l": 1.0, "dt": 0.05, "max_speed": 8.0, "max_torque": 2.0}
-PARAMS = {
-    "CARTPOLE": _CART,
-    "CARTPOLE_NO_VEL": _CART,
-    "ACROBOT": {},
-    "PENDULUM": _PENDULUM,
-    "PENDULUM_NO_VEL": _PENDULUM,
-    "MOUNTAIN_CAR": {"force": 0.001, "gravity": 0.0025, "goal_position": 0.5},
-    "MOUNTAIN_CAR_CONTINUOUS": {"power": 0.0015, "goal_position": 0.45},
+_CAR = {"force": 0.001, "gravity": 0.0025, "goal_position": 0.5}
+_CONTINUOUS_CAR = {"power": 0.0015, "goal_position": 0.45}
+
+TASKS = {
+    "CARTPOLE": (_cartpole_reset, _cartpole_step, _observe_state, _CART),
+    "CARTPOLE_NO_VEL": (_cartpole_reset, _cartpole_step, _observe_positions, _CART),
+    "ACROBOT": (_acrobot_reset, _acrobot_step, _observe_acrobot, {}),
+    "PENDULUM": (_pendulum_reset, _pendulum_step, _observe_pendulum, _PENDULUM),
+    "PENDULUM_NO_VEL": (_pendulum_reset, _pendulum_step, _observe_angle, _PENDULUM),
+    "MOUNTAIN_CAR": (_mountain_car_reset, _mountain_car_step, _observe_state, _CAR),
+    "MOUNTAIN_CAR_CONTINUOUS": (_mountain_car_reset, _continuous_car_step, _observe_state, _CONTINUOUS_CAR),
 }
-"""The attributes of Gymnasium's classes that `run.set_env` can change here too."""
+"""Each task's reset, step, observe and params."""

@@ -1,16 +1,17 @@
 """The `native` backend: a batch of compiled environments, whose whole state is a few arrays."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 
 from tropism.actions import Actions
 from tropism.envs.batch import Step
+from tropism.envs.compiled.definition import ROLES, Definition, Params
 from tropism.envs.compiled.faults import explain
 from tropism.envs.compiled.functions import place_of
-from tropism.envs.compiled.params import Params
 from tropism.envs.compiled.program import Program
 from tropism.errors import RunError, in_env
 from tropism.kernels.env_arrays import AS_IT_IS, NO_FAULT, TO_FLOAT32, TO_WHOLE, EnvArrays, Results, Units, advance_each
@@ -68,10 +69,8 @@ class NativeBatch:
 
     def _advance(self, env_indices: np.ndarray, seeds: np.ndarray, actions: np.ndarray) -> Step:
         n, definition = len(env_indices), self.definition
-        seen, legal = (
-            np.empty((n, definition.obs_size), definition.obs_dtype),
-            np.empty((n, definition.mask_size), bool),
-        )
+        seen = np.empty((n, definition.obs_size), definition.obs_dtype)
+        legal = np.empty((n, definition.mask_size), bool)
         out = Results(seen, legal, np.empty(n), np.empty(n, bool), np.empty(n, bool))
         self.check(advance_each(self.env_arrays, np.ascontiguousarray(env_indices, np.int64), seeds, actions, out))
         obs = {ROOT: self.in_space(seen)}
@@ -123,6 +122,14 @@ class NativeBatch:
 
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def open_classic(task: str, name: str, spaces: tuple[Space, Space], size: int, limit: int | None) -> NativeBatch:
+    """`task` is a key of `tasks.classic.TASKS`, and `spaces` are those of its observations and actions."""
+    classic = import_module("tropism.tasks.classic")
+    *functions, params = classic.TASKS[task]
+    definition = Definition(dict(zip(ROLES, functions)), classic.STATE_SIZE, *spaces, cached_as=task)
+    return NativeBatch(Program(definition), Params(params), name, size, limit)
 
 
 def units_of(actions: Actions) -> Units:

@@ -3,7 +3,6 @@
 Python takes each step from the compiled state, so that rounding cannot build up.
 """
 
-import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -14,15 +13,14 @@ import numpy as np
 from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
-from tropism.envs.compiled.definition import ROLES
-from tropism.envs.compiled.faults import arguments_of_last_call
+from tropism.envs.compiled.definition import WRITTEN
+from tropism.envs.compiled.faults import arguments_of_last_call, call_in_python
 from tropism.envs.compiled.functions import place, place_of
 from tropism.errors import RunError
 from tropism.spaces import MASK, ROOT
 
 _STEPS, _EPISODE, _SECONDS = 400, 100, 1.0
 _TOLERANCE = 1e-4  # as a share of the largest that a number has been. NumPy rounds some of its work to float32
-_ENV_INDEX = np.array([0])
 _AGREED: set[tuple] = set()  # the versions and parameters that have been compared
 
 
@@ -33,10 +31,9 @@ def compare_with_python(like: NativeBatch, name: str) -> None:
     batch = NativeBatch(like.program, like.params, name, 1, _EPISODE)
     rng, deadline, step, largest = np.random.default_rng(0), time.monotonic() + _SECONDS, None, dict[str, Any]()
     for number in range(_STEPS):
-        if step is None or step.terminated[0] or step.truncated[0]:
-            step = Step(
-                batch.reset(_ENV_INDEX, np.array([number])), np.zeros(1), np.zeros(1, bool), np.zeros(1, bool), {}
-            )
+        if step is None or step.ended[0]:
+            obs = batch.reset(np.array([0]), np.array([number]))
+            step = Step(obs, np.zeros(1), np.zeros(1, bool), np.zeros(1, bool), {})
         else:
             legal = {MASK: np.ones((1, batch.definition.actions.logits), bool)} | step.obs
             step = batch.step(random_actions(batch.definition.actions, legal, rng))
@@ -48,21 +45,21 @@ def compare_with_python(like: NativeBatch, name: str) -> None:
 
 def _compare(batch: NativeBatch, step: Step, largest: dict[str, Any]) -> None:
     """The compiled `step` that was just taken, with Python's."""
-    given, functions = arguments_of_last_call(batch.program, batch.params, batch.env_arrays), batch.program.functions
+    given = arguments_of_last_call(batch.program, batch.params, batch.env_arrays)
     compiled = {"state": batch.env_arrays.states[0], "the reward": step.reward, "terminated": step.terminated}
     compiled |= {"obs": step.obs[ROOT].ravel()} | ({"legal": step.obs[MASK][0]} if MASK in step.obs else {})
-    first = "step" if batch.env_arrays.elapsed[0] else "reset"
-    for role in (first, "observe", *["mask"] * ("mask" in functions and not step.terminated[0])):
-        function, arguments = functions[role], [given[name] for name in ROLES[role]]
+    roles = ["step" if batch.env_arrays.elapsed[0] else "reset", "observe"]
+    if "mask" in batch.program.functions and not step.terminated[0]:
+        roles.append("mask")
+    for role in roles:
         try:
-            with np.errstate(all="ignore"):
-                result = function(*arguments)
+            result = call_in_python(batch.program, role, given)
         except Exception:  # Python gives nothing to compare: compiled, 1 / 0 is an infinity that may do no harm
             return
-        written = {"observe": "obs", "mask": "legal"}.get(role, "state")
-        found = {written: given[written]} | (
-            {"the reward": result[0], "terminated": bool(result[1])} if role == "step" else {}
-        )
+        written = WRITTEN[role]
+        found = {written: given[written]}
+        if role == "step":
+            found |= {"the reward": result[0], "terminated": bool(result[1])}
         for what, value in found.items():
             ours, theirs = compiled[what].astype(float), np.ravel(value).astype(compiled[what].dtype).astype(float)
             largest[what] = np.maximum(largest.get(what, 0), np.abs(np.nan_to_num(ours, posinf=0, neginf=0)))
@@ -79,13 +76,10 @@ def _compare(batch: NativeBatch, step: Step, largest: dict[str, Any]) -> None:
 
 def _line_of(batch: NativeBatch, role: str, array: str | None, index: int) -> str:
     """The line that last changed an entry of an array in plain Python, or with no array the one that returned."""
-    given, function = (
-        arguments_of_last_call(batch.program, batch.params, batch.env_arrays),
-        batch.program.functions[role],
-    )
+    given = arguments_of_last_call(batch.program, batch.params, batch.env_arrays)
     if role not in ("reset", "step"):
         given["state"][:] = batch.env_arrays.states[0]
-    found, running, value = place_of(function), "", given[array][index] if array else None
+    found, running, value = place_of(batch.program.functions[role]), "", given[array][index] if array else None
 
     def see(frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
         nonlocal found, running, value
@@ -96,11 +90,5 @@ def _line_of(batch: NativeBatch, role: str, array: str | None, index: int) -> st
         running = place(frame.f_code.co_filename, frame.f_lineno)
         return see
 
-    previous = sys.gettrace()
-    sys.settrace(see)
-    try:
-        with np.errstate(all="ignore"):
-            function(*(given[name] for name in ROLES[role]))
-    finally:
-        sys.settrace(previous)
+    call_in_python(batch.program, role, given, see)
     return found

@@ -1,4 +1,4 @@
-"""`compiled_env`, and the Gymnasium class that it makes."""
+"""`compiled_env`, the Gymnasium class that it makes, and whether a native batch can stand in for copies of that."""
 
 import copy
 import copyreg
@@ -8,6 +8,7 @@ import pickle
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from types import FrameType
 from typing import Any, ClassVar
@@ -15,16 +16,20 @@ from typing import Any, ClassVar
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from tropism.envs.backends.compiled import NativeBatch
-from tropism.envs.compiled.definition import Definition
-from tropism.envs.compiled.params import Params
+from tropism.envs.compiled.definition import Definition, Params
 from tropism.envs.compiled.program import Program
+from tropism.envs.outside import layers
+from tropism.envs.recipe import Recipe
 from tropism.errors import UsageError
 from tropism.spaces import MASK, ROOT, Obs
 
 _ENV_INDEX = np.zeros(1, np.int64)
 _SEEDS = 2**63
+_HARMLESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
+_COPIES_COMPARED = 16
 
 
 def compiled_env(
@@ -126,9 +131,8 @@ class CompiledEnv(gym.Env, metaclass=_Class):
         return obs, float(step.reward[0]), bool(step.terminated[0]), False, info
 
     def _seen(self, obs: Obs) -> tuple[Any, dict[str, Any]]:
-        seen = (
-            obs[ROOT][0] if isinstance(self._definition.observation_space, gym.spaces.Discrete) else obs[ROOT][0, ...]
-        )
+        is_scalar = isinstance(self._definition.observation_space, gym.spaces.Discrete)
+        seen = obs[ROOT][0] if is_scalar else obs[ROOT][0, ...]
         return seen, {MASK: obs[MASK][0]} if MASK in obs else {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,3 +175,38 @@ def _rebuild_class(pickled: bytes) -> Any:
 
 
 copyreg.pickle(_Class, _reduce_class)
+
+
+def native_opener(env: gym.Env, recipe: Recipe) -> Callable[..., NativeBatch] | None:
+    """What opens a batch of a `size` and a `limit`, if all the copies that `recipe` makes, as it made `env`, would do
+    just what their functions say. Nothing that a user wrote is ever skipped.
+    """
+    batch = _bare_batch(env)
+    if batch is None:
+        return None
+    for _ in range(0 if _makes_all_alike(recipe.source) else _COPIES_COMPARED):  # a function may vary the params
+        with closing(recipe()) as other:
+            if _identity(_bare_batch(other)) != _identity(batch):
+                return None
+    return partial(NativeBatch, batch.program, batch.params, recipe.name)
+
+
+def _bare_batch(env: gym.Env) -> NativeBatch | None:
+    *wrappers, inner = layers(env)
+    if not isinstance(inner, CompiledEnv) or any(type(wrapper) not in _HARMLESS for wrapper in wrappers):
+        return None
+    for method in ("reset", "step"):
+        if getattr(getattr(inner, method), "__func__", None) is not getattr(CompiledEnv, method):
+            return None
+    definition = inner._batch.definition
+    same = (env.observation_space, env.action_space) == (definition.observation_space, definition.action_space)
+    return inner._batch if same else None
+
+
+def _identity(batch: NativeBatch | None) -> Any:
+    return batch and (batch.program.version, batch.params.layout, batch.params.packed.tobytes())
+
+
+def _makes_all_alike(source: Any) -> bool:
+    maker = getattr(source, "entry_point", source)
+    return isinstance(maker, type) and maker.__init__ is CompiledEnv.__init__  # type: ignore[misc]

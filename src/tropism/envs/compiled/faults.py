@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tropism.envs.compiled.arithmetic import last_complaint
-from tropism.envs.compiled.definition import ROLES
+from tropism.envs.compiled.checks import last_complaint
+from tropism.envs.compiled.definition import ROLES, Params
 from tropism.envs.compiled.functions import place, place_of
-from tropism.envs.compiled.params import Params
 from tropism.envs.compiled.program import Program
 from tropism.kernels.env_arrays import EnvArrays
 from tropism.kernels.pcg import as_numpy
@@ -26,6 +25,17 @@ def arguments_of_last_call(program: Program, params: Params, env_arrays: EnvArra
     return arrays | {"params": params.as_tuple(), "rng": as_numpy(env_arrays.last_generator)}
 
 
+def call_in_python(program: Program, role: str, given: dict[str, Any], trace: Callable[..., Any] | None = None) -> Any:
+    """Call one of the functions on what it needs of `given`, with any `trace` as `sys.settrace` takes it."""
+    previous = sys.gettrace()
+    sys.settrace(trace or previous)
+    try:
+        with np.errstate(all="ignore"):
+            return program.functions[role](*(given[name] for name in ROLES[role]))
+    finally:
+        sys.settrace(previous)
+
+
 def explain(program: Program, params: Params, env_arrays: EnvArrays, env_index: int) -> str:
     """What went wrong in the latest call, which was on `env_index`, and where."""
     definition, first = program.definition, "step" if env_arrays.elapsed[env_index] else "reset"
@@ -36,7 +46,7 @@ def explain(program: Program, params: Params, env_arrays: EnvArrays, env_index: 
     for role in (role for role in (first, "observe", "mask") if role in program.functions):
         function, tracer = program.functions[role], _Tracer(program.files, obs)
         try:
-            result = tracer.call(function, *(given[name] for name in ROLES[role]))
+            result = call_in_python(program, role, given, tracer)
         except Exception as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in program.files]
             where = place(frames[-1].filename, frames[-1].lineno or 0) if frames else place_of(function)
@@ -73,16 +83,7 @@ class _Tracer:
         self._files, self._obs, self._lines = files, obs, dict[FrameType, int]()
         self.first_nan = self.first_infinity = ""
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        previous = sys.gettrace()
-        sys.settrace(self._see)
-        try:
-            with np.errstate(all="ignore"):
-                return function(*arguments)
-        finally:
-            sys.settrace(previous)
-
-    def _see(self, frame: FrameType, event: str, returned: Any) -> Any:
+    def __call__(self, frame: FrameType, event: str, returned: Any) -> Any:
         code = frame.f_code
         if code.co_filename not in self._files:
             return None
@@ -98,7 +99,7 @@ class _Tracer:
             if not self.first_infinity and _any(np.isinf, results):
                 self.first_infinity = place(running.f_code.co_filename, self._lines[running])
         self._lines[frame] = frame.f_lineno
-        return self._see
+        return self
 
 
 def _any(test: np.ufunc, values: list[Any]) -> bool:

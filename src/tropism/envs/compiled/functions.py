@@ -8,8 +8,7 @@ import dis
 import hashlib
 import linecache
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -19,6 +18,7 @@ import numpy as np
 from numba.experimental.jitclass.base import JitClassType
 from numba.extending import is_jitted
 
+from tropism.envs.outside import closure_of, names_in, nested_code
 from tropism.errors import UsageError
 
 _KNOWN_TO_NUMBA = {"numpy", "numba", "scipy", "math", "cmath", "operator", "random", "heapq"}
@@ -86,24 +86,24 @@ class Copier:
             self._note("again", list(self._copies).index(function))
             return self._copies[function]
         code = function.__code__
-        variables, attributes = _names(code)
+        variables, names = names_in(code)
+        attributes = frozenset(names)
         self.files.add(code.co_filename)
-        self._note(code.co_filename, *((c.co_code, c.co_names, c.co_firstlineno, c.co_linetable) for c in _nest(code)))
-        self._note(*([item for item in c.co_consts if not isinstance(item, CodeType)] for c in _nest(code)))
-        self._note(*(c.co_varnames for c in _nest(code)))
+        for part in nested_code(code):
+            self._note(part.co_filename, part.co_firstlineno, part.co_linetable, part.co_code, part.co_names)
+            self._note(part.co_varnames, [item for item in part.co_consts if not isinstance(item, CodeType)])
         # Numba imports a function's module, which a notebook's or a script's may not allow.
         scope = {"__name__": function.__module__ if function.__module__ in sys.modules else __name__}
-        cells = tuple(CellType() for _ in code.co_freevars)
-        copy = FunctionType(code, scope, function.__name__, self(function.__defaults__), cells)
+        cells = {name: CellType() for name in code.co_freevars}
+        copy = FunctionType(code, scope, function.__name__, self(function.__defaults__), tuple(cells.values()))
         copy.__kwdefaults__ = {name: self(value) for name, value in (function.__kwdefaults__ or {}).items()} or None
         self._copies[function] = self._wrap(copy)  # before what it calls, which may call it back
         for name in variables:
             if name in function.__globals__:
                 self._note(name)
                 scope[name] = self(function.__globals__[name], attributes)
-        for cell, original in zip(cells, function.__closure__ or ()):
-            with suppress(ValueError):  # it has not been assigned yet, which Numba will say
-                cell.cell_contents = self(original.cell_contents, attributes)
+        for name, value in closure_of(function).items():  # Numba will name any that has not been assigned yet
+            cells[name].cell_contents = self(value, attributes)
         _refuse_global_generators(copy)
         _refuse_unchecked_indexing(code)
         return self._copies[function]
@@ -116,24 +116,9 @@ def _is_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _KNOWN_TO_NUMBA
 
 
-def _nest(code: CodeType) -> Iterator[CodeType]:
-    """Some code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nest(constant)
-
-
-@lru_cache(maxsize=1024)
-def _names(code: CodeType) -> tuple[list[str], frozenset[str]]:
-    """The module's variables that some code reads, and all of its names, which include attributes."""
-    variables = {name for name, _, _ in _reads(code)} - set(code.co_freevars)
-    return sorted(variables), frozenset(name for part in _nest(code) for name in part.co_names)
-
-
 @lru_cache(maxsize=1024)
 def _refuse_unchecked_indexing(code: CodeType) -> None:
-    for owner, read in (pair for part in _nest(code) for pair in pairwise(dis.get_instructions(part))):
+    for owner, read in (pair for part in nested_code(code) for pair in pairwise(dis.get_instructions(part))):
         if (read.opname, read.argval) == ("LOAD_ATTR", "flat") and owner.argval != "params":
             raise UsageError(
                 f"{code.co_name}() uses `.flat`, whose bounds Numba does not check. Index the array itself, or its "
@@ -146,7 +131,7 @@ def _reads(code: CodeType) -> list[tuple[str, Any, int]]:
     """Each read of an outside variable: its name, any attribute that is then taken, and the line."""
     return [
         (read.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else None, line_of(read))
-        for part in _nest(code)
+        for part in nested_code(code)
         for read, then in pairwise(dis.get_instructions(part))
         if read.opname == "LOAD_GLOBAL" or (read.opname == "LOAD_DEREF" and read.argval in code.co_freevars)
     ]
@@ -154,10 +139,7 @@ def _reads(code: CodeType) -> list[tuple[str, Any, int]]:
 
 def _refuse_global_generators(function: FunctionType) -> None:
     """Compiled code has generators of its own behind these names, which no seed of ours reaches."""
-    code, scope = function.__code__, dict(function.__globals__)
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):
-            scope[name] = cell.cell_contents
+    code, scope = function.__code__, function.__globals__ | closure_of(function)
     for name, attribute, line in _reads(code):
         value = np.random if scope.get(name) is np and attribute == "random" else scope.get(name)
         home = value.__name__ if isinstance(value, ModuleType) else type(getattr(value, "__self__", None)).__module__

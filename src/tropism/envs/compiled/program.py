@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, typeof, types
 
-from tropism.envs.compiled.bounds import checked
-from tropism.envs.compiled.definition import ROLES, WRITTEN, Definition
+from tropism.envs.compiled.checks import checked
+from tropism.envs.compiled.definition import ROLES, WRITTEN, Definition, Params
 from tropism.envs.compiled.functions import Copier, place, place_of
-from tropism.envs.compiled.params import Params
 from tropism.errors import UsageError
 from tropism.kernels import driver, jit
 from tropism.kernels.pcg import GENERATOR

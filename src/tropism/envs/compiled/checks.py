@@ -1,19 +1,23 @@
-"""Where Numba's arithmetic is not Python's, gives Python's result, or else fails and notes the line.
+"""Compiles an environment's functions so that they stay inside arrays, and give Python's result or else fail.
 
-Numba's integers have 64 bits and stay whole, so `2 ** -1`, `7 // 0` and `10 ** 20` give numbers that Python would not.
-And its `a[1:] += a[:-1]` reads what it has just written.
+Numba's `boundscheck` covers indices, but `a += b` and `np.add(b, c, a)` read past the end of a `b` that is smaller than
+`a`, and `a[1:] += a[:-1]` reads what it has just written. Its integers have 64 bits and stay whole, so `2 ** -1`,
+`7 // 0` and `10 ** 20` give numbers that Python would not.
 """
 
 import operator
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import njit, types
 from numba.core import cgutils, ir
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.imputils import impl_ret_borrowed
 from numba.core.ir_utils import build_definitions, find_callname, guard
 from numba.core.lowering import Lower
+from numba.core.typed_passes import NativeLowering
+from numba.core.untyped_passes import IRProcessing
 from numba.extending import intrinsic, register_jitable
 
 from tropism.envs.compiled.functions import place
@@ -33,7 +37,34 @@ def last_complaint() -> str:
     return complaint
 
 
-class CheckingIntegers(Lower):
+class _CheckingShapes(Lower):
+    def lower_expr(self, resty: Any, expr: Any) -> Any:
+        if expr.op == "inplace_binop":
+            self._check_fit(expr.lhs, [expr.rhs])
+        elif expr.op == "call" and isinstance(ufunc := getattr(self.typeof(expr.func.name), "typing_key", 0), np.ufunc):
+            for output in expr.args[ufunc.nin :]:
+                self._check_fit(output, expr.args[: ufunc.nin])
+        return super().lower_expr(resty, expr)
+
+    def _check_fit(self, output: Any, inputs: list[Any]) -> None:
+        builder = self.builder
+        for given in inputs:
+            for size, room in zip(reversed(self._shape(given)), reversed(self._shape(output))):
+                differs, is_not_one = (builder.icmp_signed("!=", size, other) for other in (room, size.type(1)))
+                with cgutils.if_unlikely(builder, builder.and_(differs, is_not_one)):
+                    self.return_exception(ValueError, ("operands could not be broadcast together",), loc=self.loc)
+
+    def _shape(self, variable: Any) -> list[Any]:
+        kind = self.typeof(variable.name)
+        if not isinstance(kind, types.Array):
+            return []
+        array = self.context.make_array(kind)(self.context, self.builder, self.loadvar(variable.name))
+        return cgutils.unpack_tuple(self.builder, array.shape)
+
+
+class _CheckingIntegers(_CheckingShapes):
+    """For a user's functions alone. These checks hold an address, which code cached on disk cannot."""
+
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if resty == types.int64 and expr.op in ("binop", "inplace_binop"):
             self._check(expr.fn if expr.op == "binop" else expr.immutable_fn, expr.lhs, expr.rhs)
@@ -45,9 +76,8 @@ class CheckingIntegers(Lower):
         kinds, builder = [self.typeof(each.name) for each in operands], self.builder
         if not all(isinstance(kind, types.Integer) for kind in kinds):
             return
-        left, right = (
-            self.context.cast(builder, self.loadvar(x.name), kind, types.int64) for x, kind in zip(operands, kinds)
-        )
+        values = [self.loadvar(each.name) for each in operands]
+        left, right = (self.context.cast(builder, value, kind, types.int64) for value, kind in zip(values, kinds))
         zero = right.type(0)
         if operation in _WITH_OVERFLOW:
             result = getattr(builder, f"{_WITH_OVERFLOW[operation]}_with_overflow")(left, right)
@@ -68,9 +98,8 @@ class CheckingIntegers(Lower):
         _COMPLAINTS.append(cause + place(self.loc.filename, self.loc.line))
         with cgutils.if_unlikely(self.builder, condition):
             number = cgutils.intp_t(len(_COMPLAINTS) - 1)
-            self.builder.store(
-                number, self.builder.inttoptr(cgutils.intp_t(_FAILED.ctypes.data), number.type.as_pointer())
-            )
+            address = self.builder.inttoptr(cgutils.intp_t(_FAILED.ctypes.data), number.type.as_pointer())
+            self.builder.store(number, address)
             self.return_exception(ArithmeticError, (cause,), loc=self.loc)
 
 
@@ -115,7 +144,7 @@ def _apart_from(_: Any, given: Any, output: Any) -> Any:
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class CopyOverlaps(FunctionPass):
+class _CopyOverlaps(FunctionPass):
     """Turns `a += b` into `a += _apart_from(b, a)`, and likewise for a ufunc that is given its output."""
 
     _name = "tropism_copy_overlaps"
@@ -131,10 +160,8 @@ class CopyOverlaps(FunctionPass):
                 if isinstance(expr, ir.Expr) and expr.op == "inplace_binop":
                     expr.rhs = _guarded(block, expr.rhs, expr.lhs)
                 elif isinstance(expr, ir.Expr) and expr.op == "call" and (inputs := _ufunc_inputs(state, expr)):
-                    expr.args = [
-                        *(_guarded(block, x, expr.args[inputs]) for x in expr.args[:inputs]),
-                        *expr.args[inputs:],
-                    ]
+                    guarded = [_guarded(block, given, expr.args[inputs]) for given in expr.args[:inputs]]
+                    expr.args = [*guarded, *expr.args[inputs:]]
                 block.body.append(statement)
         state.func_ir._definitions = build_definitions(state.func_ir.blocks)
         return True
@@ -153,3 +180,29 @@ def _guarded(block: Any, given: Any, output: Any) -> Any:
     block.body.append(ir.Assign(ir.Global("_apart_from", _apart_from, where), function, where))
     block.body.append(ir.Assign(ir.Expr.call(function, [given, output], (), where), result, where))
     return result
+
+
+def _compiler(lowering: type[Lower], *passes: Any) -> type[CompilerBase]:
+    members = {"_name": f"tropism{lowering.__name__}", "lowering_class": lowering}
+    lower = register_pass(mutates_CFG=True, analysis_only=False)(type("Lowering", (NativeLowering,), members))
+
+    class Compiler(CompilerBase):
+        def define_pipelines(self) -> list[Any]:
+            manager = DefaultPassBuilder.define_nopython_pipeline(self.state)
+            manager.passes = [(lower if step is NativeLowering else step, text) for step, text in manager.passes]
+            for step in passes:
+                manager.add_pass_after(step, IRProcessing)
+            manager.finalize()
+            return [manager]
+
+    return Compiler
+
+
+_BUILT_IN, _USERS = _compiler(_CheckingShapes), _compiler(_CheckingIntegers, _CopyOverlaps)
+
+
+def checked(function: Any, built_in: bool) -> Any:
+    """Inlined, it sees the driver's constant sizes. Python never calls it, so it needs no wrapper."""
+    options: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    pipeline = _BUILT_IN if built_in else _USERS
+    return njit(function, boundscheck=True, error_model="numpy", pipeline_class=pipeline, **options)
