@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tropism.errors import TropismError, UsageError
-from tropism.tasks.registry import register_tasks as _register_tasks
+from tropism.tasks import register_tasks as _register_tasks
 from tropism.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -11,6 +11,10 @@ import psutil
 from tropism.errors import UsageError
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMORY_FILES = {  # by version of cgroups: the limit, the usage, and the prefix of the names in memory.stat
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 _SLIGHT = 32 << 20  # bytes that are not worth asking the system about
 
 
@@ -45,19 +49,24 @@ def _left_under_limits() -> Iterator[int]:
 
 
 def _left_in_cgroups() -> Iterator[int]:
-    """What a container or a cluster's job has left: the limit of its own cgroup holds, and so does each above it."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:  # version 2
-            root, limit, usage, prefix = _CGROUPS, "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):
-            root, limit, usage, prefix = _CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (root / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # a group may be out of sight, or have the limit "max"
-                left = int((group / limit).read_text()) - int((group / usage).read_text())
-                stat = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
-                # Cached files count as used, but are dropped on demand. A checkpoint just read is one.
-                yield left + sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    """What a container or a cluster's job has left."""
+    for version, group in cgroups("memory"):
+        limit, usage, prefix = _MEMORY_FILES[version]
+        with suppress(OSError, ValueError):  # a group may be out of sight, or have the limit "max"
+            left = int((group / limit).read_text()) - int((group / usage).read_text())
+            stat = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
+            # Cached files count as used, but are dropped on demand. A checkpoint just read is one.
+            yield left + sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+
+
+def cgroups(controller: str) -> Iterator[tuple[int, Path]]:
+    """The version and folder of each control group whose limits could hold: this process's own, and those above it."""
+    paths: dict[str, str] = {}
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+    for version, name in (1, controller), (2, ""):
+        own = Path(paths.get(name, ""))
+        for group in own, *own.parents:
+            yield version, _CGROUPS / name / group

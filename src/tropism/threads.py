@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+from tropism.headroom import cgroups
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,7 +22,6 @@ B = TypeVar("B")
 
 _LARGE = 200_000  # parameters; below this a second PyTorch thread costs more than it gives
 _WORTH_A_THREAD = 4_000_000  # rows times parameters; below this, waking a thread takes longer than it saves
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
@@ -36,15 +36,12 @@ def _visible_cores() -> int:
 @cache
 def _quota() -> float:
     """The tightest CPU quota, in cores, of this process's control group and those around it."""
-    own, least = [Path()], math.inf
-    with suppress(OSError):
-        own += [Path(line.split(":", 2)[2].lstrip("/")) for line in _OWN_CGROUPS.read_text().splitlines()]
-    for group in {outer for path in own for outer in (path, *path.parents)}:
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
-            folder = _CGROUPS / group if len(files) == 1 else _CGROUPS / "cpu" / group
-            with suppress(OSError, ValueError):  # no such group, or no limit
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                least = min(least, quota / period) if quota > 0 else least
+    least = math.inf
+    for version, group in cgroups("cpu"):
+        files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # no such group, or no limit
+            quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
+            least = min(least, quota / period) if quota > 0 else least
     return least
 
 
@@ -56,12 +53,9 @@ def choose_threads(policy: "nn.Module") -> int:
 
 def worth_a_thread(threads: int | None, rows: int, network: "nn.Module") -> bool:
     """Whether a minibatch through a network takes long enough to hand half of it to a second thread."""
-    return (threads or cores()) > 1 and _work(rows, network) > _WORTH_A_THREAD
-
-
-def _work(rows: int, network: "nn.Module") -> int:
-    """A lookup's table is left out, since a row reads little of it."""
-    return rows * sum(p.numel() for name, p in network.named_parameters() if not name.endswith(".table"))
+    # A lookup's table is left out, since a row reads little of it.
+    parameters = sum(p.numel() for name, p in network.named_parameters() if not name.endswith(".table"))
+    return (threads or cores()) > 1 and rows * parameters > _WORTH_A_THREAD
 
 
 @cache
@@ -101,61 +95,37 @@ def limited(threads: int) -> Iterator[None]:
     """Give PyTorch `threads` threads here, and NumPy's BLAS one, so that its idle threads do not spin beside ours."""
     import torch  # not above, because environment workers use this module and never load PyTorch
 
-    before = torch.get_num_threads()
-    if before != threads:
-        torch.set_num_threads(threads)
-    try:
-        with _one_blas_thread, _waiting_asleep(threads):
-            yield
-    finally:
-        if before != threads:
-            torch.set_num_threads(before)
+    with ExitStack() as stack:
+        if (before := torch.get_num_threads()) != threads:
+            torch.set_num_threads(threads)
+            stack.callback(torch.set_num_threads, before)
+        stack.enter_context(_one_blas_thread)
+        if threads > 1:
+            _stop_spinning(stack)
+        yield
 
 
-@contextmanager
-def _waiting_asleep(threads: int) -> Iterator[None]:
-    """Have PyTorch's threads sleep while they wait for work or for one another, and not spin.
+def _stop_spinning(stack: ExitStack) -> None:
+    """Until `stack` closes, have PyTorch's threads sleep while they wait for work or for one another.
 
     A spinning thread burns the very time slice that its partner or an environment's worker needs. Beside other work,
     training is then ten times slower.
     """
-    with ExitStack() as stack:
-        if threads > 1:
-            stack.enter_context(_gnu_threads_asleep())
-            stack.enter_context(_llvm_threads_asleep())
-        yield
-
-
-@contextmanager
-def _llvm_threads_asleep() -> Iterator[None]:
-    """LLVM's and Intel's OpenMP, which conda's builds use, spin for a "block time" of 200 ms unless told otherwise."""
-    with ExitStack() as stack:
-        for runtime in _llvm_openmp():
-            stack.callback(runtime.kmp_set_blocktime, runtime.kmp_get_blocktime())
-            runtime.kmp_set_blocktime(0)
-        yield
+    # GNU OpenMP reads its wait policy only as it loads, but stops spinning when it has more threads than cores. So an
+    # idle team of that many is kept, which lasts as long as the thread that leads it.
+    leader = stack.enter_context(ThreadPoolExecutor(1, "tropism"))
+    for runtime in _gnu_openmp():
+        nothing = ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p)
+        leader.submit(runtime.GOMP_parallel, nothing, None, _visible_cores() + 1, 0).result()
+    # LLVM's and Intel's, which conda's builds use, spin for a "block time" of 200 ms unless told otherwise.
+    for runtime in _llvm_openmp():
+        stack.callback(runtime.kmp_set_blocktime, runtime.kmp_get_blocktime())
+        runtime.kmp_set_blocktime(0)
 
 
 @cache
 def _llvm_openmp() -> list[ctypes.CDLL]:
     return [ctypes.CDLL(library.filepath) for prefix in ("libomp", "libiomp") for library in _libraries(prefix=prefix)]
-
-
-@contextmanager
-def _gnu_threads_asleep() -> Iterator[None]:
-    """GNU OpenMP reads its wait policy only as it loads, but stops spinning when it has more threads than cores.
-
-    So an idle team of that many is kept for as long as this block lasts.
-    """
-    runtimes = _gnu_openmp()
-    if not runtimes:
-        yield
-        return
-    nothing = ctypes.cast(runtimes[0].omp_get_thread_num, ctypes.c_void_p)
-    with ThreadPoolExecutor(1, "tropism") as leader:  # a team lasts as long as the thread that leads it
-        for runtime in runtimes:
-            leader.submit(runtime.GOMP_parallel, nothing, None, _visible_cores() + 1, 0).result()
-        yield
 
 
 @cache

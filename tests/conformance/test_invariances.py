@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import tropism as tp
 from tests.conformance import tiny
 from tests.sign import QUICK, Sign
-from tropism import storage, threads
+from tropism import headroom, storage, threads
 from tropism.maths.moments import Moments
 from tropism.policy import Policy
 from tropism.settings.policy import PolicySettings
@@ -228,8 +228,8 @@ def test_a_containers_quota_limits_the_cores(files, expected, tmp_path, monkeypa
     for name, text in (files | {"own": "0::/job/step"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(headroom, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(headroom, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(threads, "_visible_cores", lambda: 64)
     monkeypatch.setattr(threads, "_quota", threads._quota.__wrapped__)
     assert threads.cores() == expected

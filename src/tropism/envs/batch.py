@@ -5,11 +5,14 @@ observation, and the caller then resets it with a seed of its choosing. Every ar
 """
 
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tropism.spaces import Obs
+from tropism.errors import UsageError
+from tropism.spaces import Obs, Observations
 
 EPISODE_METRICS = "episode_metrics"
 """A task may put a dict of numbers under this key of an episode's last `info`, and the run logs their means."""
@@ -65,3 +68,19 @@ def episode_metrics(info: Mapping[str, Any]) -> dict[str, float]:
     found = {key: info[key] for key in SUCCESS_KEYS if key in info} | dict(info.get(EPISODE_METRICS, {}))
     numbers = {str(name): np.asarray(value) for name, value in found.items()}
     return {name: float(x.item()) for name, x in numbers.items() if x.size == 1 and x.dtype.kind in "biuf"}
+
+
+def flatten_exactly(observations: Observations, obs: Any, batch: tuple[int, ...] = ()) -> Obs:
+    """Refuses an observation that would be rounded or wrapped on its way into its space's dtype."""
+    flat = observations.flatten(obs, batch)
+    for path, kept in flat.items():
+        if kept.dtype.kind == "f":  # it rounds only the last digits, and an overflow is caught as infinity
+            continue
+        given = np.asarray(reduce(getitem, observations.routes[path], obs))
+        if given.dtype != kept.dtype and (lost := given.ravel() != kept.ravel()).any():
+            raise UsageError(
+                f"The observation at {path} has the value {given.ravel()[lost][0]}, which its space's dtype, "
+                f"{kept.dtype}, cannot hold: it would become {kept.ravel()[lost][0]}. Give the space a dtype that "
+                "holds it, such as float32, or convert the observation yourself."
+            )
+    return flat

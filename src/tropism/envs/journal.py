@@ -21,9 +21,7 @@ class _Change(NamedTuple):
     """A call of `set_env`."""
 
     values: dict[str, Any]
-    times: (
-        np.ndarray
-    )  # [size]: the steps that each environment's present episode had taken, or `_EARLIER` than its reset
+    times: np.ndarray  # [size]: the step of each environment's present episode, or `_EARLIER` than its reset
 
 
 class Resumable(Changeable, Protocol):
@@ -109,13 +107,13 @@ class Journal:
             return {}
         actions = self._actions[env_indices, : lengths.max()]
         actions[np.arange(actions.shape[1]) >= lengths[:, None]] = 0  # left by earlier episodes
-        record = {
+        return {
             "seeds": self._seeds[env_indices],
             "lengths": lengths,
             "actions": actions,
             "hash": self._hash(env_indices),
+            "changes": [(change.values, change.times[env_indices]) for change in self._changes],
         }
-        return record | {"changes": [(change.values, change.times[env_indices]) for change in self._changes]}
 
     def restore(self, state: dict[str, Any]) -> bool:
         if not self.independent or len(state.get("seeds", ())) != self.size:
@@ -130,7 +128,7 @@ class Journal:
             self._repeat(changes, time)
             env_indices = np.flatnonzero(lengths > time)
             step = self.step(state["actions"][env_indices, time], env_indices)
-            if ((step.terminated | step.truncated) & (lengths[env_indices] > time + 1)).any():
+            if (step.ended & (lengths[env_indices] > time + 1)).any():
                 return False
         self._repeat(changes, lengths.max())
         self._changes = changes

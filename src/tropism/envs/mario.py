@@ -9,7 +9,6 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import HumanRendering
 
 from tropism.envs.batch import EPISODE_METRICS
-from tropism.envs.pixels import Skippable
 from tropism.envs.recipe import look_up
 from tropism.errors import MissingExtraError, UsageError, require, suggest
 
@@ -54,7 +53,7 @@ def make(game: str, buttons: str = "complex", render_mode: str | None = None, **
     return HumanRendering(env) if window else env
 
 
-class Milestones(gym.Wrapper, Skippable):
+class Milestones(gym.Wrapper):
     """Reports an episode's `furthest_x` and the `flags` it reached."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Which observations are images, and the pipeline that prepares them (Mnih et al. 2015) where the environment runs."""
 
-from abc import ABC, abstractmethod
 from typing import Any, Literal, SupportsFloat
 
 import gymnasium as gym
@@ -8,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
 from tropism import headroom
-from tropism.envs.casting import flatten_exactly
+from tropism.envs.batch import flatten_exactly
 from tropism.errors import UsageError, require
 from tropism.settings.pixels import PixelSettings
 from tropism.spaces import Obs, Observations
@@ -111,25 +110,19 @@ class _Frames:
         return (self.stack.transpose(1, 2, 0) if self.channels_last else self.stack).copy()
 
 
-class Skippable(ABC):
-    """An environment that has a cheaper step for the frames that an action repeat passes over."""
-
-    @abstractmethod
-    def step_unseen(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """The same as `step`, but its observation may be slow to read, and lasts only until the next call."""
-
-
 class Pixels(gym.Wrapper):
     """Action repeat, greyscale, crop, area resize and frame stack, for every image in an observation.
 
-    Images keep their dtype. Those that hold symbols are stacked, but never blended, cropped or resized.
+    Images keep their dtype. Those that hold symbols are stacked, but never blended, cropped or resized. For the
+    frames that an action repeat passes over, the environment's class may have a cheaper `step_unseen`, whose
+    observation may be slow to read and lasts only until the next call.
     """
 
     def __init__(self, env: gym.Env, settings: PixelSettings) -> None:
         super().__init__(env)
         stated = getattr(settings, "image_layout", "auto")
         self._repeat = settings.action_repeat
-        self._step_unseen = env.step_unseen if isinstance(env, Skippable) else env.step
+        self._step_unseen = env.step_unseen if hasattr(type(env), "step_unseen") else env.step  # type: ignore[attr-defined]
         self._observations = Observations(env.observation_space)
         self._frames = {
             path: _Frames(path, leaf, layout, settings, channels_last=stated == "hwc")

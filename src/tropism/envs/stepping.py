@@ -67,17 +67,14 @@ class Stepper:
 
             rollout.ends.terminated[t], rollout.ends.truncated[t] = step.terminated, step.truncated
             rollout.inputs.last_action[t + 1], rollout.inputs.last_reward[t + 1] = actions, step.reward
-            rollout.inputs.starts[t + 1] = over = step.terminated | step.truncated
+            rollout.inputs.starts[t + 1] = over = step.ended
             for path, leaf in step.obs.items():
                 rollout.inputs.obs[path][t + 1] = leaf
             yield
             ended = over.nonzero()[0]
             if len(ended):
                 played = ended[rollout.live[t, ended]].tolist()
-                episodes = [
-                    (float(returns[env_index]), int(lengths[env_index]), step.metrics.get(env_index, {}))
-                    for env_index in played
-                ]
+                episodes = [(float(returns[i]), int(lengths[i]), step.metrics.get(i, {})) for i in played]
                 endings.append(Endings(t, {path: leaf[ended] for path, leaf in step.obs.items()}, episodes))
                 for path, leaf in self.reset(ended).items():
                     rollout.inputs.obs[path][t + 1, ended] = leaf

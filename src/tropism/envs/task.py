@@ -25,10 +25,9 @@ from tropism.envs.journal import Resumable, resumable
 from tropism.envs.masks import gives_masks, observes_masks, vector_method
 from tropism.envs.narrowing import Narrowed, narrowed, unreadable
 from tropism.envs.outside import Named, kinds, layers
-from tropism.envs.recipe import Factory, Recipe, look_up, portable, registrations, time_limit
+from tropism.envs.recipe import Factory, Recipe, added_layers, look_up, portable, registrations, time_limit
 from tropism.envs.sharing import Sharing
 from tropism.envs.stale import StaleCopies
-from tropism.envs.wrapping import added_layers
 from tropism.errors import UsageError, require
 from tropism.settings import PixelSettings, Settings
 from tropism.spaces import Observations

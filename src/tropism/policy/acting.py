@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tropism import fused
 from tropism.actions import mask_in, one_by_one
-from tropism.envs.casting import flatten_exactly
+from tropism.envs.batch import flatten_exactly
 from tropism.errors import UsageError
 from tropism.nets.encoder import evaluating
 from tropism.nets.network import PolicyNetwork

@@ -11,8 +11,8 @@ from tropism.envs.masks import layer_that_observes_masks, with_masks_in_info
 from tropism.envs.narrowing import narrow
 from tropism.envs.outside import kinds
 from tropism.envs.pixels import Pixels, preprocess
+from tropism.envs.recipe import wrap_if_bare
 from tropism.envs.task import Task
-from tropism.envs.wrapping import wrap_if_bare
 from tropism.errors import UsageError
 from tropism.experience import evaluation
 from tropism.experience.evaluation import Evaluation

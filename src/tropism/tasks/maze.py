@@ -77,12 +77,9 @@ class Maze(gym.Env):
         self.cells = np.array(cells)
         self.distances = np.array([distances[cell] for cell in cells])
         self.start, self.goal = number[_START], int(self.distances.argmax())
-        self.moves = np.array(
-            [
-                [number.get((row + down, column + right), i) for down, right in _MOVES]
-                for (row, column), i in number.items()
-            ]
-        )  # [cell, action] -> cell
+        self.moves = np.zeros((len(cells), len(_MOVES)), np.int64)  # [cell, action] -> cell
+        for (row, column), i in number.items():
+            self.moves[i] = [number.get((row + down, column + right), i) for down, right in _MOVES]
 
         self._backdrop = np.zeros((size + _NOISE_ROWS * noise, size, 3), np.uint8)
         self._backdrop[tuple(self.cells.T)] = _FLOOR
@@ -101,9 +98,8 @@ class Maze(gym.Env):
             views = np.repeat(self._backdrop[None], len(cell), axis=0)
             views[rows, *self.cells[cell].T] = _AGENT
             if self.noise:
-                views[:, self.size :] = _static(seed, elapsed, _NOISE_ROWS * self.size).reshape(
-                    -1, _NOISE_ROWS, self.size, 1
-                )
+                screen = _static(seed, elapsed, _NOISE_ROWS * self.size)
+                views[:, self.size :] = screen.reshape(-1, _NOISE_ROWS, self.size, 1)
             return views
         views = np.zeros((len(cell), len(self.cells) + _NOISE_FEATURES * self.noise), np.float32)
         views[rows, cell] = 1
@@ -168,11 +164,8 @@ class MazeBatch:
         return {"furthest": float(self.furthest[env_index])}
 
     def _observe(self, env_indices: np.ndarray) -> Obs:
-        return {
-            ROOT: self.maze.views(
-                self.cell[env_indices], self.seed[env_indices], self.elapsed[env_indices], self.maze.pixels
-            )
-        }
+        cell, seed, elapsed = self.cell[env_indices], self.seed[env_indices], self.elapsed[env_indices]
+        return {ROOT: self.maze.views(cell, seed, elapsed, self.maze.pixels)}
 
     def state(self) -> dict[str, Any]:
         return {"episodes": self._episodes}

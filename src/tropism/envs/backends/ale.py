@@ -34,9 +34,8 @@ class AleBatch:
     def __init__(self, game: EnvSpec, settings: Settings, size: int) -> None:
         assert settings.image_size is not None
         height, width = settings.image_size
-        keywords = {
-            name: value for name, value in (game.kwargs | settings.env_args).items() if name in _SHARED_KEYWORDS
-        }
+        given = game.kwargs | settings.env_args
+        keywords = {name: value for name, value in given.items() if name in _SHARED_KEYWORDS}
         vector_env = require("ale_py.vector_env", "atari").AtariVectorEnv
         self._games = [
             vector_env(

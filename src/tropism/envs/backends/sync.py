@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tropism.actions import Actions, mask_in
-from tropism.envs.batch import Step, Watch, episode_metrics, unwatched
-from tropism.envs.casting import flatten_exactly
+from tropism.envs.batch import Step, Watch, episode_metrics, flatten_exactly, unwatched
 from tropism.envs.changes import Values, set_on
 from tropism.envs.masks import with_masks_in_info
 from tropism.envs.narrowing import narrowed

@@ -10,8 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tropism.actions import MASK_KEYS, Actions, mask_in, one_by_one
 from tropism.envs.backends.sync import BorrowedBatch
-from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics
-from tropism.envs.casting import flatten_exactly
+from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics, flatten_exactly
 from tropism.envs.changes import Values, owners, same, set_on
 from tropism.envs.masks import vector_method, with_masks_in_info
 from tropism.envs.narrowing import narrowed
