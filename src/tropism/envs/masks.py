@@ -39,9 +39,12 @@ def with_masks_in_info(env: gym.Env) -> gym.Env:
     if any(isinstance(layer, _MasksInInfo) for layer in layers(env)):
         return env
     observer = layer_that_observes_masks(env)
-    if observer is None or observer is env:
-        return _MasksInInfo(env, observer is env) if observer is env or _has_method(env) else env
-    next(layer for layer in layers(env) if vars(layer).get("env") is observer).env = _MasksInInfo(observer, True)  # type: ignore[attr-defined]
+    if observer is None:
+        return _MasksInInfo(env, observed=False) if _has_method(env) else env
+    if observer is env:
+        return _MasksInInfo(env, observed=True)
+    around: Any = next(layer for layer in layers(env) if vars(layer).get("env") is observer)
+    around.env = _MasksInInfo(observer, observed=True)
     return env
 
 

@@ -159,9 +159,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The module's variables that some code uses, and all of its names, which include attributes."""
     parts = list(nested_code(code))
-    variables = {
-        step.argval for part in parts for step in dis.get_instructions(part) if step.opname.endswith("_GLOBAL")
-    }
+    steps = [step for part in parts for step in dis.get_instructions(part)]
+    variables = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
     return sorted(variables), sorted({name for part in parts for name in part.co_names})
 
 

@@ -109,9 +109,8 @@ def wrap_if_bare(env: gym.Env, wrappers: Sequence[Any], added: Sequence[str]) ->
     present = {type(layer).__name__ for layer in layers(env)}
     if added and set(added) <= present:
         return env
-    return wrap(
-        env, [wrapper for wrapper in wrappers if getattr(_find_wrapper(wrapper), "__name__", "") not in present]
-    )
+    missing = [wrapper for wrapper in wrappers if getattr(_find_wrapper(wrapper), "__name__", "") not in present]
+    return wrap(env, missing)
 
 
 def _find_wrapper(wrapper: Any) -> Any:

@@ -100,10 +100,9 @@ class Sharing:
         self._settled, variable = True, variable_of(suspect)
         if variable in self._harmless:
             return
+        experiment = partial(copies_interfere, make, self._name)
         try:
-            interfere = call_in_worker(
-                partial(copies_interfere, make, self._name), "The experiment's worker", _PATIENCE
-            )
+            interfere = call_in_worker(experiment, "The experiment's worker", _PATIENCE)
         except TropismError:  # an environment that cannot be sent to a worker, or opened again, is left to `check`
             return
         if interfere:

@@ -39,7 +39,7 @@ _SHAPING = ["env_args", "wrappers", "obs_keys", "max_episode_steps", "backend", 
 _SHAPING += PixelSettings.model_fields
 _MAZE = "tropism.tasks.maze:Maze"
 _CLASSIC = "gymnasium.envs.classic_control"
-_COMPILED = {  # the task in `tasks.classic` that does just what an entry point does. What counts is the code, not the id
+_COMPILED = {  # the task in `tasks.classic` that does just what an entry point does: the code counts, not the id
     f"{_CLASSIC}.cartpole:CartPoleEnv": "CARTPOLE",
     f"{_CLASSIC}.acrobot:AcrobotEnv": "ACROBOT",
     f"{_CLASSIC}.pendulum:PendulumEnv": "PENDULUM",

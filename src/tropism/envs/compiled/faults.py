@@ -91,9 +91,9 @@ class _Tracer:
         if running in self._lines:
             results = [self._obs, *(returned if isinstance(returned, tuple) else [returned])]
             unfilled = {"empty", "empty_like"} & set(code.co_names)  # such an array may hold anything at first
-            variables = [
-                v for v in frame.f_locals.values() if not (unfilled and isinstance(v, np.ndarray) and v.base is None)
-            ]
+            variables = list(frame.f_locals.values())
+            if unfilled:
+                variables = [v for v in variables if not (isinstance(v, np.ndarray) and v.base is None)]
             if not self.first_nan and _any(np.isnan, results + variables):
                 self.first_nan = place(running.f_code.co_filename, self._lines[running])
             if not self.first_infinity and _any(np.isinf, results):
