@@ -10,7 +10,7 @@ from gymnasium.spaces import flatdim
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tropism.actions import MASK_KEYS, Actions, mask_in
-from tropism.envs.outside import kinds, layers, mentions
+from tropism.envs.outside import kinds, layers, mentions, vector_layers
 from tropism.spaces import MASK
 
 METHOD = "action_masks"
@@ -39,9 +39,12 @@ def with_masks_in_info(env: gym.Env) -> gym.Env:
     if any(isinstance(layer, _MasksInInfo) for layer in layers(env)):
         return env
     observer = layer_that_observes_masks(env)
-    if observer is None or observer is env:
-        return _MasksInInfo(env, observer is env) if observer is env or _has_method(env) else env
-    next(layer for layer in layers(env) if vars(layer).get("env") is observer).env = _MasksInInfo(observer, True)  # type: ignore[attr-defined]
+    if observer is None:
+        return _MasksInInfo(env, observed=False) if _has_method(env) else env
+    if observer is env:
+        return _MasksInInfo(env, observed=True)
+    around: Any = next(layer for layer in layers(env) if vars(layer).get("env") is observer)
+    around.env = _MasksInInfo(observer, observed=True)
     return env
 
 
@@ -69,11 +72,9 @@ class _MasksInInfo(gym.Wrapper):
 
 def vector_method(env: VectorEnv) -> Callable[[], Any] | None:
     """What gives a mask for each of a vector environment's rows, if it or they have the method."""
-    layer: Any = env
-    while layer is not None:
-        if callable(getattr(layer, METHOD, None)):
-            return getattr(layer, METHOD)
-        layer = vars(layer).get("env")
+    for layer in vector_layers(env):
+        if callable(method := getattr(layer, METHOD, None)):
+            return method
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", METHOD)):
         return partial(inner.call, METHOD)

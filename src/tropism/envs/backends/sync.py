@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tropism.actions import Actions, mask_in
-from tropism.envs.batch import Step, Watch, episode_metrics, unwatched
-from tropism.envs.casting import flatten_exactly
+from tropism.envs.batch import Step, Watch, episode_metrics, flatten_exactly, unwatched
 from tropism.envs.changes import Values, set_on
 from tropism.envs.masks import with_masks_in_info
 from tropism.envs.narrowing import narrowed
@@ -77,6 +76,9 @@ class SyncBatch:
                 raise self._blame(error, env_index) from error
         return obs
 
+    def reset_one(self, seed: int, env_index: int = 0) -> Obs:
+        return self.reset(np.array([env_index]), np.array([seed]))
+
     def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None) -> Step:
         self._before_step()
         n = len(actions)
@@ -131,9 +133,8 @@ class SyncBatch:
 
     def _blame(self, error: Exception, env_index: int) -> TropismError:
         moment = f"step {self._elapsed[env_index]} of its episode" if self._elapsed[env_index] else "reset"
-        return in_env(
-            blame(error, f"{self.name}, environment {self.first + env_index}, at {moment}"), self.first + env_index
-        )
+        number = self.first + env_index
+        return in_env(blame(error, f"{self.name}, environment {number}, at {moment}"), number)
 
 
 class BorrowedBatch(SyncBatch):
