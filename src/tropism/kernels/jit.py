@@ -30,6 +30,7 @@ _PATTERNS = (
     "kernels/*.py",
     "fused/whole_*.py",
     "envs/compiled/program.py",
+    "envs/compiled/checks.py",
     "tasks/classic.py",
     "seeding.py",
     "errors.py",
