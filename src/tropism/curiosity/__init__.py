@@ -1,13 +1,11 @@
-"""Intrinsic rewards. A method is one module with a `loss` and a `novelty`; `Curiosity` does all the rest."""
+"""Intrinsic rewards. `methods.py` has each method's loss and novelty, and `Curiosity` does all the rest."""
 
 from gymnasium import Space
 
 from tropism.actions import Actions
 from tropism.curiosity.bonus import Curiosity
-from tropism.curiosity.e3b import E3B
 from tropism.curiosity.embedding import Whitener
-from tropism.curiosity.icm import ICM
-from tropism.curiosity.rnd import RND
+from tropism.curiosity.methods import E3B, ICM, RND
 from tropism.experience.bonus import Bonus
 from tropism.randomness import Draws
 from tropism.seeding import derive

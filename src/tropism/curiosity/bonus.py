@@ -123,7 +123,8 @@ class Curiosity:
     def _raw(self, transitions: Transitions, memory: Tensor | None) -> tuple[np.ndarray, Tensor | None]:
         self.method.eval()
         live = torch.tensor(transitions.live)
-        samples = (self._sample(transitions, index) for index in _batches(transitions.live, self._chunk))
+        chunks = _batches(transitions.live, self._chunk)
+        samples = (Sample(transitions, index, self.whitener, self._device) for index in chunks)
         novelty = torch.cat([self.method.novelty(sample) for sample in samples]).cpu()
         raw = novelty.new_zeros(*live.shape, *novelty.shape[1:])
         raw[live] = novelty
@@ -142,14 +143,11 @@ class Curiosity:
         self.method.train()
         history: dict[str, list[Tensor]] = {}
         for index in _batches(transitions.live, self.settings.curiosity_minibatch_size, self._rng):
-            sample = self._sample(transitions, index)
+            sample = Sample(transitions, index, self.whitener, self._device)
             terms = self._learn(Whitened(sample.obs if self._reads_obs else [], sample.next_obs, sample.actions))
             for name, term in terms.items():
                 history.setdefault(name, []).append(term)
         return {name: float(torch.stack(terms).mean()) for name, terms in history.items()}
-
-    def _sample(self, transitions: Transitions, index: Index) -> Sample:
-        return Sample(transitions, index, self.whitener, self._device)
 
     def state(self) -> dict[str, Any]:
         return {
