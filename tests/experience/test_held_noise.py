@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 import tropism as tp
 from tests.probes import Probe
-from tropism.experience.held_noise import HeldNoise
+from tropism.experience.collector import HeldNoise
 
 
 @pytest.mark.parametrize("rollout_steps", [1, 50])

@@ -128,7 +128,7 @@ def test_exploration_is_greedy_or_even_over_the_legal_actions(fused):
     learner = build("dqn", Locked, num_envs=20, fused=fused, backend="sync")
     with torch.no_grad():
         learner.policy.mlp[-1].bias.copy_(torch.tensor([-500.0, 0, -1]))
-    rollout = learner.loop.collector.collect_greedily(200, epsilon=0.3)
+    rollout = learner.loop.collector.explore(200, epsilon=0.3)
     for step, expected in (0, [0.1, 0.8, 0.1]), (1, [0.15, 0.85, 0]):
         counts = np.bincount(rollout.actions[step::2].astype(int).ravel(), minlength=3)
         np.testing.assert_allclose(counts / counts.sum(), expected, atol=0.025)

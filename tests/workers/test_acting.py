@@ -31,7 +31,7 @@ def history(collector):
         seen += [vars(collector.collect(steps)), collector.batch.state()]
         shake(collector.policy)
         if steps == 9 and collector.policy.actions.continuous:
-            seen.append(vars(collector.collect_at_random(3)))
+            seen.append(vars(collector.explore(3, uniform=True)))
     return seen
 
 

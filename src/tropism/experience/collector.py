@@ -3,26 +3,30 @@
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tropism import fused
+from tropism.envs.backends.share import RolloutRequest, RolloutWorkers, WorkerPolicy
+from tropism.envs.journal import Journal
 from tropism.envs.stepping import WORTH_HANDING_OVER, Act, Ongoing, Stepper
 from tropism.envs.task import Task
-from tropism.errors import UsageError
+from tropism.errors import RunError, UsageError
 from tropism.experience.checks import Checker
-from tropism.experience.delegation import Delegation
 from tropism.experience.episodes import note_masks
-from tropism.experience.held_noise import HeldNoise
+from tropism.fused import Player
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor, Choice
 from tropism.randomness import callers_own
 from tropism.rollout import Endings, Episode, Rollout
-from tropism.seeding import derive, stream
+from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import MASK, Obs
+from tropism.workers.process import pack
 
 _UNLIKELY = -2.0  # the log-probability below which a sampled choice counts as exploration
+_HOLD_STEPS = np.arange(1, 17)
+_HOLD_CHANCES = _HOLD_STEPS**-2.0 / np.sum(_HOLD_STEPS**-2.0)
 
 Choose = Callable[[np.ndarray], np.ndarray]
 """From the policy's outputs [B, P] to raw actions [B, size]."""
@@ -39,7 +43,8 @@ class Collector:
         counts = np.zeros(size, np.int64)
         self._ongoing = Ongoing(derive(seed, "episodes"), begun=counts, returns=np.zeros(size), lengths=counts.copy())
         self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, around=callers_own())
-        self._workers = Delegation(self._stepper, policy.observer.categories) if Delegation.suits(self.batch) else None
+        workers_act = isinstance(self.batch, Journal) and hasattr(self.batch.batch, "roll_out")
+        self._workers = Delegation(self._stepper, policy.observer.categories) if workers_act else None
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._held = HeldNoise(size, policy.actions.size)
         self._next: Inputs | None = None  # [B]: what the policy sees next
@@ -50,33 +55,27 @@ class Collector:
 
     def collect(self, steps: int, *, choose: Choose | None = None) -> Rollout:
         """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
-        return self._collect(steps, choose)
+        return self.explore(steps, choose=choose)
 
-    def collect_holding_noise(self, steps: int) -> Rollout:
-        """The same, with continuous actions whose noise lasts for some steps."""
-        return self._collect(steps, held=True)
-
-    def collect_at_random(self, steps: int) -> Rollout:
-        """The same, with actions drawn evenly from those that are legal."""
-        if not self.policy.actions.continuous:
-            return self.collect_greedily(steps, epsilon=1.0)
-        return self._collect(steps, uniform=True)
-
-    def collect_greedily(self, steps: int, epsilon: float) -> Rollout:
-        """The same, with each discrete choice greedy, or by a chance of `epsilon` drawn evenly from the legal ones."""
-        return self._collect(steps, epsilon=epsilon)
-
-    def _collect(
+    def explore(
         self,
         steps: int,
+        *,
         choose: Choose | None = None,
         uniform: bool = False,
         epsilon: float | None = None,
-        held: bool = False,
+        hold_noise: bool = False,
     ) -> Rollout:
+        """`collect`, with the built-in learners' ways to explore. Give at most one.
+
+        `uniform` draws actions evenly from the legal ones. `epsilon` is the chance that a discrete choice is drawn so,
+        and is not greedy. With `hold_noise`, the noise of continuous actions lasts for some steps.
+        """
+        if uniform and not self.policy.actions.continuous:
+            uniform, epsilon = False, 1.0
         rollout, actor = self._blank(steps), self._actor
         noise = actor.noise(self._rng, steps, self.size)
-        if held:
+        if hold_noise:
             noise = self._held(noise, self._rng)
         if epsilon is not None:
             rollout.explored = noise.min(-1) < epsilon
@@ -181,3 +180,64 @@ class Collector:
 
     def close(self) -> None:
         self.batch.close()
+
+
+class Delegation:
+    """Hands a whole rollout to workers, and puts their shares together as one process would have made it."""
+
+    def __init__(self, stepper: Stepper, categories: dict[str, list[tuple[int, int]]]) -> None:
+        self._stepper, self._categories = stepper, categories
+        self._journal = cast(Journal, stepper.batch)
+        self._workers = cast(RolloutWorkers, self._journal.batch)
+        self._player: Player | None = None
+
+    def fill(self, rollout: Rollout, player: Player, noise: np.ndarray) -> list[Endings]:
+        """What `Stepper.fill` does with `player` acting."""
+        stepper, ongoing = self._stepper, self._stepper.ongoing
+        if player is not self._player:
+            player(*rollout.seen(0), noise[0])  # compiles its kernels here, so that the workers all find them on disk
+            self._player, self._policy = player, pack(WorkerPolicy(player.spec, stepper.actions, self._categories))
+        outcomes = self._workers.roll_out(
+            self._policy, RolloutRequest(player.weights, player.statistics, ongoing, noise), rollout
+        )
+        for run, outcome in zip(self._workers.runs, outcomes):
+            for ours, theirs in zip(ongoing.part(slice(run.start, run.stop))[1:], outcome.ongoing[1:]):
+                ours[:] = theirs
+            if outcome.unfit:
+                stepper.check(*outcome.unfit, ongoing.lengths)
+                raise RunError(f"Environments {outcome.unfit[2].tolist()} gave a value that cannot be acted on.")
+        self._record(rollout)
+        # The sort is stable and the shares are in order, so this is by step and then by environment.
+        return sorted((endings for outcome in outcomes for endings in outcome.endings), key=lambda endings: endings.t)
+
+    def _record(self, rollout: Rollout) -> None:
+        (key, begun, returns, lengths), raw = self._stepper.ongoing, rollout.inputs.last_action[1:]
+        actions = self._stepper.actions.decode(raw.reshape(-1, raw.shape[2]))
+        actions = actions.reshape(*raw.shape[:2], *actions.shape[1:])
+        seeds = episode_seeds(key, np.arange(len(begun)), begun - 1)
+        self._journal.catch_up(actions, seeds, lengths, returns, rollout.seen(-1)[0])
+
+
+class HeldNoise:
+    """Action noise that is kept for n steps, up to 16, by a chance that falls as 1 / n^2 (Dabney et al. 2021).
+
+    A heavy limb or a slow muscle averages fresh noise away, and hardly moves. A step's own distribution is unchanged.
+    """
+
+    def __init__(self, columns: int, size: int) -> None:
+        self._held, self._steps_left = np.zeros((columns, size), np.float32), np.zeros(columns, np.int64)
+
+    def __call__(self, fresh: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The noise for the next steps, from an independent draw for each, [T, N, size]."""
+        noise, lengths = np.empty_like(fresh), rng.choice(_HOLD_STEPS, fresh.shape[:2], p=_HOLD_CHANCES)
+        for t in range(len(fresh)):
+            due = self._steps_left == 0
+            noise[t] = self._held = np.where(due[:, None], fresh[t], self._held)
+            self._steps_left = np.where(due, lengths[t], self._steps_left) - 1
+        return noise
+
+    def state(self) -> dict[str, Any]:
+        return {"held": self._held, "steps_left": self._steps_left}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._held, self._steps_left = state["held"], state["steps_left"]

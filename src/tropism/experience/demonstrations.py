@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -64,11 +66,9 @@ def as_replay(rollouts: Sequence[Rollout], policy: Policy, hindsight: Hindsight 
 
 
 def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Rollout:
-    needed = [
-        "observations",
-        "actions",
-        *["rewards"] * (with_rewards or (policy.recurrent and policy.settings.reward_input)),
-    ]
+    needed = ["observations", "actions"]
+    if with_rewards or (policy.recurrent and policy.settings.reward_input):
+        needed.append("rewards")
     if not isinstance(episode, Mapping):
         raise UsageError(f"there is a {type(episode).__name__} in place of a dict with {', '.join(needed)}.")
     if missing := [name for name in needed if episode.get(name) is None]:
@@ -80,13 +80,14 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
         _refuse_other_names(episode, "terminations", OTHER_ENDINGS)
     obs, steps = _leaves(episode["observations"], policy.observer.observations), len(actions)
     rewards, terminations = (_column(episode, name, steps) for name in ("rewards", "terminations"))
-    if len({len(leaf) for leaf in obs.values()} - {steps, steps + 1}) or len({len(leaf) for leaf in obs.values()}) > 1:
+    lengths = {len(leaf) for leaf in obs.values()}
+    if lengths not in ({steps}, {steps + 1}):
         found = ", ".join(str(len(leaf)) for leaf in obs.values())
         raise UsageError(f"`observations` has {found} entries for {steps} actions. It needs as many, or one more.")
     if (early := np.flatnonzero((terminations + _column(episode, "truncations", steps))[:-1])).size:
         raise UsageError(f"`terminations` or `truncations` ends it at step {early[0]} of {steps}. Split it there.")
     terminated = bool(steps and terminations[-1])
-    if len(next(iter(obs.values()))) == steps > 0:  # the last observation is lacking
+    if steps and lengths == {steps}:  # the last observation is lacking
         if with_rewards and not terminated:  # and so is the value of what followed the last action
             steps -= 1
         else:
@@ -107,12 +108,8 @@ def _rollout(episode: Demonstration, policy: Policy, with_rewards: bool) -> Roll
     last = (np.arange(steps) == steps - 1)[:, None]
     starts = np.concatenate([[[True]], last])
     last_action = np.concatenate([np.zeros((1, actions.shape[1]), np.float32), actions[:steps]])[:, None]
-    inputs = Inputs(
-        {path: leaf[:, None] for path, leaf in obs.items()},
-        starts,
-        last_action,
-        np.append(0.0, rewards[:steps])[:, None],
-    )
+    last_reward = np.append(0.0, rewards[:steps])[:, None]
+    inputs = Inputs({path: leaf[:, None] for path, leaf in obs.items()}, starts, last_action, last_reward)
     states = np.zeros((steps + 1, 1, policy.memory.state_size), np.float32)
     ends, final_obs = Ends(last & terminated, last & (not terminated)), {path: leaf[-1:] for path, leaf in obs.items()}
     return Rollout(inputs, states, np.full(last.shape, np.nan), ends, np.ones_like(last), final_obs, [])
@@ -234,14 +231,8 @@ def _columns(given: Any, observations: Observations) -> Iterator[tuple[str, Any]
             if isinstance(given, Mapping) and name in given:
                 yield path, given[name]
             elif route and isinstance(given, list):
-                yield path, [_at(step, route) for step in given]
+                yield path, [reduce(getitem, route, step) for step in given]
             else:
-                yield path, _at(given, route)
+                yield path, reduce(getitem, route, given)
         except (KeyError, IndexError, TypeError) as error:
             raise UsageError(f"`observations` has no part {name!r}, which {observations.space} needs.") from error
-
-
-def _at(nested: Any, route: tuple) -> Any:
-    for key in route:
-        nested = nested[key]
-    return nested

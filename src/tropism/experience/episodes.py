@@ -95,20 +95,17 @@ def play(
         check(step.obs, step.reward, env_indices, lengths)
         over = step.terminated | step.truncated
         inputs = Inputs(step.obs, over | (turn.ages + 1 >= limit), actions, step.reward)
-        ended = {
-            int(numbers[env_index]): Episode(
-                float(returns[env_index]), int(lengths[env_index]), step.metrics.get(row, {})
-            )
-            for row, env_index in zip(inputs.starts.nonzero()[0].tolist(), env_indices[inputs.starts])
-        }
+        ended = {}
+        for row in inputs.starts.nonzero()[0].tolist():
+            index = env_indices[row]
+            ended[int(numbers[index])] = Episode(float(returns[index]), int(lengths[index]), step.metrics.get(row, {}))
         yield Move(turn, actions, step, ended, cut=len(ended) > int(np.count_nonzero(over)))
         spent += len(env_indices)
         if not ended:
             continue
         numbers[env_indices[inputs.starts]] += size
-        going = (numbers[env_indices] < len(seeds)) & ~(
-            inputs.starts & (spent + size * min(limit, int(lengths.max())) > budget)
-        )
+        over_budget = spent + size * min(limit, int(lengths.max())) > budget
+        going = (numbers[env_indices] < len(seeds)) & ~(inputs.starts & over_budget)
         env_indices, inputs, state = env_indices[going], inputs.select(going), state[going]
         if len(fresh := env_indices[inputs.starts]):
             returns[fresh], lengths[fresh] = 0.0, 0

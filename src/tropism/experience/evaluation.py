@@ -69,10 +69,8 @@ class Evaluator:
     ) -> Evaluation:
         """It plays fewer episodes to keep near a `budget` of steps. `after_step` is told how many are over."""
         check_fit(policy, self.task)
-        actor, seeds = (
-            Actor(policy, self.batch.size, fused),
-            episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0),
-        )
+        actor = Actor(policy, self.batch.size, fused)
+        seeds = episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0)
         act = acting_with(actor, None if plays_greedily(policy, greedy) else stream(seed, "evaluation"))
         ended: dict[int, Episode] = {}
         if isinstance(self.batch, PoolBatch):

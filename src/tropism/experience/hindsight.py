@@ -1,12 +1,13 @@
 """Hindsight (Andrychowicz et al. 2017): replay steps as if their goal had been something that they went on to achieve.
 
 It applies to environments with Gymnasium-Robotics' goal interface: a Dict observation with `achieved_goal` and
-`desired_goal`, and the methods that `goal_rules.py` describes.
+`desired_goal`, and the methods that `goal_rules.py` describes. It relabels only by rules that reproduce real steps.
 """
 
+import math
 import warnings
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,6 @@ from gymnasium.spaces import Box, Dict
 from tropism.envs.changes import Values, set_on
 from tropism.envs.task import Task
 from tropism.errors import RunError
-from tropism.experience.goal_evidence import Disagreements, Endings, RewardMap
 from tropism.experience.goal_rules import ACHIEVED, DESIRED, Rule, try_out
 from tropism.experience.replay import BeyondRules, Replay, Windows
 from tropism.randomness import callers_own
@@ -24,6 +24,7 @@ from tropism.rollout import Rollout
 from tropism.spaces import ROOT, Obs, Observations
 
 _SHARE = 0.8  # of the windows, that get a new goal
+_TOLERANCE = 1e-3  # relative, between two rewards
 _OFF = "Set hindsight=False to train without it and without this warning."
 
 
@@ -47,10 +48,6 @@ def _can_be_desired(space: Any) -> bool:
     return achieved.keys() == desired.keys() and all(fits(achieved[path], desired[path]) for path in desired)
 
 
-def _rows(goals: Obs, index: Any) -> Obs:
-    return {path: leaf[index] for path, leaf in goals.items()}
-
-
 class Hindsight:
     """Keeps a copy of the environment that it never steps again, for the sake of its rules.
 
@@ -60,7 +57,7 @@ class Hindsight:
 
     def __init__(self, env: gym.Env, name: str) -> None:
         self._env, self._name, self.given_up = env, name, False
-        self._map, self._endings = RewardMap(), Endings()
+        self._map, self._endings = RewardMap(), EndingRewards()
         self._wrong_rewards, self._wrong_endings = Disagreements(), Disagreements()
         self._goals = goals = Observations(env.observation_space[DESIRED])  # type: ignore[index]
         trial = try_out(env, goals)
@@ -69,14 +66,13 @@ class Hindsight:
         with suppress(AttributeError, NotImplementedError):
             self._terminated = Rule(env.get_wrapper_attr("compute_terminated"), goals, trial)
         self._at_goal = self._reward(trial.achieved, trial.achieved)
-        self._ends_at_goal = self._terminated is not None and bool(
-            self._terminated(trial.achieved, trial.achieved).all()
-        )
+        self._ends_at_goal = bool(self._terminated and self._terminated(trial.achieved, trial.achieved).all())
         if self._reward.reads_info:  # only these steps have the `info` with which its answer can be compared
             method = env.get_wrapper_attr("compute_reward")
             answers, real = np.array([(np.ravel(method(*given))[0], reward) for *given, reward in trial.steps], float).T
             self._map.fit(answers, real)
-            self._map = RewardMap() if self._map.misses(answers, real).any() else self._map
+            if self._map.misses(answers, real).any():
+                self._map = RewardMap()
 
     @classmethod
     def of(cls, task: Task) -> "Hindsight | None":
@@ -135,11 +131,8 @@ class Hindsight:
             return beyond
         after = rollout.transitions().next_obs
         achieved, desired = (self._goal(after, key, live) for key in (ACHIEVED, DESIRED))
-        real, answers, unexplained = (
-            rollout.rewards[live],
-            self._answers(achieved, desired),
-            np.ones(len(terminated), bool),
-        )
+        real, answers = rollout.rewards[live], self._answers(achieved, desired)
+        unexplained = np.ones(len(real), bool)
         if not self._reward.reads_info:
             self._map.fit(answers, real)
             unexplained = self._map.misses(answers, real)
@@ -178,7 +171,7 @@ class Hindsight:
         if not self._reward.reads_info:  # then nothing says what such a step would earn under another goal
             chosen &= ~beyond.reward.any(0)
         t, n = np.nonzero(windows.valid & chosen)
-        achieved, new = self._goal(obs, ACHIEVED, (t + 1, n)), _rows(goals, n)
+        achieved, new = self._goal(obs, ACHIEVED, (t + 1, n)), {path: leaf[n] for path, leaf in goals.items()}
         by_rule = self._map(self._answers(achieved, new))
         earned = by_rule + beyond.reward[t, n]
         terminated = beyond.ending & ~self._endings.meet_goal(rewards[1:] - beyond.reward)
@@ -212,7 +205,7 @@ class Hindsight:
 
     def restore(self, state: dict[str, Any]) -> None:
         reward_map, endings, wrong_rewards, wrong_endings = state["evidence"]
-        self._map, self._endings, self.given_up = RewardMap(*reward_map), Endings(*endings), state["given_up"]
+        self._map, self._endings, self.given_up = RewardMap(*reward_map), EndingRewards(*endings), state["given_up"]
         self._wrong_rewards, self._wrong_endings = Disagreements(*wrong_rewards), Disagreements(*wrong_endings)
         for rule, saved in zip((self._reward, self._terminated), state["rules"]):
             if rule:
@@ -220,3 +213,89 @@ class Hindsight:
 
     def close(self) -> None:
         self._env.close()
+
+
+@dataclass
+class Disagreements:
+    """Real steps that a rule got wrong. A few come of rounding at a threshold. More mean that it is not the task's."""
+
+    cases: int = 0
+    wrong: int = 0
+
+    def add(self, cases: np.ndarray, wrong: np.ndarray) -> None:
+        self.cases += int((cases | wrong).sum())
+        self.wrong += int(wrong.sum())
+
+    @property
+    def too_many(self) -> bool:
+        return self.wrong > 2 + 0.01 * self.cases
+
+
+@dataclass
+class RewardMap:
+    """From `compute_reward`'s answers to real rewards, which a wrapper may have scaled and shifted."""
+
+    slope: float = 1.0
+    intercept: float = 0.0
+    first_answer: float | None = None  # which the map was made to fit
+    settled: bool = False  # whether it has met a second answer, and so cannot change
+
+    def __call__(self, answers: np.ndarray) -> np.ndarray:
+        return self.slope * answers + self.intercept
+
+    def misses(self, answers: np.ndarray, real: np.ndarray) -> np.ndarray:
+        mapped = self(answers)
+        size = max(np.abs(mapped).max(initial=0), abs(self.intercept))
+        return ~np.isclose(real, mapped, rtol=_TOLERANCE, atol=0.1 * _TOLERANCE * size)
+
+    def fit(self, answers: np.ndarray, real: np.ndarray) -> None:
+        """Two different answers fix it. Until there is a second, it is a pure scale if that fits the first."""
+        if self.settled or not len(answers):
+            return
+        if self.first_answer is None:
+            self.first_answer = answer = float(answers[0])
+            if self.misses(answers[:1], real[:1])[0] and answer * real[0] > 0:
+                self.slope = float(real[0]) / answer
+            elif self.misses(answers[:1], real[:1])[0]:
+                self.intercept = float(real[0]) - answer
+        far = int(np.abs(answers - self.first_answer).argmax())
+        run, first_real = float(answers[far]) - self.first_answer, self.slope * self.first_answer + self.intercept
+        if abs(run) > 0.1 * abs(self.first_answer) and (slope := float(real[far] - first_real) / run) > 0:
+            self.settled = True
+            if self.misses(answers[far : far + 1], real[far : far + 1])[0]:
+                self.slope, self.intercept = slope, first_real - slope * self.first_answer
+
+
+@dataclass
+class EndingRewards:
+    """The range of the rewards of steps that went on, and of those that ended for no reason that a rule gives.
+
+    If some ending was paid more than any step that went on, then meeting the goal ends an episode.
+    """
+
+    least_going: float = math.inf
+    most_going: float = -math.inf
+    least_ending: float = math.inf
+    most_ending: float = -math.inf
+    count: int = 0  # of the endings
+
+    def add(self, going: np.ndarray, ending: np.ndarray) -> None:
+        self.least_going, self.most_going = going.min(initial=self.least_going), going.max(initial=self.most_going)
+        self.least_ending = ending.min(initial=self.least_ending)
+        self.most_ending = ending.max(initial=self.most_ending)
+        self.count += len(ending)
+
+    def meet_goal(self, rewards: np.ndarray) -> np.ndarray:
+        """Which of some rewards would have ended their episodes."""
+        return (rewards > self._limit) & (self.most_ending > self._limit)
+
+    @property
+    def _limit(self) -> float:
+        sizes = [abs(x) for x in (self.most_going, self.most_ending) if math.isfinite(x)]
+        return self.most_going + _TOLERANCE * max(sizes, default=0.0)
+
+    @property
+    def unexplained(self) -> bool:
+        """Whether episodes end only at the goal, and yet not whenever they are there: as if it had to be held."""
+        at_best = self.least_going < self.most_going <= self.least_ending and self.most_ending <= self._limit
+        return at_best and self.count > 2

@@ -51,10 +51,9 @@ def refuse_unwrapped(rollouts: Sequence[Rollout], actions: Actions, task: Task, 
             return
         known = ~np.isnan(wrapped + plain + logged).any(0) & (wrapped != plain).any(0)
         floor = 0.05 * np.abs(wrapped - plain).mean(0)[known]  # for numbers that are the same in every episode
-        gains += [
-            _likelihood(logged[known], plain[:, known], floor) - _likelihood(logged[known], wrapped[:, known], floor)
-        ]
-        distances += [_distances(logged[known], plain[:, known], floor)]
+        logged, wrapped, plain = logged[known], wrapped[:, known], plain[:, known]
+        gains.append(_likelihood(logged, plain, floor) - _likelihood(logged, wrapped, floor))
+        distances.append(_distances(logged, plain, floor))
     if (gain := np.concatenate(gains)).size and gain.mean() > _CLEARLY and np.concatenate(distances).mean() < _LIKE:
         raise UsageError(
             f"The demonstrations look like {task.name} without {', '.join(task.wrapper_layers)}: their numbers are "

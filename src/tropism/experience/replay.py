@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -45,15 +45,12 @@ class Windows(NamedTuple):
         if not more:
             return self
 
-        def extended(x: np.ndarray) -> np.ndarray:
-            return np.concatenate(
-                [x, np.zeros((more, *x.shape[1:]), bool) if len(x) == len(self.valid) else x[[-1] * more]]
-            )
+        def rows(x: np.ndarray) -> np.ndarray:
+            return np.concatenate([x, x[[-1] * more]])
 
-        inputs = Inputs(
-            {path: extended(leaf) for path, leaf in self.inputs.obs.items()}, *map(extended, self.inputs[1:])
-        )
-        return Windows(inputs, self.state, *map(extended, self[2:-1]), self.places)  # type: ignore[call-arg, misc]
+        flags = self.valid, self.trained, self.terminated
+        valid, trained, terminated = (np.concatenate([x, np.zeros((more, x.shape[1]), bool)]) for x in flags)
+        return Windows(self.inputs.map(rows), self.state, rows(self.ages), valid, trained, terminated, self.places)
 
     def beside(self, other: "Windows", groups: int = 1) -> "Windows":
         """Both sets of windows, padded to one length. Each is in `groups` equal runs, which then take turns."""
@@ -77,6 +74,13 @@ class Windows(NamedTuple):
         fields = ("ages", "valid", "trained", "terminated")
         ages, valid, trained, terminated = (joined(getattr(self, name), getattr(other, name)) for name in fields)
         return Windows(inputs, state, ages, valid, trained, terminated, np.append(self.places, other.places)[order])
+
+
+class ExtraLoss(Protocol):
+    """A loss on the policy that is no part of an algorithm, such as a penalty on its activity."""
+
+    def backward(self, windows: Windows) -> dict[str, float]:
+        """Add the loss's gradient to the policy's, and return metrics."""
 
 
 class Finished(NamedTuple):

@@ -14,7 +14,7 @@ from tropism.errors import UsageError
 from tropism.experience.bonus import Bonus
 from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration
-from tropism.experience.extra_loss import ExtraLoss
+from tropism.experience.replay import ExtraLoss
 from tropism.policy import Policy
 from tropism.rollout import Episode
 from tropism.seeding import derive, stream

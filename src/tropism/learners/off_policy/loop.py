@@ -123,13 +123,9 @@ class OffPolicyLoop:
         """
         settings = self.settings
         if self.steps < settings.warmup_steps and settings.init_from is None:
-            rollout = self.collector.collect_at_random(settings.rollout_steps)
-        elif hold_noise:
-            rollout = self.collector.collect_holding_noise(settings.rollout_steps)
-        elif epsilon is None:
-            rollout = self.collector.collect(settings.rollout_steps)
+            rollout = self.collector.explore(settings.rollout_steps, uniform=True)
         else:
-            rollout = self.collector.collect_greedily(settings.rollout_steps, epsilon)
+            rollout = self.collector.explore(settings.rollout_steps, epsilon=epsilon, hold_noise=hold_noise)
         self.replay.add(rollout, self.hindsight.beyond_rules(rollout) if self.hindsight else None)
         self._terminated += int(rollout.ends.terminated[rollout.live].sum())
         self._truncated += int(rollout.ends.truncated[rollout.live].sum())

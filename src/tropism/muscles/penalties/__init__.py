@@ -1,7 +1,7 @@
 """Extra losses that push a recurrent actor towards brain-like activity. Their equations are in `maths/`."""
 
 from tropism.envs.task import Task
-from tropism.experience.extra_loss import ExtraLoss
+from tropism.experience.replay import ExtraLoss
 from tropism.policy import Policy
 from tropism.settings import Settings
 from tropism.settings.penalties import PenaltySettings
