@@ -141,23 +141,23 @@ def assert_tape_is_autograd(gradient, *modules, tolerance=1e-4):
 
 def experience(learner, batch):
     """A minibatch as an off-policy loss gets it."""
-    recurrent, observer = learner.policy.recurrent, learner._observer
+    recurrent, observer = learner.policy.recurrent, learner.loop.observer
     stacked = sequences(batch, observer) if recurrent else transitions(batch, 1, observer)
     return mapped(lambda field: torch.from_numpy(field[0]), np.ndarray, stacked)
 
 
-def assert_ppos_tape_is_autograd(parts, targets, chosen):
+def assert_ppos_tape_is_autograd(learner, targets, chosen):
     """Gives the report."""
     found = []
     for refusal in None, None, "it is not wanted":
-        parts.update.captured.refusal = refusal
+        learner.update.captured.refusal = refusal
         found.append(
             (
-                *parts.update(targets, [chosen], ClippedSurrogate(0.2), steps=False),
-                take_gradients(parts.policy, parts.critic),
+                *learner.update(targets, [chosen], ClippedSurrogate(0.2), steps=False),
+                take_gradients(learner.policy, learner.critic),
             )
         )
-        assert refusal or parts.update.captured.taped
+        assert refusal or learner.update.captured.taped
     np.testing.assert_allclose(found[1][0], found[2][0], rtol=1e-4, atol=1e-6)
     assert_same_gradients(found[1][1], found[2][1])
     return found[1][0]

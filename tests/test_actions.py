@@ -65,11 +65,11 @@ def test_each_part_is_learnt_within_its_mask(algo, parts, options):
 
 @pytest.mark.parametrize("core", ["none", "gru"])
 def test_ppos_fused_gradient_and_acting_are_autograds(core):
-    parts = build("ppo", partial(Workshop, length=3), core=core, rollout_steps=6, entropy_weight=0.1).parts
-    shake(parts.policy, parts.critic, scale=0.1)
-    rollout = parts.collect()
-    targets, rows = parts.estimate(rollout, parts.rewards(rollout)), parts.units(rollout)
-    assert assert_ppos_tape_is_autograd(parts, targets, rows).kl == pytest.approx(0, abs=1e-6)
+    learner = build("ppo", partial(Workshop, length=3), core=core, rollout_steps=6, entropy_weight=0.1)
+    shake(learner.policy, learner.critic, scale=0.1)
+    rollout = learner.collect()
+    targets, rows = learner.estimate(rollout, learner.rewards(rollout)), learner.units(rollout)
+    assert assert_ppos_tape_is_autograd(learner, targets, rows).kl == pytest.approx(0, abs=1e-6)
 
 
 def test_the_order_of_the_keys_and_the_backend_change_nothing():

@@ -11,7 +11,7 @@ from tests.probes import Counter, Noise, Probe, build, shake
 def collector(env, **settings):
     learner = build("ppo", env, **settings)
     shake(learner.policy)
-    return learner.parts.collector
+    return learner.collector
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0"])

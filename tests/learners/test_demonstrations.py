@@ -273,7 +273,7 @@ def test_the_paid_last_step_is_kept_or_asked_about():
     recording = tp.analysis.record(tiny.train("ppo", partial(Probe, 3)).policy, Probe(3), 1)
     for shown in [SimpleNamespace(**fields, terminated=True)], [fields | {"terminated": True}], recording:
         with tiny.start("dqn", partial(Probe, 3), demonstrations=shown) as run:
-            assert run._agent.learner.loop._shown_steps == 3
+            assert run._agent.learner.loop._demo_steps == 3
     with pytest.raises(tp.UsageError, match="paid 5, unlike any other"):
         tiny.start("dqn", Probe, demonstrations=[fields])
 

@@ -32,13 +32,12 @@ def compare_paths(head, **settings):
     settings = {"num_envs": 6, "rollout_steps": 30, "hidden": (20, 9), "entropy_weight": 0.1} | settings
     learner = build("ppo", env, **settings)
     learner.step(1.0)
-    parts = learner.parts
-    rollout = parts.collect()
-    shake(parts.policy, parts.critic)
-    targets = parts.estimate(rollout, parts.rewards(rollout))
-    shake(parts.critic)  # away from its own targets, or its errors can cancel until only their rounding is left
-    chosen = np.random.default_rng(0).permutation(parts.units(rollout))[:-2]
-    assert 0 < assert_ppos_tape_is_autograd(parts, targets, chosen).clip_fraction < 1
+    rollout = learner.collect()
+    shake(learner.policy, learner.critic)
+    targets = learner.estimate(rollout, learner.rewards(rollout))
+    shake(learner.critic)  # away from its own targets, or its errors can cancel until only their rounding is left
+    chosen = np.random.default_rng(0).permutation(learner.units(rollout))[:-2]
+    assert 0 < assert_ppos_tape_is_autograd(learner, targets, chosen).clip_fraction < 1
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -73,10 +72,10 @@ def test_the_first_ratio_is_one(core, fused):
     learner = build("ppo", env, core=core, fused=fused, num_envs=3, rollout_steps=9, reward_input=True)
     shake(learner.policy)
     learner.step(1.0)  # so that the next rollout starts in mid-episode, with statistics that have moved
-    rollout = learner.parts.collect()
-    targets = learner.parts.estimate(rollout, learner.parts.rewards(rollout))
+    rollout = learner.collect()
+    targets = learner.estimate(rollout, learner.rewards(rollout))
     assert not rollout.starts[0].all()
-    assert learner.parts.update(targets, [learner.parts.units(rollout)], ClippedSurrogate(0.2))[0].kl < 1e-6
+    assert learner.update(targets, [learner.units(rollout)], ClippedSurrogate(0.2))[0].kl < 1e-6
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c"])
@@ -93,9 +92,9 @@ def test_a_time_limit_bootstraps_and_termination_wins(algo, ending, value):
 def test_a_time_limit_is_valued_with_the_state_from_before_the_reset(fused):
     def values(length):
         env = partial(Counter, length=length, ending="truncated")
-        parts = build("ppo", env, core="lstm", num_envs=1, rollout_steps=6, fused=fused, normalize_obs=False).parts
-        shake(parts.critic)
-        return parts._valuer(parts.collect(), parts._critic_state)[:2]
+        learner = build("ppo", env, core="lstm", num_envs=1, rollout_steps=6, fused=fused, normalize_obs=False)
+        shake(learner.critic)
+        return learner._valuer(learner.collect(), learner._critic_state)[:2]
 
     (after_reset, cut), (_, uncut) = values(3), values(100)
     np.testing.assert_allclose(cut[:3], uncut[:3], atol=1e-6)
@@ -116,8 +115,8 @@ def test_an_edit_to_the_loss_is_followed_on_the_fast_path(monkeypatch):
 def test_the_kl_stop_ends_an_update_and_leaves_no_gradient_behind():
     stopped, free = (build("ppo", "CartPole-v1", lr=0.01, target_kl=kl) for kl in (1e-4, None))
     stopped.step(1.0), free.step(1.0)
-    assert 0 < stopped.parts.optimizer.state()["steps"] < free.parts.optimizer.state()["steps"] == 8 * 1024 // 128
-    assert not stopped.parts.policy.mlp[0].weight.grad.any()
+    assert 0 < stopped.optimizer.state()["steps"] < free.optimizer.state()["steps"] == 8 * 1024 // 128
+    assert not stopped.policy.mlp[0].weight.grad.any()
 
 
 def test_recomputing_advantages_changes_the_update_and_rates_decay():
@@ -131,7 +130,7 @@ def test_a_second_thread_changes_nothing(fused):
     learners = [build("ppo", "CartPole-v1", minibatch_size=1024, threads=threads, fused=fused) for threads in (1, 2)]
     for learner in learners:
         learner.step(1.0)
-    assert np.array_equal(*(learner.parts.optimizer._memory.weights for learner in learners))
+    assert np.array_equal(*(learner.optimizer._memory.weights for learner in learners))
     learners[1].close()
 
 
@@ -142,7 +141,7 @@ def test_a_thread_that_watches_for_small_minibatches_changes_nothing_and_then_le
     alone, shared = (build("ppo", "CartPole-v1", threads=n, recompute_advantages=recompute) for n in (1, 2))
     for _ in range(3):
         assert alone.step(1.0).metrics == shared.step(1.0).metrics
-    assert np.array_equal(alone.parts.optimizer._memory.weights, shared.parts.optimizer._memory.weights)
+    assert np.array_equal(alone.optimizer._memory.weights, shared.optimizer._memory.weights)
     for partner in [thread for thread in threading.enumerate() if thread.name == "tropism"]:
         partner.join(60)
         assert not partner.is_alive()
@@ -170,7 +169,7 @@ def test_modules_that_draw_random_numbers_or_share_weights_stay_on_one_thread(tr
         fused=False,
         eval_every=0,
     )
-    assert run._agent.learner.parts.update.apart == (trait == "plain")
+    assert run._agent.learner.update.apart == (trait == "plain")
 
 
 @pytest.mark.parametrize(("algo", "fused"), [("ppo", True), ("ppo", False), ("a2c", True)])
@@ -200,22 +199,22 @@ def test_ppo_does_not_drift_before_it_has_found_any_reward():
 
 def on_images(**settings):
     env = partial(Noise, observation_space=Dict(x=Box(-5, 5, (3,)), image=Box(0, 255, (2, 9, 9), np.uint8)))
-    return build("ppo", env, num_envs=3, rollout_steps=12, cnn="small", max_episode_steps=5, **settings).parts
+    return build("ppo", env, num_envs=3, rollout_steps=12, cnn="small", max_episode_steps=5, **settings)
 
 
 @pytest.mark.parametrize("core", ["none", "gru"])
 def test_the_features_kept_from_acting_give_the_same_values_with_no_second_convolution(core):
-    parts, convolved = on_images(core=core), []
-    shake(parts.policy, parts.critic)
-    parts.collect()  # the first rollout is seen again, with its own statistics
-    rollout = parts.collect()
-    rewards = parts.rewards(rollout)
-    parts.policy.encoder.cnns[0].register_forward_hook(lambda _, __, out: convolved.append(len(out)))
-    kept = parts.estimate(rollout, rewards)
+    learner, convolved = on_images(core=core), []
+    shake(learner.policy, learner.critic)
+    learner.collect()  # the first rollout is seen again, with its own statistics
+    rollout = learner.collect()
+    rewards = learner.rewards(rollout)
+    learner.policy.encoder.cnns[0].register_forward_hook(lambda _, __, out: convolved.append(len(out)))
+    kept = learner.estimate(rollout, rewards)
     assert rollout.ends.truncated.any() and sum(convolved) == 3 + rollout.ends.truncated.sum()
-    with parts.learning(1.0):
+    with learner.learning(1.0):
         pass
-    fresh = parts.estimate(rollout, rewards)
+    fresh = learner.estimate(rollout, rewards)
     assert sum(convolved) > 3 * 12 and np.abs(fresh.values).max() > 0.01
     np.testing.assert_allclose(kept.returns, fresh.returns, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(kept.next_critic_state, fresh.next_critic_state, rtol=1e-4, atol=1e-5)

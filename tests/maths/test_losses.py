@@ -5,9 +5,9 @@ import torch
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from tropism.learners.on_policy.loss import approximate_kl, value_loss
 from tropism.learners.ppo import ClippedSurrogate
 from tropism.maths.distributions import ILLEGAL, categorical, gaussian, squashed_gaussian
-from tropism.maths.losses import approximate_kl, value_loss
 
 
 def test_the_surrogate_is_clipped_only_where_the_ratio_moved_in_its_favour():

@@ -118,10 +118,10 @@ def test_tables_count_towards_the_memory_that_a_run_needs():
 
 @pytest.mark.parametrize("shape", [*SHAPES, {"core": "lstm", "critic_memory": False}], ids=str)
 def test_ppos_fused_gradient_is_autograds(shape):
-    parts = build("ppo", noise(), num_envs=4, rollout_steps=40, **shape).parts
-    rollout = parts.collect()
-    shake(parts.policy, parts.critic, scale=0.05)
-    assert_ppos_tape_is_autograd(parts, parts.estimate(rollout, parts.rewards(rollout)), parts.units(rollout))
+    learner = build("ppo", noise(), num_envs=4, rollout_steps=40, **shape)
+    rollout = learner.collect()
+    shake(learner.policy, learner.critic, scale=0.05)
+    assert_ppos_tape_is_autograd(learner, learner.estimate(rollout, learner.rewards(rollout)), learner.units(rollout))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -140,8 +140,7 @@ def test_both_paths_take_the_same_steps_and_leave_no_gradient_behind(algo, core)
     tables = []
     for fused in True, False:
         learner = build(algo, noise(), **SHORT | LEARNERS[algo], core=core, fused=fused)
-        owner = getattr(learner, "parts", learner)
-        networks = nn.ModuleList([owner.policy, owner.critic if algo == "ppo" else owner.critics])
+        networks = nn.ModuleList([learner.policy, learner.critic if algo == "ppo" else learner.critics])
         own = [parameter for name, parameter in networks.named_parameters() if name.endswith("table")]
         before = torch.cat(own).detach()
         learner.step(1.0)
@@ -166,16 +165,16 @@ def test_adam_moves_only_the_rows_that_have_a_gradient_as_sparse_adam_does():
 
 
 def test_a_run_can_move_to_the_adam_of_other_devices():
-    parts = build("ppo", noise(), **SHORT | LEARNERS["ppo"], fused=False).parts
-    rollout = parts.collect()
-    given = parts.estimate(rollout, parts.rewards(rollout)), [parts.units(rollout)], ClippedSurrogate(0.2)
-    parts.update(*given)
-    moved = DeviceAdam(dict.fromkeys(parts.optimizer._rates, 1e-3), 0.5, 1e-5)
-    moved.restore(parts.optimizer.state())
-    np.testing.assert_array_equal(moved.state()["moments"], parts.optimizer.state()["moments"])
-    before = parts.policy.mlp.lookup.table.clone()
-    parts.update(*given, steps=False), moved.step()
-    assert not torch.equal(before, parts.policy.mlp.lookup.table)
+    learner = build("ppo", noise(), **SHORT | LEARNERS["ppo"], fused=False)
+    rollout = learner.collect()
+    given = learner.estimate(rollout, learner.rewards(rollout)), [learner.units(rollout)], ClippedSurrogate(0.2)
+    learner.update(*given)
+    moved = DeviceAdam(dict.fromkeys(learner.optimizer._rates, 1e-3), 0.5, 1e-5)
+    moved.restore(learner.optimizer.state())
+    np.testing.assert_array_equal(moved.state()["moments"], learner.optimizer.state()["moments"])
+    before = learner.policy.mlp.lookup.table.clone()
+    learner.update(*given, steps=False), moved.step()
+    assert not torch.equal(before, learner.policy.mlp.lookup.table)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -21,7 +21,7 @@ from tropism.errors import RunError
 def collector(env, backend="process", **settings):
     learner = build("ppo", env, backend=backend, **{"num_envs": 5, "workers": 2, "hidden": (8,)} | settings)
     shake(learner.policy)
-    return closing(learner.parts.collector)
+    return closing(learner.collector)
 
 
 def history(collector):

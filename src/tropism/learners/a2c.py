@@ -4,12 +4,12 @@ That is PPO's loss before the policy has moved, when every ratio is 1 and there 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.actor_critic import ActorCritic
-from tropism.learners.on_policy.settings import OnPolicySettings
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
 from tropism.settings.fields import Count, Positive
@@ -31,35 +31,22 @@ class PolicyGradient(NamedTuple):
         return -log_ratio.exp() * advantages
 
 
-class A2C:
+class A2C(ActorCritic):
     Settings = A2CSettings
-    uses = ("critic", "optimizer", "curiosity")
 
     def __init__(self, settings: A2CSettings, context: Context) -> None:
-        self.settings = settings
-        self.parts = ActorCritic(settings, context, settings.num_envs * settings.rollout_steps)
-        self.policy, self.value = self.parts.policy, self.parts.value
-        self.conditioner, self.captured = self.parts.conditioner, self.parts.update.captured
+        super().__init__(settings, context, settings.num_envs * settings.rollout_steps)
 
     def step(self, remaining: float) -> Iteration:
-        parts, rate = self.parts, scheduled(self.settings.lr_schedule, remaining)
-        rollout = parts.collect()
-        rewards = parts.rewards(rollout)
-        parts.warm_up(rollout, rewards, PolicyGradient())
-        targets = parts.estimate(rollout, rewards)
+        rate = scheduled(self.settings.lr_schedule, remaining)
+        rollout = self.collect()
+        rewards = self.rewards(rollout)
+        self.warm_up(rollout, rewards, PolicyGradient())
+        targets = self.estimate(rollout, rewards)
         losses, metrics = [], {}
         if rollout.steps:  # there are none if every environment spent the rollout resetting
-            with parts.learning(rate):
-                losses += parts.update(targets, [parts.units(rollout)], PolicyGradient())
-                metrics = {"lr": parts.optimizer.lr * rate}
-        parts.finish(targets)
-        return Iteration(rollout.steps, rollout.episodes, metrics | parts.metrics(rewards, targets, losses))
-
-    def state(self) -> dict[str, Any]:
-        return self.parts.state()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.parts.restore(state)
-
-    def close(self) -> None:
-        self.parts.close()
+            with self.learning(rate):
+                losses += self.update(targets, [self.units(rollout)], PolicyGradient())
+                metrics = {"lr": self.optimizer.lr * rate}
+        self.finish(targets)
+        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, targets, losses))

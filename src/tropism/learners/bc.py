@@ -65,10 +65,8 @@ def cloning_loss(policy: Policy, steps: Demonstrated) -> tuple[Tensor, Tensor, T
     errors = ((mean - actions[..., space.choices :]).square() * share[..., None]).sum((0, 1))
     loss = errors.mean() if space.dimensions else params.new_zeros(())
     if space.choices:
-        loss = (
-            loss
-            - (categorical(params[..., : space.logits], space.groups, actions[..., : space.choices])[0] * share).sum()
-        )
+        log_probs, _ = categorical(params[..., : space.logits], space.groups, actions[..., : space.choices])
+        loss = loss - (log_probs * share).sum()
     return loss, log_std, 0.5 * (errors.detach() + _LEAST_DEVIATION**2).log()
 
 
@@ -98,10 +96,9 @@ class BC:
             raise UsageError("bc learns from demonstrations=: a Minari dataset, a recording or a list of episodes.")
         self.settings, self.policy, self._rng = settings, context.make_policy(), context.rng
         self.optimizer = make_optimizer([self.policy], settings, epsilon=1e-8, factory=supplies.optimizer)
-        gradient = partial(
-            cloning_update, self.policy, self.optimizer, dict(self.policy.named_parameters()).get("head.log_std")
-        )
-        self.captured = captured(gradient, settings, self.policy)
+        free_deviations = dict(self.policy.named_parameters()).get("head.log_std")
+        update = partial(cloning_update, self.policy, self.optimizer, free_deviations)
+        self.captured = captured(update, settings, self.policy)
         self._observer = FusedObserver(self.policy.observer)
 
         episodes = as_rollouts(supplies.demonstrations, self.policy, task, with_rewards=False)
@@ -118,7 +115,7 @@ class BC:
 
     def step(self, remaining: float) -> Iteration:
         settings, steps = self.settings, 0
-        losses: list[Any] = []
+        losses: list[float] = []
         self.optimizer.discard()
         self._has_learnt_all |= remaining <= _HELD_UNTIL
         source, left = (self._all, remaining) if self._has_learnt_all else (self._training, remaining - _HELD_UNTIL)
@@ -145,7 +142,7 @@ class BC:
             return replay.transitions(self._rng, steps, lookahead=1)
         return replay.sequences(self._rng, max(1, round(steps / replay.mean_episode_length)), None, burn_in=0)
 
-    def _steps(self, windows: Windows) -> "Demonstrated":
+    def _steps(self, windows: Windows) -> Demonstrated:
         windows = windows.padded() if self.policy.recurrent else windows
         inputs = windows.inputs.select(np.s_[:-1])
         inputs = inputs._replace(obs=self._observer.prepared(inputs.obs))

@@ -19,16 +19,15 @@ def captured(
     function: Callable[..., Any], settings: Any, policy: Policy, *critics: nn.Module, warn: bool = True
 ) -> Captured:
     """With `warn`, it says so if something in the user's modules keeps it from being taped."""
-    found = Captured(function, "The loss", warn, threads=min(settings.threads or cores(), cores(), 2))
-    leaves, parts = (
-        policy.observer.observations.leaves,
-        [part for each in (policy, *critics) for part in each.modules()],
-    )
+    threads = settings.threads or cores()
+    found = Captured(function, "The loss", warn, threads=min(threads, cores(), 2))
+    leaves = policy.observer.observations.leaves
+    parts = [part for each in (policy, *critics) for part in each.modules()]
     has_pictures = any(math.prod(leaves[path].shape) > _LARGEST_IMAGE for path in policy.observer.images)
     has_pictures |= bool(policy.observer.images) and any(isinstance(part, nn.Conv2d) for part in parts)
-    is_cpu, is_own_way = policy.device.type == "cpu", hides_draws(policy, *critics) or any(map(is_opaque, parts))
-    if not (settings.fused and is_cpu) or has_pictures or is_own_way:
+    has_opaque_parts = hides_draws(policy, *critics) or any(map(is_opaque, parts))
+    if not settings.fused or policy.device.type != "cpu" or has_pictures or has_opaque_parts:
         found.refusal = "it is not wanted"
-    elif (settings.threads or cores()) > 1 and not policy.user_modules:  # those act by a tape, and need it at once
+    elif threads > 1 and not policy.user_modules:  # those act by a tape, and need it at once
         start_precompiling()
     return found

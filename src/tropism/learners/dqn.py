@@ -4,7 +4,6 @@ This file has the loss and the update. `off_policy/loop.py` collects and samples
 makes action values of an ordinary policy's outputs.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -14,16 +13,14 @@ from torch import Tensor
 
 from tropism.actions import Actions
 from tropism.errors import DivergenceError, UsageError
-from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
+from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.action_values import ActionValues
 from tropism.learners.off_policy.critics import polyak_update, target_network
-from tropism.learners.off_policy.loop import Minibatch, OffPolicyLoop
-from tropism.learners.off_policy.minibatches import Experience, sequences, transitions
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.off_policy.loop import OffPolicyLoop
+from tropism.learners.off_policy.minibatches import Experience
 from tropism.learners.optimizers import Optimizer, learning, make_optimizer
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
-from tropism.maths.rewards import Conditioner
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
 from tropism.nets.weights import load_weights, weights_of
@@ -60,10 +57,9 @@ def dqn_gradient(policy: Policy, values: ActionValues, targets: ActionValues, ba
     actions, returns, discounts = (x.to(policy.device) for x in batch[-3:])
     bins, online = values.bins, values.reading(policy, batch.inputs, batch.state)
     with evaluating(values):
-        following = targets.reading(policy, batch.inputs, batch.state)(batch.bootstrap_t)
-        target = bins.project(
-            bins.distribution(targets.of(following, online(batch.bootstrap_t).best)), returns, discounts
-        )
+        next_outputs = targets.reading(policy, batch.inputs, batch.state)(batch.bootstrap_t)
+        next_q = targets.of(next_outputs, online(batch.bootstrap_t).best)
+        target = bins.project(bins.distribution(next_q), returns, discounts)
     q = values.of(online(batch.t), actions)
     loss = bins.loss(q, target).mean()
     loss.backward()
@@ -101,6 +97,7 @@ class DQN:
         self.settings = settings
         self.policy = policy = context.make_policy()
         self.loop = OffPolicyLoop("dqn", settings, context, policy)
+        self.conditioner = self.loop.rewards.conditioner
         self.values = values = ActionValues(policy, settings, self.loop.rewards.bins).to(policy.device).eval()
         self.targets = target_network(values, policy)
         self.optimizers = [
@@ -108,7 +105,7 @@ class DQN:
             for part in (policy, values.state_value)
         ]
         update = partial(dqn_update, policy, values, self.targets, self.optimizers, settings.tau)
-        self.captured, self._observer = captured(update, settings, policy), FusedObserver(policy.observer)
+        self.captured = captured(update, settings, policy)
 
     def step(self, remaining: float) -> Iteration:
         rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)
@@ -117,25 +114,12 @@ class DQN:
             optimizer.discard()
             optimizer.schedule(share)
         with learning(self.policy, self.values), self.captured.trusting():
-            for batches in self._minibatches(collected.updates):
-                for norm, *losses in map(
-                    np.ndarray.tolist, self.captured.over((batches,), [()] * len(batches.returns))
-                ):
+            for numbers, batches, _, _ in self.loop.samples(collected.updates):
+                batches = batches._replace(actions=self.values.numbered(batches.actions))
+                for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches,), [()] * len(numbers))):
                     DivergenceError.unless_finite(norm)
                     reports.append(dict(zip(QLosses._fields, losses)))
         return self.loop.finish(collected, reports, self.value, epsilon=epsilon, lr=self.optimizers[0].lr * rate)
-
-    def _minibatches(self, updates: range) -> Iterator[Experience]:
-        """Some at a time, stacked."""
-
-        def numbered(batch: Minibatch) -> Minibatch:
-            return batch._replace(actions=self.values.numbered(batch.actions))
-
-        if self.policy.recurrent:
-            yield from (sequences(numbered(self.loop.sample()), self._observer) for _ in updates)
-            return
-        for numbers, many, _ in self.loop.samples(updates, (0,)):
-            yield transitions(numbered(many), len(numbers), self._observer)
 
     def _epsilon(self, progress: float) -> float:
         settings = self.settings
@@ -144,16 +128,12 @@ class DQN:
             return settled
         return 1 + (settled - 1) * progress / settings.epsilon_decay
 
-    @property
-    def conditioner(self) -> Conditioner:
-        return self.loop.rewards.conditioner
-
     def value(self, first: Inputs) -> float:
         """The greedy action's value, in the environment's units."""
         with evaluating(self.values):
-            seen = self.values.reading(self.policy, first, None)(np.zeros(1, np.int64))
-            outputs = self.values.of(seen, seen.best)
-            return self.loop.rewards.in_own_units(self.values.bins.mean(outputs).item())
+            outputs = self.values.reading(self.policy, first, None)(np.zeros(1, np.int64))
+            q = self.values.of(outputs, outputs.best)
+            return self.loop.rewards.in_own_units(self.values.bins.mean(q).item())
 
     def state(self) -> dict[str, Any]:
         return {

@@ -26,27 +26,22 @@ def imitate(policy: Policy, teacher: Policy, task: Task, settings: Settings) -> 
     if not weights:
         return
     seed, size = derive(settings.seed, "imitation"), policy.actions.size
-    with closing(
-        Collector(task if task.num_envs else task.local(), teacher, min(_ENVS, settings.num_envs), seed, settings.fused)
-    ) as collector:
+    task = task if task.num_envs else task.local()
+    with closing(Collector(task, teacher, min(_ENVS, settings.num_envs), seed, settings.fused)) as collector:
         rollout = collector.collect(_STEPS)
     optimizer, rng, span = torch.optim.Adam(weights), stream(seed), _SEQUENCE if policy.recurrent else 1
     with eval_mode(policy):
         for update in range(_UPDATES):
             first, columns = (rng.integers(n, size=_MINIBATCH // span) for n in (_STEPS - span + 1, collector.size))
-            inputs, state = (
-                rollout.inputs.select((first + np.arange(span)[:, None], columns)),
-                rollout.states[first, columns],
-            )
+            inputs = rollout.inputs.select((first + np.arange(span)[:, None], columns))
+            state = rollout.states[first, columns]
             with evaluating(teacher):
                 wanted = teacher.head.mode(teacher.outputs(inputs, state)).clamp(-1, 1)
             means = policy.outputs(inputs, state)[..., :size]
-            # For a tanh, this loss has the gradient tanh(mean) - wanted, which does not vanish near a bound.
-            loss = (
-                binary_cross_entropy_with_logits(2 * means, (wanted + 1) / 2)
-                if policy.squash
-                else mse_loss(means, wanted)
-            )
+            if policy.squash:  # this loss has the gradient tanh(mean) - wanted, which does not vanish near a bound
+                loss = binary_cross_entropy_with_logits(2 * means, (wanted + 1) / 2)
+            else:
+                loss = mse_loss(means, wanted)
             optimizer.param_groups[0]["lr"] = _RATE * min(update / 50, 1 - update / _UPDATES)
             loss.backward()
             optimizer.step()

@@ -104,8 +104,8 @@ def make_optimizer(
         if isinstance(core, Core) and core_lr is not None:
             rates |= dict.fromkeys(core.parameters(), core_lr)
     if factory is not None:
-        optimizer = factory(list(rates)) if callable(factory) else factory
-        if optimizer is factory or not isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = factory(list(rates))
+        if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(
                 "optimizer= takes a function of the parameters, such as lambda p: torch.optim.SGD(p, 0.1)."
             )

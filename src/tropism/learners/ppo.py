@@ -11,18 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.actor_critic import ActorCritic
 from tropism.learners.on_policy.loss import Losses
-from tropism.learners.on_policy.settings import OnPolicySettings
-from tropism.learners.on_policy.targets import Targets
+from tropism.learners.on_policy.update import Targets
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
 from tropism.rollout import Rollout
 from tropism.seeding import stream
 from tropism.settings.fields import Count, NonNegative, Positive
-
-"""Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones.
-These go together, so none applies if one of them is chosen."""
 
 
 class PPOSettings(OnPolicySettings):
@@ -55,51 +52,48 @@ class ClippedSurrogate(NamedTuple):
         return -torch.minimum(ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages)
 
 
-class PPO:
+class PPO(ActorCritic):
     Settings = PPOSettings
-    uses = ("critic", "optimizer", "curiosity")
+    settings: PPOSettings
 
     def __init__(self, settings: PPOSettings, context: Context) -> None:
-        self.settings = settings
-        self.parts = ActorCritic(settings, context, settings.minibatch_size)
+        super().__init__(settings, context, settings.minibatch_size)
         # Until a reward is found, a random critic's noise would be the only advantages. Epochs of following it leave
         # a policy that no longer explores.
-        self.parts.critic.start_at_zero()
-        self.policy, self.value = self.parts.policy, self.parts.value
-        self.conditioner, self.captured = self.parts.conditioner, self.parts.update.captured
+        self.critic.start_at_zero()
         self._rng = stream(settings.seed, "minibatches")
 
     def step(self, remaining: float) -> Iteration:
-        settings, parts = self.settings, self.parts
+        settings = self.settings
         rate = scheduled(settings.lr_schedule, remaining)
         objective = ClippedSurrogate(settings.clip * scheduled(settings.clip_schedule, remaining))
 
-        rollout = parts.collect()
-        rewards = parts.rewards(rollout)
-        parts.warm_up(rollout, rewards, objective)
-        targets = first_targets = parts.estimate(rollout, rewards)
+        rollout = self.collect()
+        rewards = self.rewards(rollout)
+        self.warm_up(rollout, rewards, objective)
+        targets = first_targets = self.estimate(rollout, rewards)
         losses: list[Losses] = []
-        with parts.learning(rate):
+        with self.learning(rate):
             for epoch in range(settings.epochs):
                 if epoch > 0 and settings.recompute_advantages:
-                    targets = parts.estimate(rollout, rewards)
+                    targets = self.estimate(rollout, rewards)
                 if not self._epoch(targets, objective, losses):
                     break
 
-        parts.finish(targets)
-        metrics = {"lr": parts.optimizer.lr * rate}
-        return Iteration(rollout.steps, rollout.episodes, metrics | parts.metrics(rewards, first_targets, losses))
+        self.finish(targets)
+        metrics = {"lr": self.optimizer.lr * rate}
+        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, first_targets, losses))
 
     def _minibatches(self, rollout: Rollout) -> list[np.ndarray]:
         """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
-        order = self._rng.permutation(self.parts.units(rollout))
+        order = self._rng.permutation(self.units(rollout))
         count = min(len(order), max(1, round(rollout.live.size / self.settings.minibatch_size)))
         edges = (k * len(order) // max(count, 1) for k in range(count + 1))
         return [order[start:stop] for start, stop in pairwise(edges)]
 
     def _epoch(self, targets: Targets, objective: ClippedSurrogate, losses: list[Losses]) -> bool:
         """False if it stopped at `target_kl`. The first step is always taken: any KL before it comes from dropout."""
-        update, limit = self.parts.update, self.settings.target_kl
+        update, limit = self.update, self.settings.target_kl
         minibatches = self._minibatches(targets.rollout)
         if limit is None:
             losses += update(targets, minibatches, objective)
@@ -107,17 +101,14 @@ class PPO:
         for chosen in minibatches:
             losses += update(targets, [chosen], objective, steps=False)
             if len(losses) > 1 and losses[-1].kl > 1.5 * limit:
-                self.parts.optimizer.discard()
+                self.optimizer.discard()
                 return False
             losses[-1] = losses[-1]._replace(grad_norm=update.step())
         return True
 
     def state(self) -> dict[str, Any]:
-        return self.parts.state() | {"rng": self._rng.bit_generator.state}
+        return super().state() | {"rng": self._rng.bit_generator.state}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.parts.restore(state)
+        super().restore(state)
         self._rng.bit_generator.state = state["rng"]
-
-    def close(self) -> None:
-        self.parts.close()

@@ -6,7 +6,7 @@ This file has the losses and the update. `off_policy/loop.py` collects and sampl
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,17 +16,15 @@ from torch import Tensor, nn
 
 from tropism.actions import Actions
 from tropism.errors import DivergenceError, UsageError
-from tropism.experience.replay import Windows
-from tropism.fused import FlatAdam, FusedObserver
+from tropism.fused import FlatAdam
 from tropism.learners.compiling import captured
-from tropism.learners.off_policy.critics import Critics, polyak_update, reader, target_network
+from tropism.learners.gradient_settings import OffPolicySettings
+from tropism.learners.off_policy.critics import Critics, features_at, polyak_update, target_network
 from tropism.learners.off_policy.loop import OffPolicyLoop
-from tropism.learners.off_policy.minibatches import Experience, sequences, transitions
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.off_policy.minibatches import Experience
 from tropism.learners.optimizers import Optimizer, learning, make_optimizer
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.distributions import squashed_gaussian
-from tropism.maths.rewards import Conditioner
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
 from tropism.nets.mlp import MLP
@@ -107,7 +105,7 @@ class Optimizers(NamedTuple):
     temperature: Optimizer
 
 
-class Rules(NamedTuple):
+class UpdateOptions(NamedTuple):
     tau: float
     target_entropy: float | None
     actor_unit: list[Tensor]  # the matrices whose rows are kept at length 1
@@ -123,27 +121,28 @@ def sac_gradient(nets: Networks, batch: Experience, noise: Tensor, actor_learns:
     temperature = log_temperature.detach().exp()[0].to(policy.device)
     actions, returns, discounts, noise_t, next_noise = (x.to(policy.device) for x in (*batch[-3:], *noise))
     # Every state comes from a fresh unroll. Only the actor, which did the acting, has a stored one to start from.
-    actor_sees = reader(policy, policy.encoder, policy.memory, inputs, batch.state)
-    critics_see = reader(policy, critics.encode, critics.memory, inputs)
+    actor_at = features_at(policy, policy.encoder, policy.memory, inputs, batch.state)
+    critic_at = features_at(policy, critics.encode, critics.memory, inputs)
 
     # The critics aim at the return plus the soft value of what follows: Q'(s', a') - temperature log p(a').
     with evaluating(policy):
-        targets_see = reader(policy, targets.encode, targets.memory, inputs)
-        next_actions, next_log_probs = _sample_actions(policy, actor_sees(batch.bootstrap_t), next_noise)
-        next_q = targets.beside(targets_see(batch.bootstrap_t), next_actions, partial(targets_see, batch.t), actions)
+        target_at = features_at(policy, targets.encode, targets.memory, inputs)
+        next_actions, next_log_probs = _sample_actions(policy, actor_at(batch.bootstrap_t), next_noise)
+        next_features = target_at(batch.bootstrap_t)
+        next_q = targets.joint_forward(next_features, next_actions, partial(target_at, batch.t), actions)
         soft_returns = returns - discounts * temperature * next_log_probs
         mixture = (critics.shares(next_q)[..., None] * bins.distribution(next_q)).sum(0)
         target = bins.project(mixture, soft_returns, discounts)
-    seen = critics_see(batch.t)
+    features = critic_at(batch.t)
 
     # The actor raises the soft value of its own actions: Q(s, a) - temperature log p(a).
     actor_loss = entropy = returns.new_zeros(())
     if actor_learns:
-        fresh_actions, log_probs = _sample_actions(policy, actor_sees(batch.t), noise_t)
-        judged = critics.value(critics(seen.detach() if isinstance(seen, Tensor) else seen, fresh_actions))
-        actor_loss, entropy = (temperature * log_probs - judged).mean(), -log_probs.mean()
+        fresh_actions, log_probs = _sample_actions(policy, actor_at(batch.t), noise_t)
+        fresh_q = critics.value(critics(features.detach() if isinstance(features, Tensor) else features, fresh_actions))
+        actor_loss, entropy = (temperature * log_probs - fresh_q).mean(), -log_probs.mean()
 
-    q = critics.beside(seen, actions, partial(critics_see, batch.bootstrap_t), next_actions)
+    q = critics.joint_forward(features, actions, partial(critic_at, batch.bootstrap_t), next_actions)
     critic_loss = bins.loss(q, target).mean(1).sum()
 
     critic_loss.backward()
@@ -153,7 +152,7 @@ def sac_gradient(nets: Networks, batch: Experience, noise: Tensor, actor_learns:
 
 
 def sac_update(
-    nets: Networks, optimizers: Optimizers, rules: Rules, batch: Experience, noise: Tensor, actor_learns: bool
+    nets: Networks, optimizers: Optimizers, options: UpdateOptions, batch: Experience, noise: Tensor, actor_learns: bool
 ) -> Tensor:
     """Both gradients are taken before either step, so the critics' memory is unrolled once.
 
@@ -161,27 +160,27 @@ def sac_update(
     """
     losses = sac_gradient(nets, batch, noise, actor_learns)
     norm = optimizers.critics.step()
-    _rows_to_length_one(rules.critics_unit)
-    polyak_update(nets.targets, nets.critics, rules.tau)
+    _normalize_rows(options.critics_unit)
+    polyak_update(nets.targets, nets.critics, options.tau)
     if actor_learns:
         norm = norm + optimizers.actor.step()
-        _rows_to_length_one(rules.actor_unit)
-    if actor_learns and rules.target_entropy is not None:
+        _normalize_rows(options.actor_unit)
+    if actor_learns and options.target_entropy is not None:
         # The temperature falls while the entropy is above its target, and rises while it is below.
-        (nets.log_temperature * (losses.entropy.detach().cpu() - rules.target_entropy)).sum().backward()
+        (nets.log_temperature * (losses.entropy.detach().cpu() - options.target_entropy)).sum().backward()
         optimizers.temperature.step()
     return torch.stack([norm.to(losses.value), *(losses if actor_learns else losses[:-2])]).detach()
 
 
 @torch.no_grad()
-def _rows_to_length_one(matrices: list[Tensor]) -> None:
+def _normalize_rows(matrices: list[Tensor]) -> None:
     """Where a layer's output is normalised, its weights would otherwise grow, and so turn ever more slowly."""
     for matrix in matrices:
         matrix.mul_(matrix.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt())
 
 
-def _sample_actions(policy: Policy, remembered: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_std = policy.decide(remembered[None])[0].chunk(2, -1)
+def _sample_actions(policy: Policy, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_std = policy.decide(features[None])[0].chunk(2, -1)
     return squashed_gaussian(mean, log_std, noise)
 
 
@@ -199,6 +198,7 @@ class SAC:
         self.settings = settings
         self.policy = policy = context.make_policy(squash=True)
         self.loop = OffPolicyLoop("sac", settings, context, policy)
+        self.conditioner = self.loop.rewards.conditioner
         layers, batch_norm = settings.for_critic(), settings.critic_batch_norm and not settings.critic_layer_norm
         layers = layers.model_copy(update={"layer_norm": True} if settings.critic_layer_norm else {})
         critics = Critics(policy, layers, self.loop.rewards.bins, batch_norm, supplies.critic)
@@ -214,19 +214,16 @@ class SAC:
 
         # Rescaling a trained policy's weights would change what it does.
         units = unit([policy.mlp] if settings.init_from is None else []), unit(critics.twins)
-        _rows_to_length_one([*units[0], *units[1]])
+        _normalize_rows([*units[0], *units[1]])
         self.optimizers = Optimizers(
             actor=make_optimizer([policy], settings, epsilon=1e-8, factory=supplies.optimizer),
             critics=make_optimizer([critics], settings, epsilon=1e-8, factory=supplies.optimizer),
             temperature=FlatAdam({self.log_temperature: settings.lr}, settings.lr, math.inf, 1e-8),
         )
         self.targets = target_network(critics, policy)
-        self.nets, self._observer = (
-            Networks(policy, critics, self.targets, self.log_temperature),
-            FusedObserver(policy.observer),
-        )
-        update = partial(sac_update, self.nets, self.optimizers, Rules(settings.tau, self.target_entropy, *units))
-        self.captured = captured(update, settings, policy, critics)
+        self.nets = Networks(policy, critics, self.targets, self.log_temperature)
+        options = UpdateOptions(settings.tau, self.target_entropy, *units)
+        self.captured = captured(partial(sac_update, self.nets, self.optimizers, options), settings, policy, critics)
 
     @property
     def temperature(self) -> float:
@@ -241,30 +238,19 @@ class SAC:
             optimizer.schedule(share)
         reports = []
         with learning(self.policy, self.critics), self.captured.trusting():
-            for numbers, batches, noise, windows in self._minibatches(collected.updates):
-                turns = [(number % self.settings.actor_every == 0 and actor_rate > 0,) for number in numbers]
+            for numbers, batches, noise, windows in self.loop.samples(collected.updates, self.policy.actions.size):
+                actor_learns = [(number % self.settings.actor_every == 0 and actor_rate > 0,) for number in numbers]
                 extras: dict[str, float] = {}
-                for extra in self.extra_losses if turns == [(True,)] else ():
-                    extras |= extra.backward(windows)
-                for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches, noise), turns)):
+                if actor_learns == [(True,)]:
+                    for extra in self.extra_losses:
+                        extras |= extra.backward(windows)
+                for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches, noise), actor_learns)):
                     DivergenceError.unless_finite(norm)
                     reports.append(dict(zip(SoftLosses._fields, losses)) | extras)
         latest = {"temperature": self.temperature, "lr": self.optimizers.actor.lr * rate}
         if self.settings.pessimistic is None:
             latest["pessimistic"] = float(self.critics.pessimistic)
         return self.loop.finish(collected, reports, self.value, **latest)
-
-    def _minibatches(self, updates: range) -> Iterator[tuple[Sequence[int], Experience, np.ndarray, Windows]]:
-        """Some updates' numbers at a time, with their minibatches and noise stacked, and the windows behind them."""
-        size = self.policy.actions.size
-        if not self.policy.recurrent:
-            for numbers, many, noise in self.loop.samples(updates, (2, self.settings.minibatch_size, size)):
-                yield numbers, transitions(many, len(numbers), self._observer), noise, many.windows
-            return
-        for number in updates:
-            batch = sequences(drawn := self.loop.sample(), self._observer)
-            noise = self.loop.rng.standard_normal((1, 2, batch.t.size, size), dtype=np.float32)
-            yield [number], batch, noise, drawn.windows
 
     def _pessimistic(self) -> bool:
         """Pessimism pays where a mistake ends the episode. Elsewhere it only keeps the policy from trying things.
@@ -275,17 +261,13 @@ class SAC:
             return self.settings.pessimistic
         return self.critics.bins.size == 1 or self.loop.mostly_terminates
 
-    @property
-    def conditioner(self) -> Conditioner:
-        return self.loop.rewards.conditioner
-
     def value(self, first: Inputs) -> float:
         """The critics' value of the greedy action, in the environment's units. It includes the entropy's worth."""
         policy, critics = self.policy, self.critics
         with evaluating(policy), evaluating(critics):
             action = policy.head.mode(policy.outputs(first, policy.initial_state(1)))[0]
-            seen = reader(policy, critics.encode, critics.memory, first)(np.zeros(1, np.int64))
-            return self.loop.rewards.in_own_units(critics.value(critics(seen, action)).item())
+            features = features_at(policy, critics.encode, critics.memory, first)(np.zeros(1, np.int64))
+            return self.loop.rewards.in_own_units(critics.value(critics(features, action)).item())
 
     def _optimizers(self) -> dict[str, Any]:
         return dict(zip(("actor_optimizer", "critic_optimizer", "temperature_optimizer"), self.optimizers))

@@ -16,9 +16,8 @@ from tropism.errors import DivergenceError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
 from tropism.experience.bonus import Bonus
 from tropism.learners import protocol
-from tropism.learners.contract import Contract
 from tropism.learners.imitation import imitate
-from tropism.learners.protocol import Context, Iteration, Learner, OptimizerFactory, Supplies
+from tropism.learners.protocol import Context, Contract, Iteration, Learner, OptimizerFactory, Supplies
 from tropism.learners.registry import LEARNERS
 from tropism.maths.rewards import Conditioner
 from tropism.muscles.penalties import make_penalties

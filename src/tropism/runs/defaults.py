@@ -9,8 +9,7 @@ from tropism.envs.once import without_repeats
 from tropism.envs.task import Task
 from tropism.learners.a2c import A2CSettings
 from tropism.learners.dqn import DQNSettings
-from tropism.learners.gradient_settings import GradientSettings
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings

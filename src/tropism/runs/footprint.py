@@ -16,8 +16,7 @@ from tropism.actions import Actions
 from tropism.envs.task import Task
 from tropism.experience.replay import least_rows
 from tropism.learners.evolution.settings import EvolutionSettings
-from tropism.learners.gradient_settings import GradientSettings
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
 from tropism.nets import lookup
 from tropism.nets.observer import Observer
 from tropism.runs.agent import Objects

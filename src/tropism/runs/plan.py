@@ -14,7 +14,7 @@ from tropism import storage
 from tropism.envs.soundness import refuse_unsound
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError, suggest
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.protocol import Learner
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit, load_policy

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.learners.off_policy.critics import reader
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.gradient_settings import OffPolicySettings
+from tropism.learners.off_policy.critics import features_at
 from tropism.maths.bins import Bins
 from tropism.maths.distributions import ILLEGAL
 from tropism.nets.encoder import Encoder
@@ -32,7 +32,7 @@ _SHAPE_SHARE = 0.1
 full size it drowns theirs, and learning takes several times the steps."""
 
 
-class Seen(NamedTuple):
+class Dueling(NamedTuple):
     state_value: Tensor  # [M, bins]
     advantages: Tensor  # [M, logits]
     best: Tensor  # [M, groups]: the greedy action, among the legal ones
@@ -68,12 +68,12 @@ class ActionValues(nn.Module):
         slopes = torch.linspace(-_TILT, _TILT, bins.size) if bins.size > 1 else torch.ones(1)
         self.register_buffer("slopes", slopes, persistent=False)
 
-    def reading(self, policy: Policy, inputs: Inputs, state: Any) -> Callable[[Any], Seen]:
+    def reading(self, policy: Policy, inputs: Inputs, state: Any) -> Callable[[Any], Dueling]:
         """A function from row numbers of `inputs` to what the network makes of them, unrolled from `state`."""
-        remembered, own = reader(policy, self.encoder, self.memory, inputs, state), self.state_value.encoder
+        remembered, own = features_at(policy, self.encoder, self.memory, inputs, state), self.state_value.encoder
         mask = inputs.obs[MASK].reshape(math.prod(inputs.starts.shape), -1) if MASK in inputs.obs else None
 
-        def seen(rows: Any) -> Seen:
+        def dueling_at(rows: Any) -> Dueling:
             x = remembered(rows)
             if own is None:
                 *hidden_layers, last = self.mlp.children()
@@ -81,24 +81,24 @@ class ActionValues(nn.Module):
                     x = layer(x)
                 features, outputs = x, last(x)
             else:
-                features, outputs = reader(policy, own, self.memory, inputs)(rows), self.mlp(x)
+                features, outputs = features_at(policy, own, self.memory, inputs)(rows), self.mlp(x)
             features = features.detach().lerp(features, self.shared)
             outputs = outputs.reshape(len(features), -1)
             legal = None if mask is None else torch.as_tensor(mask[rows], device=policy.device)
             if self.joint:
                 allowed = outputs if legal is None else outputs.masked_fill(~self.joint.legal(legal), ILLEGAL)
-                return Seen(self.state_value.mlp(features), outputs, allowed.argmax(1, keepdim=True))
+                return Dueling(self.state_value.mlp(features), outputs, allowed.argmax(1, keepdim=True))
             best = policy.head.mode(policy.head(outputs, legal))
-            return Seen(self.state_value.mlp(features), policy.head(outputs, None), best)
+            return Dueling(self.state_value.mlp(features), policy.head(outputs, None), best)
 
-        return seen
+        return dueling_at
 
     def numbered(self, actions: np.ndarray) -> np.ndarray:
-        """Raw actions, as a choice in each of this network's `groups`."""
-        return self.joint.numbered(actions) if self.joint else actions
+        """Raw actions [K, M, D], as a choice in each of this network's `groups`."""
+        return np.stack([self.joint.numbered(each) for each in actions]) if self.joint else actions
 
-    def of(self, seen: Seen, actions: Tensor) -> Tensor:
+    def of(self, dueling: Dueling, actions: Tensor) -> Tensor:
         """The critic's outputs [M, bins] for choices [M, groups]. Advantages count from their group's mean."""
-        groups = zip(seen.advantages.split(self.groups, 1), actions.long().split(1, 1))
+        groups = zip(dueling.advantages.split(self.groups, 1), actions.long().split(1, 1))
         advantage = sum(group.gather(1, chosen) - group.mean(1, keepdim=True) for group, chosen in groups)
-        return seen.state_value + advantage * self.slopes
+        return dueling.state_value + advantage * self.slopes

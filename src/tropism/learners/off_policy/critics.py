@@ -59,14 +59,14 @@ class Critics(nn.Module):
         self.twins = nn.ModuleList([custom])
         self.to(policy.device)
         with torch.no_grad():
-            seen = observer.nested(observer.example(2)) if self.encoder is None else torch.zeros(2, features)
-        example = self._arguments(seen, torch.zeros(2, size, device=policy.device))
+            blank = observer.nested(observer.example(2)) if self.encoder is None else torch.zeros(2, features)
+        example = self._arguments(blank, torch.zeros(2, size, device=policy.device))
         if (outputs := output_size(custom, "critic", *example)) != 1:
             raise UsageError(f"critic= gives {outputs} values for each observation and action, but must give one.")
 
         def trial(rows: Tensor) -> Tensor:
-            seen = self.encode(observer, observer.random_obs(rows))
-            return custom(*self._arguments(seen, random_rows(rows, size, policy.device)))
+            features = self.encode(observer, observer.random_obs(rows))
+            return custom(*self._arguments(features, random_rows(rows, size, policy.device)))
 
         refuse_mixed_rows(self, "critic", trial)
         self.twins.append(_reinitialized(custom))  # only now, when any lazy layers have their shapes
@@ -74,24 +74,26 @@ class Critics(nn.Module):
     def encode(self, observer: Observer, obs: dict[str, Tensor]) -> Any:
         return observer.nested(obs) if self.encoder is None else self.encoder(observer, obs)
 
-    def forward(self, seen: Any, actions: Tensor) -> Tensor:
+    def forward(self, features: Any, actions: Tensor) -> Tensor:
         """Both twins' outputs, [2, N, bins]. Any `BatchNorm` goes by its running statistics."""
-        arguments = self._arguments(seen, actions)
+        arguments = self._arguments(features, actions)
         if self.custom:
             return torch.stack([twin(*arguments).reshape(-1, 1) for twin in self.twins])
         return torch.stack([_through(twin, *arguments) for twin in self.twins])
 
-    def beside(self, seen: Any, actions: Tensor, others_seen: Callable[[], Any], others_actions: Tensor) -> Tensor:
+    def joint_forward(
+        self, features: Any, actions: Tensor, other_features: Callable[[], Any], other_actions: Tensor
+    ) -> Tensor:
         """The same, normalised by the statistics of these steps and of some others together (Bhatt et al. 2024).
 
         The replay's actions and the policy's own are distributed differently. With both in one batch, a value and its
         target are measured alike, and the noise in the batch's statistics cancels between them.
         """
         if not self.batch_norm:
-            return self(seen, actions)
+            return self(features, actions)
         with torch.no_grad():
-            others = torch.cat([others_seen(), others_actions], 1)
-        x = torch.cat([seen, actions], 1)
+            others = torch.cat([other_features(), other_actions], 1)
+        x = torch.cat([features, actions], 1)
         return torch.stack([_through(twin, x, others) for twin in self.twins])
 
     def shares(self, outputs: Tensor) -> Tensor:
@@ -104,9 +106,9 @@ class Critics(nn.Module):
         """The return that the twins together expect, [N]."""
         return (self.shares(outputs) * self.bins.mean(outputs)).sum(0)
 
-    def _arguments(self, seen: Any, actions: Tensor) -> tuple[Any, ...]:
-        seen = seen.to(actions.device) if isinstance(seen, Tensor) else seen
-        return (torch.cat([seen, actions], 1),) if self._one_argument else (seen, actions)
+    def _arguments(self, features: Any, actions: Tensor) -> tuple[Any, ...]:
+        features = features.to(actions.device) if isinstance(features, Tensor) else features
+        return (torch.cat([features, actions], 1),) if self._one_argument else (features, actions)
 
 
 def target_network(network: M, policy: Policy) -> M:
@@ -116,20 +118,20 @@ def target_network(network: M, policy: Policy) -> M:
 
 
 @torch.no_grad()
-def polyak_update(target: nn.Module, leader: nn.Module, tau: float) -> None:
+def polyak_update(target: nn.Module, online: nn.Module, tau: float) -> None:
     """Polyak averaging of the weights. Buffers, such as the statistics in a user's module, are copied."""
-    for (name, mine), (its_name, theirs) in zip(target.named_parameters(), leader.named_parameters()):
+    for (name, mine), (its_name, theirs) in zip(target.named_parameters(), online.named_parameters()):
         if name != its_name:
             raise UsageError(
                 f"The network has {its_name} where its target network has {name}, as after pruning. Change its "
                 "layers before the run, or start another with init_from."
             )
         mine.lerp_(theirs, tau)
-    for buffer, source in zip(target.buffers(), leader.buffers()):
+    for buffer, source in zip(target.buffers(), online.buffers()):
         buffer.copy_(source)
 
 
-def reader(
+def features_at(
     policy: Policy, encode: Callable[..., Any], memory: Memory, inputs: Inputs, state: Any = None
 ) -> Callable[[Any], Any]:
     """A function from row numbers of `inputs` to a network's features there, with its memory unrolled from `state`.

@@ -1,6 +1,6 @@
 """What off-policy learners share: the warm-up, the replay, the ratio of updates to steps, and n-step targets.
 
-A learner's iteration is `collect`, then an update on a `sample` for each one that is due, then `finish`.
+A learner's iteration is `collect`, then an update on each of the `samples` that are due, then `finish`.
 """
 
 import math
@@ -17,8 +17,10 @@ from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
 from tropism.experience.hindsight import Hindsight
 from tropism.experience.replay import Replay, Windows
+from tropism.fused import FusedObserver
+from tropism.learners.gradient_settings import OffPolicySettings
+from tropism.learners.off_policy.minibatches import Experience, Minibatch, sequences, transitions
 from tropism.learners.off_policy.rewards import Rewards
-from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.learners.off_policy.trust_region import WeightTrustRegion
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.returns import n_step_returns
@@ -45,20 +47,6 @@ class Collected(NamedTuple):
     metrics: dict[str, float]
 
 
-class Minibatch(NamedTuple):
-    """The M trained steps of some windows. A step's target is `returns + discounts * (the value at bootstrap_t)`.
-
-    `t` and `bootstrap_t` index the windows' rows, with time and window merged.
-    """
-
-    windows: Windows
-    t: np.ndarray  # [M]: where each step begins
-    bootstrap_t: np.ndarray  # [M]: where its n-step return bootstraps
-    actions: np.ndarray  # [M, D]
-    returns: np.ndarray  # [M]
-    discounts: np.ndarray  # [M]: 0 after a termination
-
-
 class OffPolicyLoop:
     def __init__(self, name: str, settings: OffPolicySettings, context: Context, policy: Policy) -> None:
         """`name` is the learner's, for messages."""
@@ -81,29 +69,31 @@ class OffPolicyLoop:
         self.rewards = Rewards(settings, columns, self.bonus, plain=supplies.critic is not None)
         self._changes = task.changes
         self.hindsight = Hindsight.of(task) if settings.hindsight else None
-        self._shown_steps, self._shown_return, self._recent_returns = 0, math.inf, list[float]()
-        self.demonstrations = None if supplies.demonstrations is None else self._take_in(supplies.demonstrations, task)
+        self._demo_steps, self._demo_return, self._recent_returns = 0, math.inf, list[float]()
+        self.demonstrations: Replay | None = None
+        if supplies.demonstrations is not None:
+            self.demonstrations = self._load_demonstrations(supplies.demonstrations, task)
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
         self._trust_region = WeightTrustRegion(policy, settings.critic_warmup if settings.init_from else 0)
+        self.observer = FusedObserver(policy.observer)
         self.rng = stream(settings.seed, "minibatches")
         self.steps, self._updates, self._updates_owed, self._gap_due = 0, 0, 0.0, 0
         self._terminated, self._truncated = 0, 0  # episodes
 
-    def _take_in(self, episodes: Sequence[Demonstration], task: Task) -> Replay:
+    def _load_demonstrations(self, episodes: Sequence[Demonstration], task: Task) -> Replay:
         """Demonstrations get a replay of their own, which nothing overwrites, and count in the running statistics."""
         rollouts = as_rollouts(episodes, self.policy, task, with_rewards=True)
         for rollout in rollouts:
             self._update_statistics(rollout)
         self.rewards.observe_demonstrations(rollouts)
-        self._shown_steps = sum(rollout.steps for rollout in rollouts)
-        self._shown_return = fmean(rollout.rewards.sum() for rollout in rollouts)
+        self._demo_steps = sum(rollout.steps for rollout in rollouts)
+        self._demo_return = fmean(rollout.rewards.sum() for rollout in rollouts)
         return as_replay(rollouts, self.policy, self.hindsight)
 
     def _update_statistics(self, rollout: Rollout) -> None:
         self.policy.update_statistics(rollout)
-        if (
-            self.hindsight and not self.hindsight.given_up
-        ):  # the networks see such goals too. A real goal that never varies would read as nothing
+        if self.hindsight and not self.hindsight.given_up:
+            # The networks see such goals too. A real goal that never varies would read as nothing.
             self.policy.observer.update(self.hindsight.as_if_achieved(rollout.live_obs()))
 
     @property
@@ -141,7 +131,7 @@ class OffPolicyLoop:
     @property
     def _has_caught_up(self) -> bool:
         """Whether the policy's own episodes have been nearly as good as the demonstrations."""
-        mark = self._shown_return - _NEARLY * abs(self._shown_return)
+        mark = self._demo_return - _NEARLY * abs(self._demo_return)
         return len(self._recent_returns) == _RECENT_EPISODES and fmean(self._recent_returns) >= mark
 
     def _updates_due(self, steps: int) -> range:
@@ -158,33 +148,40 @@ class OffPolicyLoop:
     def sample(self) -> Minibatch:
         return self._minibatch(self._windows())
 
-    def samples(self, updates: range, noise_shape: tuple[int, ...]) -> Iterator[tuple[range, Minibatch, np.ndarray]]:
-        """Without a core: K updates at a time, their minibatches as one, and each one's normal noise, [K, ...].
+    def samples(self, updates: range, noise_size: int = 0) -> Iterator[tuple[range, Experience, np.ndarray, Windows]]:
+        """K updates at a time: their numbers, their minibatches and normal noise, stacked, and the windows behind them.
 
-        With no demonstrations or hindsight, they are the very numbers that `sample` and `rng` would give in turn.
+        The noise is [K, 2, M, noise_size]. With a core, K is 1. With no demonstrations or hindsight, the numbers are
+        those that `sample` and `rng` would give in turn.
         """
+        if self.policy.recurrent:
+            for number in updates:
+                drawn = self.sample()
+                batch = sequences(drawn, self.observer)
+                noise = self.rng.standard_normal((1, 2, batch.t.size, noise_size), dtype=np.float32)
+                yield range(number, number + 1), batch, noise, drawn.windows
+            return
         size, n_step = self.settings.minibatch_size, self.settings.n_step
         one = size * (n_step + 1) * (self.replay.step_bytes + 4 * self.policy.encoder.features)
-        most, (own, shown) = max(1, _BYTES_AT_ONCE // one), self._shares()
+        most, (own, demonstrated) = max(1, _BYTES_AT_ONCE // one), self._shares()
         for done in range(0, len(updates), most):
             some = updates[done : done + most]
-            noise = np.empty((len(some), *noise_shape), np.float32)
+            noise = np.empty((len(some), 2, size, noise_size), np.float32)
             windows = self._relabelled(self.replay.many_transitions(self.rng, own, n_step, noise), self.replay)
-            if self.demonstrations and shown:
-                windows = windows.beside(self._drawn(self.demonstrations, len(some) * shown), len(some))
-            yield some, self._minibatch(windows), noise
+            if self.demonstrations and demonstrated:
+                windows = windows.beside(self._drawn(self.demonstrations, len(some) * demonstrated), len(some))
+            yield some, transitions(self._minibatch(windows), len(some), self.observer), noise, windows
 
     def _minibatch(self, windows: Windows) -> Minibatch:
         settings, rewards = self.settings, self.rewards.of(windows)
         # A longer return would blame a step for the crashes that exploring causes after it, which drown all else.
         n_step = 1 if self.rewards.has_catastrophes else settings.n_step
         looked_ahead = n_step_returns(rewards, windows.valid, windows.terminated, settings.gamma, n_step)
-        now, count = np.flatnonzero(windows.trained), len(windows.state)
-        returns, discounts, spans = (x.take(now) for x in looked_ahead)
-        actions = windows.inputs.last_action.reshape(-1, self.policy.actions.size).take(now + count, 0)
-        return Minibatch(
-            windows, now, now + spans * count, actions, *(x.astype(np.float32) for x in (returns, discounts))
-        )
+        t, count = np.flatnonzero(windows.trained), len(windows.state)
+        returns, discounts, spans = (x.take(t) for x in looked_ahead)
+        actions = windows.inputs.last_action.reshape(-1, self.policy.actions.size).take(t + count, 0)
+        bootstrap_t = t + spans * count
+        return Minibatch(windows, t, bootstrap_t, actions, returns.astype(np.float32), discounts.astype(np.float32))
 
     def _shares(self) -> tuple[int, int]:
         """Of a minibatch: the agent's own steps, and demonstrated ones.
@@ -192,14 +189,16 @@ class OffPolicyLoop:
         Those are half (Ball et al. 2023) until the agent has caught up. From then on they would hold it back, so each
         is drawn no more often than a step of its own.
         """
-        share = self._shown_steps / (self._shown_steps + self.steps) if self._has_caught_up else 0.5
-        shown = int(self.settings.minibatch_size * min(share, 0.5)) if self.demonstrations else 0
-        return self.settings.minibatch_size - shown, shown
+        share = self._demo_steps / (self._demo_steps + self.steps) if self._has_caught_up else 0.5
+        demonstrated = int(self.settings.minibatch_size * min(share, 0.5)) if self.demonstrations else 0
+        return self.settings.minibatch_size - demonstrated, demonstrated
 
     def _windows(self) -> Windows:
-        own, shown = self._shares()
+        own, demonstrated = self._shares()
         windows = self._drawn(self.replay, own)
-        return windows.beside(self._drawn(self.demonstrations, shown)) if self.demonstrations and shown else windows
+        if self.demonstrations and demonstrated:
+            windows = windows.beside(self._drawn(self.demonstrations, demonstrated))
+        return windows
 
     def _drawn(self, replay: Replay, steps: int) -> Windows:
         settings = self.settings

@@ -1,13 +1,26 @@
-"""A minibatch as the off-policy losses take it."""
+"""A minibatch as it is sampled, and as the off-policy losses take it."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism.experience.replay import rounded_up
+from tropism.experience.replay import Windows, rounded_up
 from tropism.fused import FusedObserver
-from tropism.learners.off_policy.loop import Minibatch
 from tropism.policy import Inputs
+
+
+class Minibatch(NamedTuple):
+    """The M trained steps of some windows. A step's target is `returns + discounts * (the value at bootstrap_t)`.
+
+    `t` and `bootstrap_t` index the windows' rows, with time and window merged.
+    """
+
+    windows: Windows
+    t: np.ndarray  # [M]: where each step begins
+    bootstrap_t: np.ndarray  # [M]: where its n-step return bootstraps
+    actions: np.ndarray  # [M, D]
+    returns: np.ndarray  # [M]
+    discounts: np.ndarray  # [M]: 0 after a termination
 
 
 class Experience(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tropism.experience.bonus import Bonus
 from tropism.experience.replay import Windows
-from tropism.learners.off_policy.settings import OffPolicySettings
+from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.maths.bins import Bins
 from tropism.maths.returns import LargestReturn, RewardScale
 from tropism.maths.rewards import Conditioner
@@ -27,7 +27,7 @@ class Rewards:
         self.bins = Bins(settings.value_bins if settings.normalize_reward and not plain else 1, _REACH * weight)
         self._typical, self._bonus_scale = RewardScale(columns, settings.gamma), RewardScale(columns, settings.gamma)
         self._largest, self.conditioner = LargestReturn(columns, settings.gamma), Conditioner(settings.gamma)
-        self._shown: list[Rollout] = []
+        self._demonstrations: list[Rollout] = []
         self.at_goal = 0.0  # the size of the return that hindsight's goals can have
 
     def observe(self, rollout: Rollout, progress: float) -> dict[str, float]:
@@ -35,7 +35,7 @@ class Rewards:
         if self.settings.normalize_reward and self.conditioner.observe(rollout, progress):
             columns, gamma = rollout.live.shape[1], self.settings.gamma
             self._typical, self._largest = RewardScale(columns, gamma), LargestReturn(columns, gamma)
-            self._measure_shown()
+            self._measure_demonstrations()
         rewards = self.conditioner(rollout.rewards) * rollout.live
         self._typical.update(rewards, rollout.starts)
         self._largest.update(rewards, rollout.starts, rollout.ends.truncated & rollout.live)
@@ -46,13 +46,14 @@ class Rewards:
         return rollout.reward_metrics(bonuses)
 
     def observe_demonstrations(self, episodes: list[Rollout]) -> None:
-        self._shown = episodes
-        for episode in episodes if self.settings.normalize_reward else ():
-            self.conditioner.observe(episode, progress=0.0)
-        self._measure_shown()
+        self._demonstrations = episodes
+        if self.settings.normalize_reward:
+            for episode in episodes:
+                self.conditioner.observe(episode, progress=0.0)
+        self._measure_demonstrations()
 
-    def _measure_shown(self) -> None:
-        for episode in self._shown:
+    def _measure_demonstrations(self) -> None:
+        for episode in self._demonstrations:
             rewards, alone = self.conditioner(episode.rewards), LargestReturn(1, self.settings.gamma)
             self._typical.add_episode(rewards)
             alone.update(rewards, episode.starts, episode.ends.truncated)

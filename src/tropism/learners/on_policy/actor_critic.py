@@ -8,12 +8,10 @@ import numpy as np
 import torch
 
 from tropism.experience.collector import Collector
+from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.critic import Critic, Valuer
 from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective
-from tropism.learners.on_policy.settings import OnPolicySettings
-from tropism.learners.on_policy.targets import Targets
-from tropism.learners.on_policy.update import Update
-from tropism.learners.on_policy.warm_up import held_back
+from tropism.learners.on_policy.update import Targets, Update
 from tropism.learners.optimizers import learning, make_optimizer
 from tropism.learners.protocol import Context, task_and_supplies
 from tropism.maths.returns import RewardScale, advantages, explained_variance, standardize
@@ -37,6 +35,10 @@ class Rewards(NamedTuple):
 
 
 class ActorCritic:
+    """A learner but for its `step`."""
+
+    uses = ("critic", "optimizer", "curiosity")
+
     def __init__(self, settings: OnPolicySettings, context: Context, minibatch_size: int) -> None:
         task, supplies = task_and_supplies(context)
         self.settings, self.bonus = settings, supplies.bonus
@@ -48,6 +50,7 @@ class ActorCritic:
 
         self._both = ThreadPair(worth_a_thread(settings.threads, minibatch_size, critic))
         self.update = Update(ActorCriticLoss(policy, critic, settings), self.optimizer, self._both)
+        self.captured = self.update.captured
         self._valuer = Valuer(policy, critic, settings)
 
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
@@ -127,12 +130,19 @@ class ActorCritic:
 
     @contextmanager
     def learning(self, rate: float, policy_share: float | None = None) -> Iterator[None]:
-        """Surrounds an iteration's gradient steps, which have a share `rate` of the learning rate."""
+        """Surrounds an iteration's gradient steps, which have a share `rate` of the learning rate.
+
+        In `critic_warmup` the policy then keeps only a share of how far it moved, which works with any optimiser.
+        """
         self._valuer.forget_features()
         self.optimizer.schedule(rate)
         share = self._policy_share if policy_share is None else policy_share
-        with held_back(self.policy, share), learning(self.policy, self.critic), self.update.captured.trusting():
+        before = [parameter.detach().clone() for parameter in self.policy.parameters()] if share < 1 else []
+        with learning(self.policy, self.critic), self.captured.trusting():
             yield
+        with torch.no_grad():
+            for parameter, start in zip(self.policy.parameters(), before):
+                parameter.copy_(start.lerp(parameter, share))
 
     def finish(self, targets: Targets) -> None:
         """Only now do the observation statistics move, so that the update saw what acting saw."""
@@ -155,7 +165,7 @@ class ActorCritic:
         """The critic's value of an episode's first inputs, [1, 1], in the environment's units but for any offset."""
         state = np.zeros((1, self.critic.memory.state_size), np.float32)
         unit = float(self._reward_scale(np.ones(()))) if self.settings.normalize_reward else 1.0
-        return float(self._valuer.by_autograd(first, state)[0][0, 0, 0]) / unit
+        return float(self._valuer.in_pytorch(first, state)[0][0, 0, 0]) / unit
 
     def state(self) -> dict[str, Any]:
         return {

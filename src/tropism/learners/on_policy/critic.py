@@ -125,9 +125,8 @@ class Valuer:
         count = math.prod(shape) + int(np.count_nonzero(timed_out))
         pieces, obs = -(-count // size), {}
         for path, leaf in rollout.inputs.obs.items():
-            rows = np.concatenate(
-                [leaf.reshape(-1, *leaf.shape[2:]), rollout.final_obs[path][timed_out[rollout.ended]]]
-            )
+            last = rollout.final_obs[path][timed_out[rollout.ended]]
+            rows = np.concatenate([leaf.reshape(-1, *leaf.shape[2:]), last])
             obs[path] = np.resize(rows, (pieces, 1, size, *leaf.shape[2:]))
         inputs = Inputs(self._observer.prepared(obs, self._statistics), np.zeros((pieces, 1, size), bool), None, None)
         found = np.concatenate(self._taped.over((inputs,), [()] * pieces), 1)[0, :count]
@@ -149,7 +148,7 @@ class Valuer:
         for start, stop in pairwise(sorted(cuts)):
             inputs = rollout.inputs.select(slice(start, stop))
             if kept := self._kept[start:stop]:
-                values[start:stop], state = self.by_autograd(inputs, state, torch.stack(kept))
+                values[start:stop], state = self.in_pytorch(inputs, state, torch.stack(kept))
             else:
                 values[start:stop], state = self._values(inputs, state)
             after[stop - 1] = state
@@ -163,7 +162,7 @@ class Valuer:
         """A tape has fixed shapes, so the pieces of a rollout are cut or padded to a few sizes."""
         steps, size = inputs.starts.shape
         if self._taped.refusal:
-            return self.by_autograd(inputs, state)
+            return self.in_pytorch(inputs, state)
         if steps & (steps - 1):
             first, state = self._values(inputs.select(np.s_[: 1 << steps.bit_length() - 1]), state)
             rest, state = self._values(inputs.select(np.s_[len(first) :]), state)
@@ -174,22 +173,22 @@ class Valuer:
         values, state = self._taped(inputs._replace(obs=self._observer.prepared(inputs.obs, self._statistics)), state)
         return values.numpy()[:, :size], state.numpy()[:size]
 
-    def by_autograd(
+    def in_pytorch(
         self, inputs: Inputs, state: np.ndarray, features: Tensor | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """`features` are the policy's for these inputs, if they are known."""
-        policy = self.policy
-        inputs = (inputs if features is None else inputs._replace(obs={})).tensors(policy.device)
-        with evaluating(policy), evaluating(self.critic):
-            if features is None and self.critic.encoder is None:
-                features = policy.encode(inputs)
-            values, after = self.critic(policy.observer, inputs, features, torch.as_tensor(state, device=policy.device))
+        device = self.policy.device
+        inputs = (inputs if features is None else inputs._replace(obs={})).tensors(device)
+        values, after = _values(self.policy, self.critic, inputs, torch.as_tensor(state, device=device), features)
         return values.cpu().numpy(), after.cpu().numpy()
 
 
-def _values(policy: Policy, critic: Critic, inputs: Inputs, state: Tensor | None = None) -> Any:
+def _values(
+    policy: Policy, critic: Critic, inputs: Inputs, state: Tensor | None = None, features: Tensor | None = None
+) -> Any:
     """With a `state`, the next one too."""
     with evaluating(policy), evaluating(critic):
-        features = policy.encode(inputs) if critic.encoder is None else None
+        if features is None and critic.encoder is None:
+            features = policy.encode(inputs)
         values, after = critic(policy.observer, inputs, features, state)
     return values if state is None else (values, after)

@@ -5,11 +5,22 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.critic import Critic
-from tropism.learners.on_policy.settings import OnPolicySettings
-from tropism.learners.on_policy.targets import Steps
-from tropism.maths.losses import approximate_kl, value_loss
-from tropism.policy import Policy
+from tropism.policy import Inputs, Policy
+
+
+class Steps(NamedTuple):
+    """A minibatch, [T, N]. Without a core, T is 1."""
+
+    inputs: Inputs
+    actions: Tensor
+    log_probs: Tensor  # when the actions were taken
+    advantages: Tensor
+    returns: Tensor
+    share: Tensor  # each step's share of the mean: 0 where it only reset its environment
+    state: Tensor  # [N, S], before the first step
+    critic_state: Tensor
 
 
 class Objective(Protocol):
@@ -30,6 +41,19 @@ class Losses(NamedTuple):
     clip_fraction: float
     value_loss: float
     grad_norm: float  # before clipping
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """r - 1 - log r: an unbiased estimate of KL(old, new) that is never negative."""
+    return log_ratio.expm1() - log_ratio
+
+
+def value_loss(error: Tensor, huber: bool) -> Tensor:
+    """Half the squared error. Huber's version goes on in a straight line beyond an error of 1."""
+    if not huber:
+        return 0.5 * error**2
+    slope = error.clamp(-1, 1)
+    return slope * (error - 0.5 * slope)
 
 
 class ActorCriticLoss:

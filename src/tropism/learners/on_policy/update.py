@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +13,49 @@ from tropism.capture.trees import leaves, mapped
 from tropism.errors import DivergenceError
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
-from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective
-from tropism.learners.on_policy.targets import Steps, Targets
+from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective, Steps
 from tropism.learners.optimizers import Optimizer
 from tropism.nets.encoder import frozen
+from tropism.policy import Inputs, Policy
+from tropism.rollout import Rollout
+from tropism.spaces import Obs
 from tropism.threads import ThreadPair
+
+
+class Targets(NamedTuple):
+    """What an update learns from."""
+
+    rollout: Rollout
+    advantages: np.ndarray  # float32 [T, B]
+    returns: np.ndarray  # float32 [T, B, streams]
+    values: np.ndarray  # the same shape: what the critic expected
+    critic_state: np.ndarray  # [B, S], before the rollout
+    next_critic_state: np.ndarray  # after it
+
+    def steps(self, chosen: np.ndarray, policy: Policy) -> Steps:
+        """Whole columns for a recurrent policy, and otherwise single steps, numbered t * B + b."""
+        rollout, device = self.rollout, policy.device
+        steps, size = rollout.live.shape
+        columns = chosen % size
+        rows = np.arange(steps)[:, None] * size + columns if policy.recurrent else chosen[None]
+
+        def take(field: np.ndarray) -> np.ndarray:
+            return field.reshape(-1, *field.shape[2:]).take(rows, 0)
+
+        obs, live = {path: take(leaf) for path, leaf in rollout.obs.items()}, take(rollout.live)
+        seen = rollout.inputs
+        inputs = Inputs(obs, take(seen.starts), take(seen.last_action), take(seen.last_reward)).tensors(device)
+        fields = [take(field) for field in (rollout.actions, rollout.log_probs, self.advantages, self.returns)]
+        share = live / np.float32(np.count_nonzero(live) or 1)
+        fields += [share, rollout.states[0, columns], self.critic_state[columns]]
+        return Steps(inputs, *(torch.as_tensor(field, device=device) for field in fields))
+
+    def every_step(self, obs: Obs) -> Steps:
+        """As arrays [T, B], with `obs` for the rollout's own. Its `share` is whether a step is live."""
+        rollout = self.rollout
+        inputs = rollout.inputs.select(np.s_[:-1])._replace(obs=obs)
+        fields: Any = rollout.actions, rollout.log_probs, self.advantages, self.returns, rollout.live
+        return Steps._make([inputs, *fields, rollout.states[0], self.critic_state])
 
 
 class Update:
@@ -38,16 +77,14 @@ class Update:
         losses = []
         for _, alike in groupby(minibatches, len):
             if self.captured.refusal:
-                losses += [
-                    self._by_autograd(targets.steps(chosen, self._loss.policy), objective, steps) for chosen in alike
-                ]
+                for chosen in alike:
+                    losses.append(self._by_autograd(targets.steps(chosen, self._loss.policy), objective, steps))
                 continue
             if targets is not self._targets:
                 self._load(targets)
-            chosen = np.array([*alike])
-            losses += [
-                Losses(*each.tolist()) for each in self.captured.over((chosen,), [(objective, steps)] * len(chosen))
-            ]
+            stacked = np.array([*alike])
+            reports = self.captured.over((stacked,), [(objective, steps)] * len(stacked))
+            losses += [Losses(*report.tolist()) for report in reports]
         DivergenceError.unless_finite(sum(each.grad_norm for each in losses))
         return losses
 
@@ -85,10 +122,21 @@ class Update:
         return report
 
 
+def _minibatch(every_step: Steps, chosen: Tensor, recurrent: bool) -> Steps:
+    """From `Targets.every_step`, what `Targets.steps` gives."""
+    *fields, live, state, critic_state = every_step
+    if recurrent:
+        *fields, live = mapped(lambda field: field.index_select(1, chosen), Tensor, [*fields, live])
+        return Steps._make([*fields, live / live.sum().clamp(min=1), state[chosen], critic_state[chosen]])
+    fields = mapped(lambda field: field.flatten(0, 1)[None, chosen], Tensor, fields)
+    no_state = torch.zeros(len(chosen), 0)
+    return Steps._make([*fields, torch.full((1, len(chosen)), 1 / len(chosen)), no_state, no_state])
+
+
 def _update(
     loss: ActorCriticLoss, optimizer: Optimizer, rollout: list[Steps], chosen: Tensor, objective: Objective, steps: bool
 ) -> Tensor:
-    report = loss.backward(rollout[0].of(chosen, loss.policy.recurrent), objective)
+    report = loss.backward(_minibatch(rollout[0], chosen, loss.policy.recurrent), objective)
     return torch.cat([report, (optimizer.step() if steps else torch.zeros(()))[None]])
 
 
