@@ -21,7 +21,7 @@ from tropism.errors import RunError
 def collector(env, backend="process", **settings):
     learner = build("ppo", env, backend=backend, **{"num_envs": 5, "workers": 2, "hidden": (8,)} | settings)
     shake(learner.policy)
-    return closing(learner.parts.collector)
+    return closing(learner.collector)
 
 
 def history(collector):
@@ -31,7 +31,7 @@ def history(collector):
         seen += [vars(collector.collect(steps)), collector.batch.state()]
         shake(collector.policy)
         if steps == 9 and collector.policy.actions.continuous:
-            seen.append(vars(collector.collect_at_random(3)))
+            seen.append(vars(collector.explore(3, uniform=True)))
     return seen
 
 

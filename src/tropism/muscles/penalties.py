@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from tropism.capture import Captured
 from tropism.envs.task import Task
 from tropism.errors import UsageError
-from tropism.experience.extra_loss import ExtraLoss
-from tropism.experience.replay import Windows
+from tropism.experience.replay import ExtraLoss, Windows
 from tropism.fused import FusedObserver
 from tropism.maths import regularisers
 from tropism.nets.cores import Core
