@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from tropism import headroom
 from tropism.envs.casting import flatten_exactly
 from tropism.errors import UsageError, require
-from tropism.settings.pixels import PixelSettings
+from tropism.settings import PixelSettings
 from tropism.spaces import Obs, Observations
 
 Layout = Literal["chw", "hwc", "hw"]

@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from tropism.envs.outside import layers
 from tropism.errors import UsageError
-from tropism.settings.env import NOT_SAVED
+from tropism.settings import NOT_SAVED
 
 _ADDED = "_tropism_wrappers"
 

@@ -3,11 +3,142 @@
 A field's docstring is its help on the command line and its line in the manual.
 """
 
-from tropism.settings.curiosity import CuriositySettings
-from tropism.settings.env import EnvSettings
-from tropism.settings.pixels import PixelSettings
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tropism.settings.fields import Count, Fraction, Group, Indices, Natural, NonNegative, Positive, Real, Sizes
 from tropism.settings.policy import PolicySettings
-from tropism.settings.run import RunSettings
+
+NOT_SAVED = "(an object)"
+"""What a file has in place of a wrapper that cannot be imported by name."""
+
+
+class RunSettings(Group):
+    steps: Count = 200_000
+    """Agent steps to train for, rounded up to a whole iteration."""
+    seed: Natural = 0
+    """The seed that every random stream derives from."""
+    stop_at: Real | None = None
+    """Stop once an evaluation's mean return reaches this."""
+    eval_every: Natural | None = None
+    """Steps between evaluations. 0: off. None: a tenth of `steps`, or more if they would take a fifth of the run."""
+    eval_episodes: Count | None = None
+    """Episodes in each evaluation. None: 20, or fewer if they would take a fifth of the run."""
+    checkpoint_every: Natural | None = None
+    """Steps between checkpoints. 0: only at the end. None: about once a minute."""
+    snapshots: bool = False
+    """Keep the policy of every iteration, in the run's folder under snapshots/."""
+    init_from: str | None = None
+    """A run folder or policy file whose weights and statistics the policy starts from."""
+    device: str = "cpu"
+    """The PyTorch device that the networks live on."""
+    threads: Count | None = None
+    """Threads for arithmetic. None: chosen from the network's size."""
+    fused: bool = True
+    """Record the networks and the loss, and replay them in compiled kernels. False: plain PyTorch, for a debugger."""
+
+
+class EnvSettings(Group):
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for the environment's constructor."""
+    wrappers: tuple[str | Callable[..., Any], ...] = ()
+    """Wrappers for every copy, innermost first, each as module:Name. In Python, also classes or functions."""
+    obs_keys: tuple[str, ...] = ()
+    """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
+    max_episode_steps: Count | None = None
+    """A time limit in agent steps. None: the environment's own."""
+    num_envs: Count = 8
+    """Environments stepped side by side."""
+    backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"] = "auto"
+    """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
+    workers: Count | None = None
+    """Worker processes. None: one for each core. Results do not depend on it."""
+    worker_timeout: Positive = 120.0
+    """Seconds that a worker may stay silent before it counts as hung."""
+    ray_address: str | None = None
+    """The Ray cluster to join. None: start a local one."""
+
+    @field_validator("wrappers", "obs_keys", mode="before")
+    @classmethod
+    def _one_will_do(cls, value: Any) -> Any:
+        return () if value is None else (value,) if isinstance(value, str) or callable(value) else value
+
+    @field_validator("wrappers")
+    @classmethod
+    def _by_name_where_possible(cls, wrappers: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(_importable_name, wrappers))
+
+
+def _importable_name(wrapper: Any) -> Any:
+    """`module:Name` if that finds it in any process, and otherwise the wrapper itself."""
+    module, name = getattr(wrapper, "__module__", ""), getattr(wrapper, "__name__", "")
+    found = module != "__main__" and getattr(sys.modules.get(module), name, None) is wrapper
+    return f"{module}:{name}" if found else wrapper
+
+
+class PixelSettings(Group):
+    """The pixel pipeline, in the order it applies them. The defaults leave observations as they are."""
+
+    action_repeat: Count = 1
+    """Frames that each action is held for. The agent sees the brighter of the last two, which hides flicker."""
+    greyscale: bool = False
+    """Turn colour pictures grey."""
+    crop: Indices | None = None
+    """Pixels to cut from the top, bottom, left and right, before resizing."""
+    image_size: Sizes | None = None
+    """The height and width to resize pictures to, or one number for both."""
+    frame_stack: Count = 1
+    """How many of the latest frames make up an observation."""
+
+    @field_validator("crop")
+    @classmethod
+    def _four_edges(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if value is not None and len(value) != 4:
+            raise ValueError("it should be four numbers: top, bottom, left and right")
+        return value
+
+    @field_validator("image_size")
+    @classmethod
+    def _two_sides(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if value is not None and len(value) not in (1, 2):
+            raise ValueError("it should be a height and a width, or one number for both")
+        return value and (value[0], value[-1])
+
+
+class CuriositySettings(Group):
+    curiosity: Literal["icm", "rnd", "e3b"] | None = None
+    """The curiosity bonus, if any."""
+    extrinsic_weight: NonNegative = 1.0
+    """The weight of the environment's reward."""
+    intrinsic_weight: NonNegative = 1.0
+    """The weight of the scaled bonus."""
+    intrinsic_gamma: Fraction = 0.99
+    """The discount of the intrinsic return."""
+    hide_death: bool = False
+    """Let the intrinsic return run on into the next episode, so that an ending neither pays nor costs."""
+    curiosity_lr: Positive = 1e-3
+    """Adam's step size for the bonus's own networks."""
+    curiosity_features: Count = 64
+    """The size of the bonus's embedding of an observation."""
+    curiosity_minibatch_size: Count = 256
+    """Transitions in each of the bonus's gradient steps. It passes once over what a learner gives it."""
+
+    @model_validator(mode="after")
+    def _leave_a_reward(self) -> Self:
+        if self.extrinsic_weight == 0 and not (self.curiosity and self.intrinsic_weight):
+            remedy = "an intrinsic_weight above 0" if self.curiosity else "curiosity (icm, rnd or e3b)"
+            raise ValueError(f"extrinsic_weight=0 leaves no reward to learn from: it needs {remedy}")
+        return self
+
+
+def idle_without_a_bonus(settings: CuriositySettings, given: Collection[str]) -> list[str]:
+    """Those of the `given` settings that would change a bonus, if there is none."""
+    of_a_bonus = CuriositySettings.model_fields.keys() - {"extrinsic_weight"}
+    changed = settings.model_dump(include=of_a_bonus, exclude_defaults=True)
+    return [] if settings.curiosity else [name for name in changed if name in given]
 
 
 class Settings(CuriositySettings, PixelSettings, PolicySettings, EnvSettings, RunSettings):
