@@ -64,6 +64,15 @@ def _pieces(array: np.ndarray | Deferred) -> Iterable[np.ndarray]:
     return array.pieces() if isinstance(array, Deferred) else [array.reshape(-1)]
 
 
+def destination(path: str | os.PathLike[str], *suffixes: str) -> Path:
+    """The path to write, which must have one of these suffixes and be in a folder that exists."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in suffixes or not os.path.isdir(path.parent):  # noqa: PTH112 (never raises)
+        endings = " or ".join(f"ends in {suffix}" for suffix in suffixes)
+        raise UsageError(f"Cannot write {path}: give a name that {endings}, in a folder that exists.")
+    return path
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path`, whole or not at all, when the block ends."""

@@ -3,16 +3,17 @@ from types import SimpleNamespace
 import pytest
 from pydantic import Field
 
-from tropism.cli import compare, flags, train
+from tropism.cli import flags
+from tropism.cli.main import COMMANDS
 from tropism.errors import UsageError
 from tropism.learners.registry import find_learner
 from tropism.runs.validation import validate
 from tropism.settings import Settings
 
 
-def parse(line, command=train):
+def parse(line, command="train"):
     parser = flags.Parser()
-    command.add_arguments(parser)
+    COMMANDS[command].add_arguments(parser)
     return flags.parse(parser, line.split())
 
 
@@ -95,10 +96,10 @@ def own_learner(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "command"),
     [
-        ("mine:Own --atoms 1e2 --widths 1e3 8 --rates 1e-3,2 --double envs:Maze-v0", train),
-        ("--double mine:Own --widths 1e3 8 envs:Maze-v0 --atoms=1e2 --rates 1e-3 2", train),
-        ("--atoms 1e2 --widths 1e3 8 --rates 1e-3 2 --double mine:Own envs:Maze-v0", train),
-        ("--double envs:Maze-v0 --atoms 1e2 --widths 1e3 8 --rates 1e-3 2 --algos a.yaml mine:Own", compare),
+        ("mine:Own --atoms 1e2 --widths 1e3 8 --rates 1e-3,2 --double envs:Maze-v0", "train"),
+        ("--double mine:Own --widths 1e3 8 envs:Maze-v0 --atoms=1e2 --rates 1e-3 2", "train"),
+        ("--atoms 1e2 --widths 1e3 8 --rates 1e-3 2 --double mine:Own envs:Maze-v0", "train"),
+        ("--double envs:Maze-v0 --atoms 1e2 --widths 1e3 8 --rates 1e-3 2 --algos a.yaml mine:Own", "compare"),
     ],
 )
 def test_a_users_learner_gets_flags_from_plain_types(own_learner, line, command):

@@ -8,7 +8,7 @@ from tests.experiments.chores import DIAL
 from tests.runs import small
 from tropism.cli.main import main
 from tropism.experiments import compare as comparing
-from tropism.experiments.compare import holding
+from tropism.experiments.compare import locked_folder
 from tropism.runs.config import Config
 
 
@@ -105,7 +105,7 @@ def test_a_learner_that_cannot_take_the_task_is_refused_before_the_others_train(
 
 
 def test_a_folder_that_is_busy_or_something_else_is_refused(tmp_path, inline):
-    with holding(tmp_path):
+    with locked_folder(tmp_path):
         assert compare(tmp_path) == 2
     (tmp_path / "config.yaml").touch()
     assert compare(tmp_path) == compare(tmp_path / "config.yaml") == 2

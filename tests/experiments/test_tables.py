@@ -4,14 +4,14 @@ from types import SimpleNamespace
 import pytest
 
 from tropism.cli.compare import show
-from tropism.experiments.results import Cohort, Score
+from tropism.experiments.results import RunGroup, Score
 from tropism.experiments.tables import Standings
 
 
 def standings(*names):
     config = SimpleNamespace(settings=SimpleNamespace(seed=0, steps=8))
     run = SimpleNamespace(config=config, score=Score(-2.5, 1, 8), steps=8, seconds=1.0)
-    return Standings(Cohort(name, [run]) for name in names)
+    return Standings(RunGroup(name, [run]) for name in names)
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1+1"])

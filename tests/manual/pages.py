@@ -242,7 +242,7 @@ def surface():
         lines += members(f"given to a learner: {thing.__name__}", thing)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        import_module(f"tropism.cli.{command}").add_arguments(parser)
+        COMMANDS[command].add_arguments(parser)
         words = [
             word for action in parser._actions for word in action.option_strings or [action.metavar or action.dest]
         ]

@@ -3,13 +3,13 @@
 import re
 import shlex
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 
 from tropism.cli import flags
+from tropism.cli.main import COMMANDS
 from tropism.runs.validation import validate
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def test_the_commands_on_a_page_are_well_formed(page):
             command, *words = shlex.split(re.split(r" (?:\||>|&&) ", line)[0], comments=True)
             if "--help" not in words:
                 parser = flags.Parser()
-                import_module(f"tropism.cli.{command}").add_arguments(parser)
+                COMMANDS[command].add_arguments(parser)
                 args = flags.parse(parser, words)
                 if command == "train":
                     validate(args.algo, args.settings)

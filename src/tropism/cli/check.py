@@ -7,7 +7,7 @@ from tropism.cli import flags
 from tropism.learners.registry import LEARNERS
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id")
     parser.add_argument("--steps", type=flags.count, default=5000, metavar="N", help="random steps to take (5000)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses episodes and actions (0)")
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.accept_settings(parser)
 
 
-def main(args: argparse.Namespace) -> int:
+def run_check(args: argparse.Namespace) -> int:
     from tropism.envs.check import check
     from tropism.envs.task import Task
     from tropism.runs.validation import validate_common

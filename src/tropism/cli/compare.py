@@ -1,28 +1,30 @@
-"""`tropism compare`."""
+"""The commands that deal with many runs: `compare`, `tune` and `report`."""
 
 import argparse
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tropism.cli import flags
 from tropism.errors import RunError
+from tropism.learners.registry import LEARNERS
+from tropism.storage import destination
 
 if TYPE_CHECKING:
-    from tropism.experiments.compare import Contest
+    from tropism.experiments.compare import Comparison
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def compare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tropism compare ENV --algos ALGO [ALGO ...] [--seeds N] [--out DIR] [--SETTING VALUE ...]"
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
     parser.add_argument("--algos", nargs="+", required=True, metavar="ALGO", help="or YAML files that each name one")
-    add_shared_arguments(parser, seeds="runs of each algorithm")
+    _add_shared_arguments(parser, seeds="runs of each algorithm")
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser, seeds: str) -> None:
+def _add_shared_arguments(parser: argparse.ArgumentParser, seeds: str) -> None:
     parser.epilog = (
         "Any setting is a flag. --workers is the number of runs at once, and --backend ray spreads them over a "
         "cluster. The same command again goes on from what the folder holds."
@@ -35,29 +37,68 @@ def add_shared_arguments(parser: argparse.ArgumentParser, seeds: str) -> None:
     flags.accept_settings(parser)
 
 
-def main(args: argparse.Namespace) -> None:
+def run_compare(args: argparse.Namespace) -> None:
     from tropism.experiments.compare import compare
 
-    out = folder(args, "compare")
-    with resumable():
-        comparison = compare(args.env, args.algos, out, args.settings, **shared_options(args))
+    out = _folder(args, "compare")
+    with _resumable():
+        comparison = compare(args.env, args.algos, out, args.settings, **_shared_options(args))
     show(comparison)
-    conclude(comparison, out)
+    _conclude(comparison, out)
 
 
-def shared_options(args: argparse.Namespace) -> dict[str, Any]:
-    chosen = {name: getattr(args, name) for name in ("seeds", "episodes", "config", "clips")}
-    return chosen | {"say": partial(print, flush=True)}
+def tune_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tropism tune ALGO ENV [--trials N] [--out DIR] [--space FILE.yaml] [--SETTING VALUE ...]"
+    parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(LEARNERS)}, or module:Class for your own")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
+    parser.add_argument("--trials", type=flags.count, default=30, metavar="N", help="in all, earlier ones too (30)")
+    parser.add_argument("--space", type=Path, metavar="FILE.yaml", help="what to search, in place of the usual")
+    _add_shared_arguments(parser, seeds="fresh seeds to check the winner on")
 
 
-def folder(args: argparse.Namespace, kind: str) -> Path:
+def run_tune(args: argparse.Namespace) -> None:
+    from tropism.experiments.tune import WINNER, describe, tune
+
+    out = _folder(args, f"tune-{args.algo.rpartition(':')[2].lower()}")
+    options = _shared_options(args) | {"trials": args.trials, "space": args.space and args.space.expanduser()}
+    with _resumable():
+        tuning = tune(args.algo, args.env, out, args.settings, **options)
+    show(tuning.recheck)
+    print(f"{tuning.winner} has {describe(tuning.params)}.")
+    print(f"To use it: {shlex.join(['tropism', 'train', args.algo, args.env, '--config', str(out / WINNER)])}")
+    _conclude(tuning.recheck, out)
+
+
+def report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", type=Path, nargs="+", metavar="DIR", help="a run's folder, or one with runs under it")
+    parser.add_argument("--out", type=Path, metavar="FILE.html", help="the page (report.html, in DIR if there is one)")
+    parser.add_argument("--no-clips", dest="clips", action="store_false", help="make no environment, and show no clip")
+
+
+def run_report(args: argparse.Namespace) -> None:
+    paths = [path.expanduser() for path in args.paths]
+    folder = Path() if paths[1:] else paths[0]
+    out = destination(args.out, ".html", ".htm") if args.out else folder / "report.html"
+
+    from tropism.experiments.report import write_report
+    from tropism.experiments.results import gather
+
+    write_report(gather(paths), out, clips=args.clips)
+    print(f"Wrote {out}.")
+
+
+def _shared_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("seeds", "episodes", "config", "clips")}
+
+
+def _folder(args: argparse.Namespace, kind: str) -> Path:
     """The default is the same each time, so that the same command goes on where it stopped."""
     name = re.sub(r"[^\w.-]+", "-", f"{kind}-{args.env.rpartition(':')[2]}")
     return (args.out or Path("runs", name)).expanduser()
 
 
 @contextmanager
-def resumable() -> Iterator[None]:
+def _resumable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -65,7 +106,7 @@ def resumable() -> Iterator[None]:
         raise
 
 
-def show(comparison: "Contest") -> None:
+def show(comparison: "Comparison") -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -80,7 +121,7 @@ def show(comparison: "Contest") -> None:
     print()
 
 
-def conclude(comparison: "Contest", out: Path) -> None:
+def _conclude(comparison: "Comparison", out: Path) -> None:
     from tropism.experiments.compare import PAGE
 
     if comparison.groups:

@@ -220,8 +220,3 @@ def _whole(text: str, least: int) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"it should be a whole number of at least {least}, not {text!r}")
     return int(text)
-
-
-def add_greedy(parser: argparse.ArgumentParser) -> None:
-    meaning = "or sample actions (greedy, unless curiosity alone trained the policy)"
-    parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=meaning)

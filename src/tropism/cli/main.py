@@ -1,6 +1,7 @@
-"""The entry point. Each command is a module beside this one, with `add_arguments(parser)` and `main(args)`.
+"""The entry point. Each command is a function that declares its arguments, and one that runs it.
 
-A command whose `add_arguments` calls `flags.accept_settings` also takes `--SETTING VALUE`, as `args.settings`.
+A command that calls `flags.accept_settings` also takes `--SETTING VALUE`, as `args.settings`. Whatever needs PyTorch is
+imported only as a command runs, so that `--help` is quick.
 """
 
 import argparse
@@ -9,29 +10,37 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tropism.cli import flags
+from tropism.cli import check, compare, flags, policy, train
 from tropism.errors import TropismError, UsageError, suggest
 from tropism.runs.console import Forgiving
 from tropism.runs.layout import BEST, CHECKPOINT, METRICS, POLICY
 from tropism.version import __version__
 
+
+class Command(NamedTuple):
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int | None]
+
+
 COMMANDS = {
-    "train": "train a policy",
-    "resume": "go on with a run from its last checkpoint",
-    "eval": "score a trained policy",
-    "watch": "see a policy act, in a window or as a video",
-    "check": "find what is wrong with an environment before training on it",
-    "report": "put runs' curves and settings on one HTML page",
-    "export": "write a policy as ONNX or as a C header",
-    "analyze": "open a policy up to show how it works",
-    "compare": "train several algorithms over several seeds",
-    "tune": "search for good settings",
+    "train": Command("train a policy", train.train_arguments, train.run_train),
+    "resume": Command("go on with a run from its last checkpoint", train.resume_arguments, train.run_resume),
+    "eval": Command("score a trained policy", policy.eval_arguments, policy.run_eval),
+    "watch": Command("see a policy act, in a window or as a video", policy.watch_arguments, policy.run_watch),
+    "check": Command(
+        "find what is wrong with an environment before training on it", check.check_arguments, check.run_check
+    ),
+    "report": Command("put runs' curves and settings on one HTML page", compare.report_arguments, compare.run_report),
+    "export": Command("write a policy as ONNX or as a C header", policy.export_arguments, policy.run_export),
+    "analyze": Command("open a policy up to show how it works", policy.analyze_arguments, policy.run_analyze),
+    "compare": Command("train several algorithms over several seeds", compare.compare_arguments, compare.run_compare),
+    "tune": Command("search for good settings", compare.tune_arguments, compare.run_tune),
 }
 
 
@@ -76,7 +85,7 @@ def _dispatch(words: list[str]) -> int | None:
             "tropism",
             usage="tropism COMMAND ...",
             description="Reinforcement learning by gradient, evolution or curiosity.",
-            epilog="commands:\n" + "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items()),
+            epilog="commands:\n" + "".join(f"  {name:9}{command.summary}\n" for name, command in COMMANDS.items()),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         parser.add_argument("--version", action="version", version=f"tropism {__version__}")
@@ -87,11 +96,10 @@ def _dispatch(words: list[str]) -> int | None:
     name, *rest = words
     if name not in COMMANDS:
         raise UsageError(f"There is no command {name!r}: choose from {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}")
-    command = import_module(f"tropism.cli.{name}")
-    summary = COMMANDS[name]
+    summary, add_arguments, run = COMMANDS[name]
     parser = flags.Parser(f"tropism {name}", description=f"{summary[0].upper()}{summary[1:]}.")
-    command.add_arguments(parser)
-    return command.main(flags.parse(parser, rest))
+    add_arguments(parser)
+    return run(flags.parse(parser, rest))
 
 
 @contextmanager

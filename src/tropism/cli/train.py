@@ -1,4 +1,4 @@
-"""`tropism train`."""
+"""The commands that train one run: `train` and `resume`."""
 
 import argparse
 import re
@@ -15,9 +15,17 @@ from tropism.learners.registry import LEARNERS
 
 if TYPE_CHECKING:
     from tropism.runs.run import Run
+_MACHINE = {
+    "checkpoint_every": "N",
+    "device": "NAME",
+    "threads": "N",
+    "workers": "N",
+    "worker_timeout": "SECONDS",
+    "ray_address": "ADDRESS",
+}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tropism train ALGO ENV [--steps N] [--seed S] [--out DIR] [--stop-at RETURN] [--SETTING VALUE ...]"
     parser.epilog = "Every setting is a flag. `tropism train ALGO --help` lists those of an algorithm."
     parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(LEARNERS)}, or module:Class for your own")
@@ -29,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.accept_settings(parser)
 
 
-def main(args: argparse.Namespace) -> None:
+def run_train(args: argparse.Namespace) -> None:
     from tropism.runs.run import Run
 
     for name in args.settings.keys() & {*Run.__init__.__annotations__}:
@@ -37,15 +45,14 @@ def main(args: argparse.Namespace) -> None:
     with nullcontext(args.out) if args.out else _fresh_folder(args.algo, args.env) as out:
         options = {"out": out, "config": args.config, "display": args.display, "progress": True}
         options["overwrite"] = args.overwrite
-        finish(Run(args.algo, args.env, **options, **args.settings), out)
+        _finish(Run(args.algo, args.env, **options, **args.settings), out)
 
 
 @contextmanager
 def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
     """A new folder under runs/, claimed at once so that commands started together each get their own."""
-    name = re.sub(r"[^\w.-]+", "-", f"{algo.rpartition(':')[2].lower()}-{env.rpartition(':')[2].rpartition('/')[2]}")[
-        :100
-    ]
+    learner, task = algo.rpartition(":")[2].lower(), env.rpartition(":")[2].rpartition("/")[2]
+    name = re.sub(r"[^\w.-]+", "-", f"{learner}-{task}")[:100]
     for number in count(1):
         folder = Path("runs", f"{name}-{number}")
         try:
@@ -62,7 +69,27 @@ def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
             folder.parent.rmdir()
 
 
-def finish(run: "Run", folder: Path) -> None:
+def resume_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("--steps", metavar="N", help="a later horizon, counted from the run's start")
+    parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
+    machine = parser.add_argument_group("settings that may change, as when a run moves to another machine")
+    for name, metavar in _MACHINE.items():
+        machine.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, default=argparse.SUPPRESS)
+
+
+def run_resume(args: argparse.Namespace) -> None:
+    from tropism.runs.run import Run
+
+    changes = {name: value for name, value in vars(args).items() if name in _MACHINE}
+    run = Run.resume(args.folder, steps=args.steps, display=args.display, progress=True, **changes)
+    if run.finished:
+        print(f"This run finished at {run.steps:,} steps. To train on, give a later horizon with --steps.")
+    else:
+        _finish(run, args.folder)
+
+
+def _finish(run: "Run", folder: Path) -> None:
     """Train to the end, then show the learning curve and the score."""
     from tropism.experience.evaluation import plays_greedily
     from tropism.muscles.tasks import verdict

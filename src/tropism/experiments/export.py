@@ -1,8 +1,6 @@
 """A policy as one file that acts without Tropism. The file's name says in which format."""
 
-import os
-from pathlib import Path
-
+from tropism import storage
 from tropism.errors import UsageError
 from tropism.experiments.c_header import write_header
 from tropism.experiments.onnx_model import write_onnx
@@ -19,17 +17,8 @@ def export(policy: Policy, path: saved.PathLike) -> None:
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"export takes a policy, from run.policy or tropism.load, not a {type(policy).__name__}.")
-    path = destination(path, ".h", ".onnx")
+    path = storage.destination(path, ".h", ".onnx")
     if path.suffix.lower() == ".h":
         write_header(policy, path)
     else:
         write_onnx(policy, path)
-
-
-def destination(path: saved.PathLike, *suffixes: str) -> Path:
-    """The path to write, which must have one of these suffixes and be in a folder that exists."""
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in suffixes or not os.path.isdir(path.parent):  # noqa: PTH112 (never raises)
-        endings = " or ".join(f"ends in {suffix}" for suffix in suffixes)
-        raise UsageError(f"Cannot write {path}: give a name that {endings}, in a folder that exists.")
-    return path

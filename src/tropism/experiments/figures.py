@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from tropism.analysis.html import name_panel, panels
 from tropism.experiments.estimates import bootstrap, interquartile_mean
-from tropism.experiments.results import Cohort
+from tropism.experiments.results import RunGroup
 
 Colours = Mapping[str, str]
 
@@ -21,17 +21,17 @@ _AXES = {"steps": "steps", "train_seconds": "training seconds"}
 _COLUMNS = 4
 
 
-def colours(groups: Sequence[Cohort]) -> Colours:
+def colours(groups: Sequence[RunGroup]) -> Colours:
     count = len(groups)
     palette = colormaps["tab10"](range(count)) if count <= 10 else colormaps["turbo"](np.linspace(0.05, 0.95, count))
     return {group.name: to_hex(colour) for group, colour in zip(groups, palette)}
 
 
-def metrics(groups: Sequence[Cohort]) -> list[str]:
+def metrics(groups: Sequence[RunGroup]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for run in group.runs for name in run.columns))
 
 
-def learning_curves(groups: Sequence[Cohort], colour: Colours) -> Figure | None:
+def learning_curves(groups: Sequence[RunGroup], colour: Colours) -> Figure | None:
     """A row for each kind of return, against steps and against seconds. None before the first episode has ended."""
     if not (returns := [name for name in _RETURNS if name in metrics(groups)]):
         return None
@@ -45,11 +45,11 @@ def learning_curves(groups: Sequence[Cohort], colour: Colours) -> Figure | None:
     return canvas
 
 
-def diagnostic_names(groups: Sequence[Cohort]) -> list[str]:
+def diagnostic_names(groups: Sequence[RunGroup]) -> list[str]:
     return [name for name in metrics(groups) if name not in (*_RETURNS, *_AXES, "episodes")]
 
 
-def diagnostics(groups: Sequence[Cohort], colour: Colours, names: Sequence[str]) -> Figure:
+def diagnostics(groups: Sequence[RunGroup], colour: Colours, names: Sequence[str]) -> Figure:
     canvas, axes = panels(-(-len(names) // _COLUMNS), _COLUMNS, height=1.9)
     for panel, name in zip(axes, names):
         _draw(panel, [group for group in groups if name in metrics([group])], colour, name, "steps")
@@ -60,7 +60,7 @@ def diagnostics(groups: Sequence[Cohort], colour: Colours, names: Sequence[str])
     return canvas
 
 
-def _draw(panel: Axes, groups: Sequence[Cohort], colour: Colours, metric: str, against: str) -> None:
+def _draw(panel: Axes, groups: Sequence[RunGroup], colour: Colours, metric: str, against: str) -> None:
     ends = [max(run.latest(against) or 0 for run in group.runs) for group in groups]
     lopsided = max(ends) > 5 * min((end for end in ends if end > 0), default=np.inf)
     for group in groups:
@@ -78,7 +78,7 @@ def _draw(panel: Axes, groups: Sequence[Cohort], colour: Colours, metric: str, a
     panel.grid(alpha=0.25, linewidth=0.5)
 
 
-def curves(group: Cohort, metric: str, against: str, logarithmic: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def curves(group: RunGroup, metric: str, against: str, logarithmic: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """A group's runs on one grid, [N] and [N, runs].
 
     A finished run keeps its last value while others go on. The grid ends where the first unfinished run has got to.

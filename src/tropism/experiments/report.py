@@ -1,30 +1,39 @@
 """One self-contained page about any number of runs: scores, curves, clips, diagnostics and settings."""
 
 import base64
+import io
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from html import escape
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tropism import storage
 from tropism.analysis import html
-from tropism.errors import TropismError
+from tropism.errors import TropismError, require
 from tropism.experiments import figures
-from tropism.experiments.clip import clip
-from tropism.experiments.results import Cohort, Result
+from tropism.experiments.results import Result, RunGroup
 from tropism.experiments.tables import Standings, Table
+from tropism.policy import check_fit
+from tropism.runs import api, saved, watch
 from tropism.runs.layout import POLICY
+from tropism.threads import limited
 
 _MOST_CLIPS = 8
 _MOST_DIAGNOSTICS = 32
+_CLIP_FRAMES = 150
+_CLIP_RATE = 25  # frames a second, at most
+_CLIP_SIDE = 360  # pixels
 _UNNAMED = "An environment made in Python"
 
 
 def write_report(
-    groups: Sequence[Cohort], path: Path, *, clips: bool = True, preface: Sequence[tuple[str, Table]] = ()
+    groups: Sequence[RunGroup], path: Path, *, clips: bool = True, preface: Sequence[tuple[str, Table]] = ()
 ) -> None:
     """`preface` is tables to put first, each with its heading."""
-    tasks: dict[str, list[Cohort]] = {}  # returns on different environments do not belong on one axis
+    tasks: dict[str, list[RunGroup]] = {}  # returns on different environments do not belong on one axis
     for group in groups:
         tasks.setdefault(group.config.env or _UNNAMED, []).append(group)
     colour = figures.colours(groups)
@@ -50,11 +59,11 @@ def _table(table: Table) -> Iterator[str]:
         yield html.paragraph(table.note)
 
 
-def _key(groups: Sequence[Cohort], colour: figures.Colours) -> str:
+def _key(groups: Sequence[RunGroup], colour: figures.Colours) -> str:
     return html.key({group.name: colour[group.name] for group in groups})
 
 
-def _curves(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
+def _curves(groups: Sequence[RunGroup], colour: figures.Colours) -> list[str]:
     if (canvas := figures.learning_curves(groups, colour)) is None:
         return [html.paragraph("No episode has ended yet.")]
     caption = "Training return includes exploration, and evaluation is greedy unless curiosity is the only reward."
@@ -64,7 +73,7 @@ def _curves(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
     return [_key(groups, colour), html.figure(canvas, caption)]
 
 
-def _diagnostics(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]:
+def _diagnostics(groups: Sequence[RunGroup], colour: figures.Colours) -> list[str]:
     if not (names := figures.diagnostic_names(groups)):
         return []
     caption = "Each against steps."
@@ -73,12 +82,12 @@ def _diagnostics(groups: Sequence[Cohort], colour: figures.Colours) -> list[str]
     return [_key(groups, colour), html.figure(figures.diagnostics(groups, colour, names[:_MOST_DIAGNOSTICS]), caption)]
 
 
-def _clips(groups: Sequence[Cohort]) -> list[str]:
+def _clips(groups: Sequence[RunGroup]) -> list[str]:
     shown, missing = [], dict[str, list[str]]()
     for group in groups[:_MOST_CLIPS]:
         run = next((run for run in group.runs if (run.folder / POLICY).is_file()), group.runs[0])
         try:
-            source = "data:image/gif;base64," + base64.b64encode(clip(run.folder)).decode()
+            source = "data:image/gif;base64," + base64.b64encode(_gif(run.folder)).decode()
         except TropismError as error:
             missing.setdefault(str(error), []).append(group.name)
             continue
@@ -93,7 +102,24 @@ def _clips(groups: Sequence[Cohort]) -> list[str]:
     return [row, *(html.paragraph(f"No clip of {', '.join(names)}. {why}") for why, names in missing.items())]
 
 
-def _settings(groups: Sequence[Cohort]) -> Iterator[str]:
+def _gif(folder: Path) -> bytes:
+    """The start of one episode, as a GIF. Where there can be none, the `TropismError` says why."""
+    image, policy, task = require("PIL.Image", "video"), api.load(folder), saved.open_task(folder)
+    check_fit(policy, task)
+    with closing(watch.frames(policy, task)) as frames:  # type: ignore[type-var]
+        rate = next(frames)[1]
+    every, pictures = math.ceil(rate / _CLIP_RATE), []
+    with limited(1), closing(watch.frames(policy, task, every=every)) as frames:  # type: ignore[type-var]
+        for frame, _ in islice(frames, _CLIP_FRAMES):
+            picture = image.fromarray(frame)
+            picture.thumbnail((_CLIP_SIDE, _CLIP_SIDE), image.Resampling.BOX)
+            pictures.append(picture.quantize(64, image.Quantize.FASTOCTREE))
+    file = io.BytesIO()
+    pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=1000 * every / rate, loop=0)
+    return file.getvalue()
+
+
+def _settings(groups: Sequence[RunGroup]) -> Iterator[str]:
     columns = [{"algo": g.config.algo, "env": g.config.env, **dict(g.config.settings)} for g in groups]
     names = dict.fromkeys(name for column in columns for name in column if name != "seed")
     rows = [[name, *(_text(column[name]) if name in column else "" for column in columns)] for name in names]
@@ -111,8 +137,8 @@ def _text(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def _runs(groups: Sequence[Cohort]) -> Table:
-    def row(group: Cohort, run: Result) -> list[str]:
+def _runs(groups: Sequence[RunGroup]) -> Table:
+    def row(group: RunGroup, run: Result) -> list[str]:
         horizon = "" if run.finished else f" of {run.config.settings.steps:,}"
         returns = run.latest("return"), run.latest("eval_return"), run.score and run.score.mean_return
         counters = [str(run.config.settings.seed), f"{run.steps:,}{horizon}", f"{run.seconds:,.1f}"]

@@ -15,10 +15,10 @@ import numpy as np
 from tropism import storage
 from tropism.errors import FormatError, UsageError
 from tropism.runs.config import Config
+from tropism.runs.folder import settled
 from tropism.runs.layout import CONFIG, METRICS, SCORE
 from tropism.runs.logs import read_metrics
 from tropism.runs.plan import MOVABLE
-from tropism.runs.replacing import settled
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Cohort:
+class RunGroup:
     """Runs with one recipe."""
 
     name: str
@@ -107,7 +107,7 @@ class Cohort:
         return np.array([run.score.mean_return for run in self.runs if run.score])
 
 
-def gather(paths: Iterable[Path]) -> list[Cohort]:
+def gather(paths: Iterable[Path]) -> list[RunGroup]:
     """The runs in or under some folders. A run that repeats a seed is no new sample, so it starts another group."""
     folders: dict[Path, None] = {}
     for path in paths:
@@ -122,7 +122,7 @@ def gather(paths: Iterable[Path]) -> list[Cohort]:
         home = next((runs for runs in alike if all(other.config.settings.seed != seed for other in runs)), None)
         alike.append([run]) if home is None else home.append(run)
     groups = [runs for alike in kinds.values() for runs in alike]
-    return [Cohort(name, runs) for name, runs in zip(_names(groups), groups)]
+    return [RunGroup(name, runs) for name, runs in zip(_names(groups), groups)]
 
 
 def _runs_under(path: Path) -> Iterator[Path]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tropism import storage
 from tropism.experiments.estimates import Estimate, bootstrap, interquartile_mean, probability_of_improvement
-from tropism.experiments.results import Cohort
+from tropism.experiments.results import RunGroup
 
 
 class Table(NamedTuple):
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 class Standings:
     """The groups that have scores, best first, and how each fares against each one below it."""
 
-    def __init__(self, groups: Iterable[Cohort]) -> None:
+    def __init__(self, groups: Iterable[RunGroup]) -> None:
         scored = [(group, bootstrap(interquartile_mean, group.scores)) for group in groups if len(group.scores)]
         self.ranked = sorted(scored, key=lambda pair: -pair[1].value)
         self.pairs = [
@@ -66,7 +66,7 @@ class Standings:
         _write(folder / "improvement.csv", "first,second,probability,low,high", pairs)
 
 
-def _cost(group: Cohort) -> tuple[float, float]:
+def _cost(group: RunGroup) -> tuple[float, float]:
     scored = [run for run in group.runs if run.score]
     return median(run.steps for run in scored), median(run.seconds for run in scored)
 
@@ -84,9 +84,8 @@ def _inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front. Numbers keep their signs."""
     if not isinstance(cell, str):
         return cell
-    text = (
-        cell.replace("\r", " ").encode(errors="replace").decode()
-    )  # csv leaves a bare return unquoted, ending the row
+    text = cell.replace("\r", " ")  # csv leaves a bare return unquoted, ending the row
+    text = text.encode(errors="replace").decode()
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tropism import storage
 from tropism.errors import RunError, TropismError, UsageError
-from tropism.experiments.compare import Contest, Say, complete, holding, plan_jobs, settle, try_out
+from tropism.experiments.compare import Comparison, check_buildable, complete, locked_folder, plan_jobs, settle
 from tropism.experiments.results import recipe
 from tropism.experiments.space import read_space
 from tropism.experiments.study import Outcome, Study, Trial, open_study
@@ -30,7 +30,7 @@ _LEADERS = 7
 class Tuning:
     winner: str  # its name in the re-check
     params: dict[str, Any]
-    recheck: Contest
+    recheck: Comparison
 
 
 def tune(
@@ -45,22 +45,21 @@ def tune(
     config: Path | None = None,
     space: Path | None = None,
     clips: bool = True,
-    say: Say = print,
 ) -> Tuning:
     """Bring the study in `out` up to `trials` trials, then train its winner on `seeds` seeds that no trial had."""
     placement, inner = Placement.split(given)
     base = _on_one_schedule(settle(algo, env, inner, config))
     distributions = read_space(base, space, given.keys())
-    try_out(base, placement)
-    with holding(out) as claim, open_study(claim.path / STUDY, base, distributions) as study:
+    check_buildable(base, placement)
+    with locked_folder(out) as claim, open_study(claim.path / STUDY, base, distributions) as study:
         with placement.open(max(trials, 2 * seeds)) as workers:
-            _search(study, trials, workers, claim, say)
+            _search(study, trials, workers, claim)
             best = _winner(study, out)
             name, tuned = f"trial-{best.number}", _changed(base, best.params)
             _write_winner(claim.path / WINNER, tuned, best)
-            say(f"Trial {best.number} won. Training it on fresh seeds, beside the untuned settings.")
+            print(f"Trial {best.number} won. Training it on fresh seeds, beside the untuned settings.", flush=True)
             jobs = plan_jobs({name: tuned, UNTUNED: base}, claim.path / "recheck", seeds, episodes, claim)
-            recheck = complete(jobs, workers, say)
+            recheck = complete(jobs, workers)
         claim.check()
         recheck.write(claim.path, clips, [("The search", _leaders(study))])
     return Tuning(name, best.params, recheck)
@@ -88,17 +87,18 @@ def _on_one_schedule(config: Config) -> Config:
     return _changed(config, {"eval_every": settings.eval_every or max(settings.steps // _EVALUATIONS, 1)})
 
 
-def _search(study: Study, trials: int, workers: Workers, claim: Claim, say: Say) -> None:
+def _search(study: Study, trials: int, workers: Workers, claim: Claim) -> None:
     done = len(study.ended())
-    say(f"{trials} trials" + (f", and the study has {done} already." if done else "."))
+    print(f"{trials} trials" + (f", and the study has {done} already." if done else "."), flush=True)
     for count, (trial, outcome) in enumerate(workers.results(Trial.train, study.ask(trials)), done + 1):
         claim.check()
         study.tell(trial, outcome)
-        say(f"[{count}/{max(count, trials)}] trial {trial.number} ({describe(trial.params)}): {_verdict(outcome)}")
+        line = f"trial {trial.number} ({describe(trial.params)}): {_summary(outcome)}"
+        print(f"[{count}/{max(count, trials)}] {line}", flush=True)
         claim.check()
 
 
-def _verdict(outcome: Outcome | TropismError) -> str:
+def _summary(outcome: Outcome | TropismError) -> str:
     if isinstance(outcome, TropismError):
         return str(outcome)
     return f"return {outcome.score:.5g}" + (f", pruned at {max(outcome.evaluations):,} steps" if outcome.pruned else "")

@@ -60,8 +60,7 @@ class Placement:
         interrupts = Interrupts()
         with interrupts, closing(_Processes(self.workers or max(cores() // self.threads, 1), interrupts)) as processes:
             yield processes
-        if interrupts.pending:
-            raise KeyboardInterrupt
+        interrupts.deliver()
 
 
 class _Processes:

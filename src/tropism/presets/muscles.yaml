@@ -50,7 +50,7 @@
     updates_per_step: 0.25
     sequence_length: 8
     burn_in: 4
-  per_muscle: {target_entropy: -2}
+  per: {target_entropy: [-2, muscles]}
 
 # Without the penalty, half of the units' samples are pinned at their bounds.
 - when: {algo: sac, muscles: 1, recurrent: true}
@@ -70,7 +70,7 @@
     pessimistic: true
     lr: 1.5e-3
     updates_per_step: 0.5
-  per_muscle: {target_entropy: -1.3}
+  per: {target_entropy: [-1.3, muscles]}
 
 # The muscles' forces tell the critic their activations, so it can do without memory, which makes an update cheaper.
 - when: {algo: sac, muscles: 12, senses_force: true}

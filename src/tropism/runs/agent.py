@@ -1,14 +1,12 @@
 """A learner with what the run keeps on its behalf: the curiosity bonus, the thread count and PyTorch's generator."""
 
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+import torch
 from torch import nn
 
 from tropism.envs.task import Task
@@ -18,7 +16,7 @@ from tropism.experience.bonus import Bonus
 from tropism.learners import protocol
 from tropism.learners.contract import Contract
 from tropism.learners.imitation import imitate
-from tropism.learners.protocol import Context, Iteration, Learner, OptimizerFactory, Supplies
+from tropism.learners.protocol import Context, Iteration, Learner, Supplies
 from tropism.learners.registry import LEARNERS
 from tropism.maths.rewards import Conditioner
 from tropism.muscles.penalties import make_penalties
@@ -28,9 +26,9 @@ from tropism.policy import Inputs, Policy
 from tropism.policy.acting import checked_leaves
 from tropism.randomness import may_draw
 from tropism.runs.compiling import working_time
-from tropism.runs.config import Config
-from tropism.runs.guard import Guard
+from tropism.runs.config import Config, Objects
 from tropism.runs.isolation import Sandbox, find_device
+from tropism.runs.plan import Plan
 from tropism.seeding import derive
 from tropism.settings import Settings
 from tropism.settings.demonstrations import DemonstrationSettings
@@ -38,52 +36,16 @@ from tropism.spaces import describe, ordered_like
 from tropism.threads import choose_threads
 
 
-@dataclass(frozen=True)
-class Objects:
-    """What a user may hand to a run that no file can hold."""
-
-    eval_env: Any = None
-    encoder: nn.Module | None = None
-    network: nn.Module | None = None
-    critic: nn.Module | None = None
-    optimizer: OptimizerFactory | None = None
-    demonstrations: Any = None  # where they are not named by the setting
-
-    def __post_init__(self) -> None:
-        for name in ("encoder", "network", "critic"):
-            if not isinstance(module := getattr(self, name), nn.Module | None):
-                raise UsageError(f"{name} must be an instance of torch.nn.Module, not {module!r}.")
-        if self.optimizer is not None and not callable(self.optimizer):
-            raise UsageError(
-                "optimizer must be a function from parameters to an optimiser, such as "
-                f"`lambda parameters: torch.optim.SGD(parameters, lr=0.01)`, "
-                f"not an instance of {type(self.optimizer).__name__}."
-            )
-
-    def given(self) -> tuple[str, ...]:
-        return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
-
-
 class Agent:
-    def __init__(
-        self,
-        learner: type[Learner],
-        config: Config,
-        task: Task,
-        objects: Objects,
-        start: Policy | None,
-        observation_space: Space | None = None,
-    ) -> None:
-        """`start` is the policy that `init_from` names, and `observation_space` is that of a run being resumed.
-
-        Either fixes the order in which a Dict's parts are read, whatever order the task has them in.
-        """
-        settings = config.settings
-        self._config, is_new = config, observation_space is None
+    def __init__(self, plan: Plan) -> None:
+        learner, config, task, objects, start = plan.learner, plan.config, plan.task, plan.objects, plan.start
+        self._config, settings = config, config.settings
+        is_new = plan.checkpoint is None  # not read in `make_policy`, which would keep the checkpoint in memory
         _refuse_unused(learner, config, objects)
         self.device = find_device(settings.device)
         self._sandbox = Sandbox(derive(settings.seed, "torch"), self.device)
-        earlier = start.observation_space if start else observation_space
+        # An earlier policy fixes the order in which a Dict's parts are read, whatever order the task has them in.
+        earlier = start.observation_space if start else plan.observation_space
         spaces = ordered_like(task.observation_space, earlier), task.action_space
 
         def make_policy(**options: Any) -> Policy:
@@ -116,17 +78,11 @@ class Agent:
         self.policy = self.learner.policy
         self.threads = settings.threads or choose_threads(self.policy)
         self._ages: Ages | None = None
-        self._guard = Guard(self.policy)
+        self.guard = PolicyGuard(self.policy)
         modules = [module for module in (objects.encoder, objects.network, objects.critic) if module is not None]
         users_code = may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS
-        if task.masked:
-            self.policy.notes["masked"] = True
-        self._note_fitted(start.notes.get("fitted", ()) if start else ())
+        self._note(task.masked, start.notes.get("fitted", ()) if start else ())
         self._sandbox.expect(bool(users_code or getattr(self.learner, "extra_losses", None)), modules)
-
-    def check_policy(self) -> None:
-        """Before each iteration, in case the user's loop has touched it."""
-        self._guard.before_iteration()
 
     def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
         """One iteration, and the seconds it took, less any spent on compiling kernels or loading them from disk."""
@@ -137,7 +93,7 @@ class Agent:
             if not steps:
                 self.policy.warn_of_large_inputs()
         bad_metrics = ((name, value) for name, value in iteration.metrics.items() if not math.isfinite(value))
-        if bad := next(bad_metrics, None) or self._guard.first_bad_weight():
+        if bad := next(bad_metrics, None) or self.guard.first_bad_weight():
             raise DivergenceError(
                 f"Training diverged after {steps:,} steps: {bad[0]} became {bad[1]}. Any earlier checkpoint is "
                 "intact. Try a lower lr, or rewards and observations on a smaller scale."
@@ -146,12 +102,12 @@ class Agent:
 
     @property
     def is_finite(self) -> bool:
-        return self._guard.first_bad_weight() is None
+        return self.guard.first_bad_weight() is None
 
     def value(self, obs: Any, eval_task: Task | None) -> float:
         if not hasattr(self.learner, "value") or not self._config.settings.extrinsic_weight:
             raise UsageError(f"{self._config.algo} has no critic of the environment's reward here, and so no value.")
-        self._guard.before_iteration()
+        self.guard.before_iteration()
         leaves = {path: leaf[None, None] for path, leaf in checked_leaves(self.policy, obs).items()}
         blank = np.zeros((1, 1, self.policy.actions.size), np.float32)
         with Sandbox(0, self.device).entered(threads=1):
@@ -187,19 +143,59 @@ class Agent:
             if self._bonus:
                 self._bonus.restore(state["bonus"])
         self._sandbox.draws.restore(state["generators"], self.device)
-        if state["masked"]:
-            self.policy.notes["masked"] = True
-        self._note_fitted(state["fitted"])
+        self._note(state["masked"], state["fitted"])
 
-    def _note_fitted(self, conditions: Sequence[str]) -> None:
-        """Units that were once fitted to recorded rates may keep the marks, so comparisons must know."""
-        if conditions:
-            self.policy.notes["fitted"] = sorted({*self.policy.notes.get("fitted", ()), *conditions})
+    def _note(self, masked: bool, fitted: Sequence[str]) -> None:
+        """What stays true of a policy once it has been: that it had masks, and the conditions it was fitted in."""
+        if masked:
+            self.policy.notes["masked"] = True
+        if fitted:  # its units may keep the marks of recorded rates, so comparisons must know
+            self.policy.notes["fitted"] = sorted({*self.policy.notes.get("fitted", ()), *fitted})
 
     def close(self) -> None:
         protocol.close_context(self._context)
         if hasattr(self.learner, "close"):
             self.learner.close()
+
+
+class PolicyGuard:
+    """Keeps training whole when the user's loop touches the live policy between iterations."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self._device = policy, policy.device
+        self._parts = {name: (part, _contents(part)) for name, part in policy.named_modules()}
+        self._weights = dict(policy.named_parameters())
+        self._frozen = [name for name, weights in self._weights.items() if not weights.requires_grad]
+
+    def before_iteration(self) -> None:
+        """Undo a move or a conversion. Refuse what the optimiser would not follow."""
+        for name, (part, contents) in self._parts.items():
+            if _contents(part) != contents:
+                raise UsageError(
+                    f"A layer or a parameter of run.policy{name and '.'}{name} was replaced, and training would go on "
+                    "with the old one. Change weights in place, or work on copy.deepcopy(run.policy)."
+                )
+        if thawed := [name for name in self._frozen if self._weights[name].requires_grad]:
+            raise UsageError(
+                f"run.policy.{thawed[0]} was frozen when the run began, so its optimiser does not have it. Start with "
+                "it unfrozen, and freeze it before the first iteration."
+            )
+        if (self.policy.device, self.policy.dtype) != (self._device, torch.float32):
+            self.policy.to(self._device, torch.float32)
+
+    def first_bad_weight(self) -> tuple[str, float] | None:
+        """The name and the sum of a parameter that is no longer finite."""
+        for name, weights in self._weights.items():
+            values = weights.detach()
+            quick = values.is_cpu and values.dtype == torch.float32  # NumPy sums it in a third of PyTorch's time
+            if not math.isfinite(total := float((values.numpy() if quick else values).sum())):
+                return name, total
+        return None
+
+
+def _contents(module: nn.Module) -> list[int]:
+    """Parameters are sorted, because pruning keeps them but changes their names and order."""
+    return [*map(id, module._modules.values()), *sorted(map(id, module._parameters.values()))]
 
 
 def _demonstrations(settings: Settings, objects: Objects, task: Task) -> Any:
@@ -219,9 +215,3 @@ def _refuse_unused(learner: type[Learner], config: Config, objects: Objects) -> 
         if value is not None and name not in getattr(learner, "uses", ()):
             takers = "ppo, a2c and sac" if name == "critic" else "ppo, a2c, sac and dqn"
             raise UsageError(f"{config.algo} has no use for {name}=, which {takers} take.")
-
-
-def demonstrations_among(settings: dict[str, Any]) -> Any:
-    """Take them out if they are an object. A name or a path is a setting like any other."""
-    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
-    return None if is_a_name else settings.pop("demonstrations")

@@ -1,61 +1,58 @@
 """When a thread compiles kernels, and how long it has spent on that or on loading them from disk."""
 
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 from numba.core import event
 
+from tropism.runs.console import Forgiving
 
-class _Clock(event.Listener):
+
+class _Clock(event.Listener, threading.local):
     """Numba tells every listener of every thread's events, so each thread keeps its own count here."""
 
     def __init__(self) -> None:
-        self._thread = threading.local()
-
-    def seconds(self) -> float:
-        return getattr(self._thread, "seconds", 0.0)
+        self.seconds = 0.0
+        self._starts: list[float] = []  # the lock is re-entered for each kernel that a kernel calls
 
     def on_start(self, _: event.Event) -> None:
-        self._thread.starts = [*getattr(self._thread, "starts", ()), time.perf_counter()]
+        self._starts.append(time.perf_counter())
 
     def on_end(self, _: event.Event) -> None:
-        if starts := getattr(self._thread, "starts", None):
-            began = starts.pop()
-            if not starts:  # the lock is re-entered for each kernel that a kernel calls
-                self._thread.seconds = self.seconds() + time.perf_counter() - began
+        if self._starts:
+            began = self._starts.pop()
+            if not self._starts:
+                self.seconds += time.perf_counter() - began
 
 
-class _Notice(event.Listener):
-    def __init__(self) -> None:
-        self.thread = threading.local()
-
-    def on_start(self, found: event.Event) -> None:
-        say = getattr(self.thread, "say", None)
-        if say and found.data["dispatcher"].py_func.__module__.startswith("tropism."):
-            self.thread.say = None
-            say()
-
-    def on_end(self, _: event.Event) -> None:
-        """There is nothing to add."""
-
-
-_clock, _notice = _Clock(), _Notice()
-event.register("numba:compile", _notice)
+_clock = _Clock()
 event.register("numba:compiler_lock", _clock)
 
 
 def working_time() -> float:
     """A clock like `time.perf_counter`, which stands still while this thread compiles."""
-    return time.perf_counter() - _clock.seconds()
+    return time.perf_counter() - _clock.seconds
 
 
-@contextmanager
-def announced(say: Callable[[], None]) -> Iterator[None]:
-    """Call `say` when this thread first has to compile one of Tropism's kernels, and not merely load it."""
-    _notice.thread.say = say
-    try:
-        yield
-    finally:
-        _notice.thread.say = None
+class CompilingNotice(event.Listener):
+    """Says once, if it is `wanted`, that one of Tropism's kernels has to be compiled, and not merely loaded."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
+
+    def listening(self) -> AbstractContextManager:
+        """A block in which the calling thread's compiling is noticed."""
+        self._thread = threading.get_ident()
+        return event.install_listener("numba:compile", self) if self._wanted else nullcontext()
+
+    def on_start(self, found: event.Event) -> None:
+        is_awaited = self._wanted and threading.get_ident() == self._thread
+        if is_awaited and found.data["dispatcher"].py_func.__module__.startswith("tropism."):
+            self._wanted = False
+            text = "Compiling kernels for this machine. Later runs will reuse them."
+            print(text, file=Forgiving(sys.stdout), flush=True)
+
+    def on_end(self, _: event.Event) -> None:
+        """There is nothing to add."""

@@ -1,21 +1,56 @@
-"""What a run was asked to do: its config file, and `config.yaml`."""
+"""What a run was asked to do: the objects that it was handed, its config file, and `config.yaml`."""
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from tropism import storage
 from tropism.errors import FormatError, UsageError
+from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.migrations import upgrade_settings
 from tropism.runs import paths, yaml_file
 from tropism.runs.paths import RelativePaths
 from tropism.runs.validation import validate, validate_stored
-from tropism.settings import Settings
-from tropism.settings.env import NOT_SAVED
+from tropism.settings import NOT_SAVED, Settings
 
 _HEADER = ("format", "algo", "env", "objects", paths.KEY)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What a user may hand to a run that no file can hold."""
+
+    eval_env: Any = None
+    encoder: nn.Module | None = None
+    network: nn.Module | None = None
+    critic: nn.Module | None = None
+    optimizer: OptimizerFactory | None = None
+    demonstrations: Any = None  # where they are not named by the setting
+
+    def __post_init__(self) -> None:
+        for name in ("encoder", "network", "critic"):
+            if not isinstance(module := getattr(self, name), nn.Module | None):
+                raise UsageError(f"{name} must be an instance of torch.nn.Module, not {module!r}.")
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise UsageError(
+                "optimizer must be a function from parameters to an optimiser, such as "
+                f"`lambda parameters: torch.optim.SGD(parameters, lr=0.01)`, "
+                f"not an instance of {type(self.optimizer).__name__}."
+            )
+
+    def given(self) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
+
+
+def demonstrations_among(settings: dict[str, Any]) -> Any:
+    """Take them out if they are an object. A name or a path is a setting like any other."""
+    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
+    return None if is_a_name else settings.pop("demonstrations")
 
 
 @dataclass(frozen=True)

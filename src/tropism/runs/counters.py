@@ -18,19 +18,9 @@ from tropism.settings import Settings
 WINDOW = 20
 """Reported returns are means over this many of the latest episodes, or over an iteration's if it ended more."""
 
-_RUNS_OWN = ("return", "length", "episodes", "steps", "train_seconds")
-_AFTER_WARM_UP = (
-    "value",
-    "entropy",
-    "critic_loss",
-    "actor_loss",
-    "temperature",
-    "epsilon",
-    "lr",
-    "at_edge",
-    "value_gap",
-)
-"""SAC and DQN report these only once they update, and a task's metric must keep one name from the start."""
+_RESERVED = {"return", "length", "episodes", "steps", "train_seconds"}
+# SAC and DQN report these only once they update, and a task's metric must keep one name from the start.
+_RESERVED |= {"value", "entropy", "critic_loss", "actor_loss", "temperature", "epsilon", "lr", "at_edge", "value_gap"}
 
 
 @dataclass
@@ -62,9 +52,10 @@ class RunCounters:
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
         means = self._with_flags(mean_metrics(window)) if window else {}
-        taken = {*_RUNS_OWN, *_AFTER_WARM_UP, *self.learners_own}
-        tasks = _renamed(means, lambda name: name in taken or name.startswith("eval_"))
-        return metrics | tasks | iteration.metrics
+        return metrics | _renamed(means, self._is_reserved) | iteration.metrics
+
+    def _is_reserved(self, name: str) -> bool:
+        return name in _RESERVED or name in self.learners_own or name.startswith("eval_")
 
     def add_evaluation(self, result: Evaluation) -> None:
         self.evaluated_at, self.eval_return, self.eval_episodes = self.steps, result.mean_return, len(result.returns)
@@ -82,14 +73,11 @@ class RunCounters:
         return means | {name: 0.0 for name in self.flags if name not in means}
 
     def users_metric(self, name: str, value: Any) -> float:
-        if name in (*_RUNS_OWN, *_AFTER_WARM_UP, *self.learners_own, *mean_metrics(self.recent)) or name.startswith(
-            "eval_"
-        ):
+        if self._is_reserved(name) or name in mean_metrics(self.recent):
             raise UsageError(f"The run reports {name!r} itself. Log yours under another name.")
         try:
-            return float(
-                np.asarray(value.item() if hasattr(value, "item") else value).astype(float, casting="safe").item()
-            )
+            number = value.item() if hasattr(value, "item") else value
+            return float(np.asarray(number).astype(float, casting="safe").item())
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"run.log takes one number for each name, and {name} is {value!r}.") from error
 

@@ -1,11 +1,17 @@
 """Where a new run's settings are settled: the order of their sources, and each rule that suits a default to a task."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from gymnasium.spaces import Discrete, flatdim
+
+from tropism.actions import Actions
 from tropism.envs.action_range import find_action_range
 from tropism.envs.once import without_repeats
+from tropism.envs.pixels import image_layout, requested
 from tropism.envs.task import Task
 from tropism.learners.a2c import A2CSettings
 from tropism.learners.dqn import DQNSettings
@@ -14,11 +20,11 @@ from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings
-from tropism.runs import presets, traits
+from tropism.runs import presets
 from tropism.runs.config import ConfigFile, merge
-from tropism.runs.traits import Traits
 from tropism.runs.validation import validate
 from tropism.settings import Settings
+from tropism.spaces import Observations
 
 _LONG_RUN = 1_000_000  # steps
 _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
@@ -27,6 +33,8 @@ _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made l
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
+_LARGEST_BOARD = 32 * 32  # cells
+_MOST_SYMBOLS = 32
 
 
 def resolve(
@@ -43,7 +51,11 @@ def resolve(
     `objects` are the keywords that hold the user's own modules and the like.
     """
     env_id = env if isinstance(env, str) else None
-    given = _with_model_as_text(given) if env_id and "tropism/Track" in env_id else given
+    arguments = given.get("env_args")
+    if env_id and "tropism/Track" in env_id and isinstance(arguments, dict) and "xml" in arguments:
+        from tropism.muscles.tasks.models import as_text  # an `MjSpec` can be neither stored nor sent to a worker
+
+        given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
         for name in ("backend", "action_range", "joint_actions"):  # they were chosen for another task
@@ -70,12 +82,15 @@ def resolve(
         draft = settle(facts, {})
     task = Task(env, draft)
     says_how_to_read = own_modules or "cnn" in {*given, *file.values}
-    suited = {} if says_how_to_read else traits.reading_of(task)
-    facts |= traits.facts(settle(facts, suited), task)
+    suited = {} if says_how_to_read else _board_layout(task)
+    second_draft = settle(facts, suited)
+    found = Traits(second_draft, task, frozenset(), objects)
+    facts |= {"recurrent": second_draft.core != "none", "curiosity": second_draft.curiosity}
+    facts |= {"images": found.images, "continuous": found.continuous, **task.facts}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
-        found = traits.of(settle(facts, suited), task, chosen, objects)
+        found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
     if "action_range" not in chosen and not inherited and draft.observer_version > 2:
         suited["action_range"] = find_action_range(task)
@@ -87,14 +102,47 @@ def resolve(
     return settings.model_copy(update={"backend": task.backend}), task
 
 
-def _with_model_as_text(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An `MjSpec` can be neither stored nor sent to a worker, but its XML can."""
-    from tropism.muscles.tasks.models import as_text
+class Traits:
+    """What defaults may depend on: what a task is, and never what it is called."""
 
-    arguments = given.get("env_args")
-    if not isinstance(arguments, dict) or "xml" not in arguments:
-        return given
-    return {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
+    def __init__(self, settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> None:
+        leaves, actions = Observations(task.observation_space).leaves.values(), Actions(task.action_space)
+        vectors = [leaf for leaf in leaves if not image_layout(leaf, settings.image_layout)]
+        self.observations = sum(map(flatdim, vectors))  # the numbers in one, without any images
+        self.actions = actions.width  # Box dimensions, or logits
+        self.combinations = math.prod(actions.groups) if actions.choices > 1 and not actions.dimensions else 0
+        self.continuous = actions.continuous  # whether the actions are all Box dimensions
+        self.time_limit = task.max_episode_steps
+        self.images = len(vectors) < len(leaves)
+        # Observations and actions are all whole numbers or categories, with no pictures.
+        self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
+        self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
+        self.warm_start = settings.init_from is not None
+        self.steps = settings.steps  # of the run
+        self.chosen = chosen  # the settings that the user or a preset gave
+        self.objects = objects  # the keywords that hold the user's own modules and the like
+
+
+def _board_layout(task: Task) -> dict[str, Any]:
+    """A small board of symbols is read as a vector.
+
+    As a picture, a code of 5 in a space that goes to 255 would be all but black, and each step would cost far more.
+    """
+    observations = Observations(task.observation_space)
+    images = {path: leaf for path, leaf in observations.leaves.items() if image_layout(leaf)}
+    if not images or requested(task.settings) or not all(map(_is_small_and_whole, images.values())):
+        return {}
+    greatest = max(leaf.high.max() for leaf in images.values())
+    if greatest >= _MOST_SYMBOLS and task.num_envs is None:  # MiniGrid declares 255, and uses 10
+        with suppress(Exception), closing(task.make()) as env:  # training will meet any fault, and say where
+            first = observations.flatten(env.reset(seed=0)[0])
+            greatest = max(first[path].max() for path in images) or greatest  # all black may yet be a picture
+    return {"image_layout": "flat"} if greatest < _MOST_SYMBOLS else {}
+
+
+def _is_small_and_whole(image: Any) -> bool:
+    height, width = image.shape[:2] if image_layout(image) == "hwc" else image.shape[-2:]
+    return image.dtype.kind in "biu" and height * width <= _LARGEST_BOARD
 
 
 def _warm_up(task: Traits, longest: int = 20_000) -> dict[str, Any]:

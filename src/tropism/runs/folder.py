@@ -4,10 +4,15 @@ The checkpoint is the only source of truth. It records how long the logs were an
 whatever a killed run wrote after it can be undone.
 
 A name can come to mean another folder, so a run knows its own by the lock file that it holds open there.
+
+The folder holds one whole run whenever the process may die. A run that overwrites another grows in a folder inside it,
+until it has a checkpoint. Renaming that folder is the moment at which it takes over. Its files are then moved up, by
+the run or, if that has died, by whoever next opens the folder.
 """
 
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,13 +25,15 @@ from filelock import FileLock, Timeout
 
 from tropism import storage
 from tropism.errors import FormatError, RunError, UsageError
-from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SNAPSHOTS
-from tropism.runs.logs import Logs, users_lines_after
-from tropism.runs.replacing import INCOMING, finish_taking_over, run_files, take_over
+from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, EVENTS, LOCK, METRICS, POLICY, SCORE, SNAPSHOTS
+from tropism.runs.logs import Logs, users_lines_after, writing
 
 RESCUED = "rescued"
 """The note of a policy that was saved as its run failed, and so is ahead of any checkpoint."""
 _UNFINISHED = (".*.partial", ".tmp??????")  # what a kill in mid-write leaves: `storage`'s file, and safetensors' own
+_INCOMING = ".incoming"  # the old run is still the folder's
+_READY, _MOVING = ".ready", ".moving"  # the new one is: before and after the old one's files have been cleared
+_PATIENCE = 10.0  # seconds that a reader waits for a live run to finish moving
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Folder:
         self._follow()
         if self.claim:
             self.claim.check()
-        return self._path / INCOMING if self.incoming else self._path
+        return self._path / _INCOMING if self.incoming else self._path
 
     @property
     def name(self) -> Path:
@@ -109,12 +116,12 @@ class Folder:
         """With `overwrite`, an earlier run that is not live stays until `take_over`. Other files stay for good."""
         missing = self.make()
         self.lock()
-        if overwrite and (found := {path.name for path in run_files(self.path)}):
+        if overwrite and (found := {path.name for path in _run_files(self.path)}):
             if found == {CONFIG}:  # a run has logs from its first moment
                 raise UsageError(
                     f"{self.path / CONFIG} is not a run's, so it is not overwritten. Choose another folder."
                 )
-            shutil.rmtree(self.path / INCOMING, ignore_errors=True)
+            shutil.rmtree(self.path / _INCOMING, ignore_errors=True)
             self.incoming = True
             missing = self.make()
         self.refuse_if_used()  # again, now that nobody else can be starting one
@@ -125,10 +132,14 @@ class Folder:
     def take_over(self) -> None:
         """Take the overwritten run's place, now that this one has a checkpoint."""
         assert self._logs
-        with self._writing():
+        with writing(f"to {self.path}"):
             self._logs.reveal()
             self.incoming, self._made = False, None
-            take_over(self.path)
+            folder = self.path
+            for events in folder.glob(f"{EVENTS}*"):  # emptied, since TensorBoard would wait for ever for a deleted one
+                (folder / _INCOMING / events.name).touch()
+            (folder / _INCOMING).replace(folder / _READY)
+            _finish_taking_over(folder)
         self._logs = Logs(self.path, self._sizes)
 
     def discard(self) -> None:
@@ -154,7 +165,7 @@ class Folder:
             except Timeout:
                 raise UsageError(f"Another run is using {self.path}. Wait for it to end, or stop it.") from None
             self.claim = Claim(self._path, (self._path / LOCK).stat())
-            finish_taking_over(self._path)
+            _finish_taking_over(self._path)
         return self.claim
 
     def release(self) -> None:
@@ -207,7 +218,7 @@ class Folder:
             self.release()
 
     def snapshot(self, steps: int) -> Path:
-        with self._writing():
+        with writing(f"to {self.path}"):
             (self.path / SNAPSHOTS).mkdir(exist_ok=True)
         return self.path / SNAPSHOTS / f"{steps:012d}.safetensors"
 
@@ -218,9 +229,9 @@ class Folder:
         storage.save(self.path / CHECKPOINT, "checkpoint", state | {"folder": kept})
         self._sizes = sizes
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
+    def load_checkpoint(self, deferred: str | None) -> dict[str, Any] | None:
         if (self.path / CHECKPOINT).exists():
-            return storage.load(self.path / CHECKPOINT, "checkpoint")
+            return storage.load(self.path / CHECKPOINT, "checkpoint", deferred)
         if (self.path / POLICY).exists() and not self.notes_of(POLICY).get(RESCUED):
             raise UsageError(
                 f"{self.path} has a trained policy but no {CHECKPOINT}, so it cannot be resumed. "
@@ -237,14 +248,14 @@ class Folder:
 
     def rewind(self, checkpoint: dict[str, Any] | None, steps: int, keep_best: bool) -> None:
         """Put the logs, the best policy and the snapshots back as they were at a checkpoint, or at the start."""
-        shutil.rmtree(self.path / INCOMING, ignore_errors=True)
+        shutil.rmtree(self.path / _INCOMING, ignore_errors=True)
         kept: dict[str, Any] = checkpoint["folder"] if checkpoint else {"logs": (0, 0), "best": None}
         self._sizes = kept["logs"]
         users_own = users_lines_after(self.path, self._sizes[0], steps) if checkpoint else []
         self._logs = Logs(self.path, self._sizes)
         for row in users_own:
             self.log_at_checkpoint(row)
-        with self._writing():
+        with writing(f"to {self.path}"):
             if kept["best"] is not None and not keep_best:
                 with storage.replacing(self.path / BEST) as partial:
                     partial.write_bytes(kept["best"].tobytes())
@@ -262,9 +273,31 @@ class Folder:
         except OSError as error:
             raise UsageError(f"Cannot keep a run in {self.path}: {error.strerror or error}.") from error
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"Could not write to {self.path}: {error}. Any earlier checkpoint is intact.") from error
+
+def _run_files(folder: Path) -> list[Path]:
+    named = [folder / name for name in (CHECKPOINT, POLICY, BEST, METRICS, SCORE, CONFIG)]
+    return [*(folder / SNAPSHOTS).glob("*.safetensors"), *folder.glob(f"{EVENTS}*"), *filter(Path.exists, named)]
+
+
+def _finish_taking_over(folder: Path) -> None:
+    """Any part of this can be done again. The caller holds the lock."""
+    ready, moving = folder / _READY, folder / _MOVING
+    if ready.is_dir():
+        for path in _run_files(folder):
+            if not (ready / path.relative_to(folder)).exists():
+                path.unlink()
+        ready.replace(moving)
+    if moving.is_dir():
+        for path in _run_files(moving):
+            (place := folder / path.relative_to(moving)).parent.mkdir(exist_ok=True)
+            path.replace(place)
+        shutil.rmtree(moving)
+
+
+def settled(folder: Path) -> Path:
+    """For a reader: the same folder, with no run half in it."""
+    deadline = time.monotonic() + _PATIENCE
+    while any((folder / name).is_dir() for name in (_READY, _MOVING)) and time.monotonic() < deadline:
+        with suppress(Timeout), FileLock(folder / LOCK, timeout=0.05):
+            _finish_taking_over(folder)
+    return folder

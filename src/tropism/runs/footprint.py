@@ -20,7 +20,7 @@ from tropism.learners.gradient_settings import GradientSettings
 from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.nets import lookup
 from tropism.nets.observer import Observer
-from tropism.runs.agent import Objects
+from tropism.runs.config import Objects
 from tropism.settings import Settings
 from tropism.threads import cores
 

@@ -1,10 +1,11 @@
-"""A run's reports on disk: a line of `metrics.jsonl` and a TensorBoard event for each."""
+"""A run's reports: a line of `metrics.jsonl` and a TensorBoard event for each, or in memory if it has no folder."""
 
 import json
 import math
 import os
 import time
 import warnings
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,10 +28,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
             whole = False
         if not whole:
             raise FormatError(f"{path}, line {number}: this is not a report that Tropism wrote.")
-    return merged(rows)
+    return _merged(rows)
 
 
-def merged(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _merged(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The reports, each with whatever the user logged at its step. Such a line has no count of episodes."""
     reports: list[dict[str, Any]] = []
     for row in rows:
@@ -53,6 +54,14 @@ def users_lines_after(folder: Path, size: int, steps: int) -> list[dict[str, Any
     return found
 
 
+@contextmanager
+def writing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Could not write {what}: {error}. Any earlier checkpoint is intact.") from error
+
+
 class Logs:
     """Both logs, cut back to `sizes` (what `sync` gave at the checkpoint), so that no report is there twice."""
 
@@ -61,8 +70,8 @@ class Logs:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._folder, self._event = folder, Event
-        with self._writing():
+        self._folder, self._called, self._event = folder, f"the logs in {folder}", Event
+        with writing(self._called):
             path = folder / _HIDDEN if hidden else max(folder.glob(f"{EVENTS}*"), default=folder / EVENTS)
             found = [each.stat().st_size if each.exists() else 0 for each in (folder / METRICS, path)]
             if found[0] < sizes[0]:
@@ -93,7 +102,7 @@ class Logs:
 
     def write(self, values: Mapping[str, float]) -> None:
         row = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no NaN
-        with self._writing():
+        with writing(self._called):
             self._metrics.write(json.dumps(row).encode() + b"\n")
             self._add_event(row)
             for file in self._files:
@@ -108,7 +117,7 @@ class Logs:
 
     def sync(self) -> tuple[int, int]:
         """Put everything on the disk itself, and give the two files' sizes."""
-        with self._writing():
+        with writing(self._called):
             for file in self._files:
                 file.flush()
                 os.fsync(file.fileno())
@@ -119,11 +128,24 @@ class Logs:
             with suppress(OSError):  # a write has already reported it
                 file.close()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Could not write the logs in {self._folder}: {error}. Any earlier checkpoint is intact."
-            ) from error
+
+class History:
+    """Reports in memory. A long run has a million, so each is packed numbers beside a shared tuple of names."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._rows: list[tuple[str, ...]] = []
+        self._values = array("d")
+
+    def log(self, values: Mapping[str, float]) -> None:
+        names = tuple(values)
+        self._rows.append(self._names.setdefault(names, names))
+        self._values.extend(values.values())
+
+    def read(self) -> list[dict[str, Any]]:
+        """What `read_metrics` would give."""
+        values, rows = iter(self._values), []
+        for names in self._rows:
+            row = {name: value for name, value in zip(names, values) if math.isfinite(value)}
+            rows.append(row | {name: int(row[name]) for name in ("steps", "episodes") if name in row})
+        return _merged(rows)

@@ -14,24 +14,26 @@ from tropism import storage
 from tropism.envs.soundness import refuse_unsound
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError, suggest
+from tropism.learners.cem import CEMSettings
 from tropism.learners.off_policy.settings import OffPolicySettings
 from tropism.learners.protocol import Learner
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit, load_policy
 from tropism.policy.fit import Spaces, check_spaces
 from tropism.runs import saved
-from tropism.runs.agent import Objects
-from tropism.runs.config import Config, ConfigFile
+from tropism.runs.config import Config, ConfigFile, Objects
 from tropism.runs.counters import RunCounters
 from tropism.runs.defaults import resolve
-from tropism.runs.edits import MOVABLE, check_edits
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
-from tropism.runs.layout import CHECKPOINT, CONFIG, POLICY
-from tropism.settings import Settings
-from tropism.settings.curiosity import idle_without_a_bonus
+from tropism.runs.layout import CONFIG, POLICY
+from tropism.settings import Settings, idle_without_a_bonus
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import rebuild
+
+MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
+"""The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
+_EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
 
 
 @dataclass(frozen=True)
@@ -79,16 +81,12 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         warnings.warn(note, stacklevel=1)
     if idle := idle_without_a_bonus(settings, given):
         warnings.warn(f"Without curiosity (icm, rnd or e3b), setting {', '.join(idle)} has no effect.", stacklevel=1)
-    needed = _held(objects, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
+    needed = _object_keywords(objects, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
     told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
-    planned = Config(name_of(algo), task.env_id, settings, needed)
-    return Plan(planned, find_learner(algo), task, objects, start, suited=_suited(settings, told))
-
-
-def _suited(settings: Settings, told: set[str]) -> dict[str, Any]:
-    """The settings that are neither the plain defaults nor among those that the run was `told`."""
     unusual = settings.model_dump(exclude_defaults=True, exclude=told | {"backend"})
-    return {name: getattr(settings, name) for name in unusual}
+    suited = {name: getattr(settings, name) for name in unusual}
+    planned = Config(name_of(algo), task.env_id, settings, needed)
+    return Plan(planned, find_learner(algo), task, objects, start, suited=suited)
 
 
 def plan_resume(
@@ -110,14 +108,15 @@ def plan_resume(
     config = Config.read(path, learner, **changes, **({} if steps is None else {"steps": steps}))
     _check_objects(config, env, objects, "wrappers" in changes)
     if "wrappers" not in changes:
-        saved.refuse_wrappers_from(folder.path, config.settings.wrappers)
-    checkpoint = _checkpoint(folder, config.settings)
+        saved.refuse_code_from(folder.path, *config.settings.wrappers)
+    # A replay stays in the file until it has a place to be read into, so that it is never held twice.
+    replay = "agent/learner/replay/data/" if isinstance(config.settings, OffPolicySettings) else None
+    checkpoint = folder.load_checkpoint(deferred=replay)
     if checkpoint:
-        check_edits(config, checkpoint["config"], path)
+        _check_edits(config, checkpoint["config"], path)
     if steps is not None:
-        config = _extend(
-            config, before.settings.steps, RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters()
-        )
+        counters = RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters()
+        config = _extend(config, before.settings.steps, counters)
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
     check_memory(config.settings, task, objects, resumed=True)
@@ -157,8 +156,7 @@ def _start(settings: Settings, objects: Objects) -> Policy | None:
     return load_policy(saved.policy_file(settings.init_from), objects.encoder, objects.network)
 
 
-def _held(objects: Objects, env: bool, wrappers: bool) -> tuple[str, ...]:
-    """The keywords that hold objects."""
+def _object_keywords(objects: Objects, env: bool, wrappers: bool) -> tuple[str, ...]:
     names = ["env"] if env else []
     names += objects.given()
     if wrappers:
@@ -167,7 +165,7 @@ def _held(objects: Objects, env: bool, wrappers: bool) -> tuple[str, ...]:
 
 
 def _check_objects(config: Config, env: Any, objects: Objects, wrappers: bool) -> None:
-    given = _held(objects, env=env is not None, wrappers=wrappers)
+    given = _object_keywords(objects, env=env is not None, wrappers=wrappers)
     if missing := [f"{name}=" for name in config.objects if name not in given]:
         raise UsageError(
             f"This run was given {', '.join(missing)} in Python, and objects are not saved. "
@@ -175,14 +173,6 @@ def _check_objects(config: Config, env: Any, objects: Objects, wrappers: bool) -
         )
     if extra := [f"{name}=" for name in given if name not in (*config.objects, "env", "eval_env", "wrappers")]:
         raise UsageError(f"This run was started without {', '.join(extra)}, so it cannot go on with it.")
-
-
-def _checkpoint(folder: Folder, settings: Settings) -> dict[str, Any] | None:
-    """A replay stays in the file until it has a place to be read into, so that it is never held twice."""
-    path = folder.path / CHECKPOINT
-    if isinstance(settings, OffPolicySettings) and path.exists():
-        return storage.load(path, "checkpoint", deferred="agent/learner/replay/data/")
-    return folder.load_checkpoint()
 
 
 def _extend(config: Config, horizon: int, counters: RunCounters) -> Config:
@@ -196,3 +186,36 @@ def _extend(config: Config, horizon: int, counters: RunCounters) -> Config:
             f"{horizon:,}. The run has taken {counters.steps:,}."
         )
     return config
+
+
+def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
+    """Each edit of `config.yaml` is either applied or refused, and none is ignored.
+
+    Rates and weights may be edited, say after a divergence. What shapes the state, or is part of it, may not.
+    """
+    now = {"algo": config.algo, **config.stored()}
+    for name, value in written.items():
+        if name in _EDITABLE or now.get(name, value) == value:
+            continue
+        found = f"{path} has {name}: {now[name]}, but the checkpoint was trained with {value}."
+        if not (isinstance(value, float) and isinstance(now[name], float)):
+            raise FormatError(f"{found} Restore it.")
+        if reason := _why_fixed(name, config):
+            raise FormatError(f"{found} {reason} Restore it, or start a new run with init_from.")
+
+
+def _why_fixed(name: str, config: Config) -> str | None:
+    """Why an edit of this number would not take effect, if it would not."""
+    settings = config.settings
+    ours = [group for group in type(settings).__mro__ if group.__module__.startswith("tropism.")]
+    if not any(name in getattr(group, "model_fields", ()) for group in ours):
+        return f"The state that {config.algo} saved may hold the old value, as an optimiser's does."
+    if (
+        name == "initial_std"
+        or (name == "temperature" and getattr(settings, "learn_temperature", False))
+        or (name == "sigma" and isinstance(settings, CEMSettings))
+    ):
+        return "That is only a starting value, and the checkpoint holds what has been learned since."
+    if name in ("lr", "core_lr") and "optimizer" in config.objects:
+        return "Your optimizer= has a rate of its own, which is the one to change."
+    return None

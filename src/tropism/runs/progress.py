@@ -1,16 +1,18 @@
-"""What a run shows in a terminal: its progress, and its learning curve."""
+"""What a run shows in a terminal or a notebook: its progress, and its learning curve."""
 
+import base64
+import html
+import io
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TextIO, cast
 
 import numpy as np
 
 from tropism.muscles.tasks.verdict import errors_in
-from tropism.runs.compiling import announced, working_time
+from tropism.runs.compiling import working_time
 from tropism.runs.console import Forgiving
 
 _LINE_SECONDS, _BAR_SECONDS = 10.0, 0.25
@@ -32,7 +34,8 @@ class Progress:
         self._out = cast(TextIO, Forgiving(sys.stdout))
         print(title, file=self._out, flush=True)
         if suited:
-            print(_what_was_chosen(suited), file=self._out, flush=True)
+            chosen = ", ".join(f"{name}={_shown(value)}" for name, value in suited.items())
+            print(f"Chosen for this task: {chosen}", file=self._out, flush=True)
         if self._out.isatty():
             from rich import console, progress
 
@@ -72,27 +75,8 @@ class Progress:
             self._bar.stop()
 
 
-def _what_was_chosen(suited: Mapping[str, Any]) -> str:
-    chosen = (f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in suited.items())
-    return f"Chosen for this task: {', '.join(chosen)}"
-
-
-class CompilingNotice:
-    """Says once, if it is `wanted`, that a run has to compile. Each call gives a block to listen in."""
-
-    def __init__(self, wanted: bool) -> None:
-        self._wanted = wanted
-
-    def __call__(self) -> AbstractContextManager:
-        return announced(self._say) if self._wanted else nullcontext()
-
-    def _say(self) -> None:
-        self._wanted = False
-        print(
-            "Compiling kernels for this machine. Later runs will reuse them.",
-            file=cast(TextIO, Forgiving(sys.stdout)),
-            flush=True,
-        )
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -> str:
@@ -111,3 +95,22 @@ def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -
         for level in reversed(range(height))
     ]
     return "\n".join([*lines, f"{'':>10} 0" + f"{steps[-1]:,.0f} steps".rjust(width - 1)])
+
+
+def curve_html(title: str, rows: Sequence[Mapping[str, Any]]) -> str:
+    """The title, over the training and evaluation returns against steps."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 2.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="steps", ylabel="return")
+    for name, label, style in (("return", "training", "-"), ("eval_return", "evaluation", "o")):
+        if points := [(row["steps"], row[name]) for row in rows if name in row]:
+            axes.plot(*zip(*points), style, label=label, markersize=4)
+    heading = f"<p><code>{html.escape(title)}</code></p>"
+    if not axes.lines:
+        return heading
+    axes.legend(frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'{heading}<img alt="Return against steps" src="data:image/png;base64,{encoded}">'

@@ -11,6 +11,7 @@ from torch import nn
 
 from tropism import storage
 from tropism.capture import Captured
+from tropism.envs.changes import storable
 from tropism.envs.stale import own_changes
 from tropism.errors import FormatError, TropismError, UsageError
 from tropism.learners.protocol import OptimizerFactory
@@ -18,23 +19,23 @@ from tropism.learners.registry import Algo
 from tropism.muscles.tasks.verdict import warn_unless_learnt
 from tropism.policy import Policy, check_fit
 from tropism.runs import saved, watch
-from tropism.runs.agent import Agent, Objects, demonstrations_among
+from tropism.runs.agent import Agent
+from tropism.runs.compiling import CompilingNotice
+from tropism.runs.config import Objects, demonstrations_among
 from tropism.runs.counters import RunCounters
-from tropism.runs.curriculum import Curriculum
 from tropism.runs.evaluations import Evaluations
 from tropism.runs.folder import Folder
-from tropism.runs.foreign import refuse_foreign
-from tropism.runs.history import History
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CHECKPOINT, CONFIG
-from tropism.runs.logs import read_metrics
-from tropism.runs.notebook import curve_html
+from tropism.runs.logs import History, read_metrics
 from tropism.runs.paths import RelativePaths
 from tropism.runs.plan import Plan, plan_new, plan_resume
-from tropism.runs.progress import CompilingNotice, Progress
+from tropism.runs.progress import Progress, curve_html
 from tropism.runs.saver import Saver
 from tropism.settings import Settings
+
+_CLOSED = "This run is closed. If it has a folder, tropism.resume goes on from its checkpoint."
 
 
 class _InterruptedError(Exception):
@@ -122,18 +123,12 @@ class Run:
         run = cls.__new__(cls)
         run._folder = folder = Folder(Path(path))
         if not (folder.path / CONFIG).is_file():
-            refuse_foreign(folder.path)
+            saved.refuse_foreign(folder.path)
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
         folder.lock()
         try:
-            plan = plan_resume(
-                folder,
-                algo,
-                env,
-                steps,
-                settings,
-                Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings)),
-            )
+            objects = Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings))
+            plan = plan_resume(folder, algo, env, steps, settings, objects)
             run._build(plan, display, progress)
             with run._closing_on_failure():
                 if plan.checkpoint:
@@ -159,11 +154,12 @@ class Run:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
         self._compiling = CompilingNotice(progress)
-        with self._compiling():
-            self._agent = Agent(plan.learner, plan.config, plan.task, plan.objects, plan.start, plan.observation_space)
+        with self._compiling.listening():
+            self._agent = Agent(plan)
         self._evaluations = self._eval_task and Evaluations(self._eval_task, self.settings)
-        self._curriculum, self._stale, opened = Curriculum(self._task), self._task.stale_copies(), ExitStack()
-        for part in filter(None, (self._curriculum, self._agent, self._evaluations, self._stale)):
+        self._waiting: dict[str, Any] = {}  # set after the last step, and so of use only if the run is extended
+        self._stale, opened = self._task.stale_copies(), ExitStack()
+        for part in filter(None, (self._task, self._agent, self._evaluations, self._stale)):
             opened.callback(part.close)  # type: ignore[attr-defined]
         self._close_learner = weakref.finalize(self, opened.close)
         self._counters, self._interrupts, self._history = RunCounters(), Interrupts(), History()
@@ -176,7 +172,8 @@ class Run:
 
     def _restore(self, checkpoint: dict[str, Any], path: Path) -> None:
         try:
-            self._curriculum.restore(checkpoint["set_env"])
+            # Before the learner, whose environments repeat each change at the step that it came.
+            self._task.changes.values = dict(checkpoint["set_env"]["values"])
             with own_changes():
                 self._agent.restore(checkpoint["agent"])
         except TropismError:
@@ -184,7 +181,7 @@ class Run:
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             raise FormatError(f"{path} does not fit this environment and these modules: {error}") from error
         self._counters = RunCounters.restored(checkpoint["tally"])
-        self.policy.notes[saved.SET_ENV] = self._curriculum.values
+        self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
 
     @property
     def policy(self) -> Policy:
@@ -234,11 +231,9 @@ class Run:
     @property
     def history(self) -> list[dict[str, Any]]:
         """Every report's `steps`, `train_seconds` and metrics so far, with what you logged. NaN is left out."""
-        return (
-            read_metrics(self._folder.path if self._folder.incoming else self._folder.name)
-            if self._folder
-            else self._history.read()
-        )
+        if self._folder is None:
+            return self._history.read()
+        return read_metrics(self._folder.path if self._folder.incoming else self._folder.name)
 
     def log(self, **values: float) -> None:
         """Add numbers of your own to the latest report: in `history`, in metrics.jsonl and in TensorBoard."""
@@ -259,17 +254,26 @@ class Run:
         keep them.
         """
         if not (self._close_learner.alive or self.finished):
-            raise UsageError("This run is closed. If it has a folder, tropism.resume goes on from its checkpoint.")
+            raise UsageError(_CLOSED)
         self._change_task(values)
         if self._folder and self._is_saved:  # a resumed run begins after this call
             with self._interrupts, self._folder.held(), self._closing_on_failure():
                 self._checkpoint()
             self._interrupts.deliver()
 
-    def _change_task(self, values: dict[str, Any]) -> None:
-        if self._curriculum.set(values, later=self.finished) and self._eval_task is self._task:
+    def _change_task(self, given: dict[str, Any]) -> None:
+        """Everything is checked before anything is changed."""
+        values = {name: storable(name, value) for name, value in given.items()}
+        with own_changes():
+            differs = self._task.check_changes(values)
+            if self.finished:
+                self._waiting |= values
+                self._task.close()
+                return
+            self._task.changes.add(values)
+        if differs and self._eval_task is self._task:
             self._counters.best_return = None  # only scores on one task are compared
-        self.policy.notes[saved.SET_ENV] = self._curriculum.values
+        self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
 
     def value(self, obs: Any) -> float:
         """The critic's estimate of the discounted return from an observation, in the environment's reward units.
@@ -304,18 +308,18 @@ class Run:
         if self.finished:
             raise StopIteration
         if not self._close_learner.alive:
-            raise UsageError("This run is closed. If it has a folder, tropism.resume goes on from its checkpoint.")
+            raise UsageError(_CLOSED)
         if self._folder:
             self._folder.reclaim()
         try:
             if self._stale:
                 self._stale.look(at_once=after_users_code)
-            self._agent.check_policy()
+            self._agent.guard.before_iteration()
         except UsageError:  # the run is whole, and can go on once that is undone
             self._pause()
             raise
         with self._interrupts:
-            with self._closing_on_failure(), self._compiling():
+            with self._closing_on_failure(), self._compiling.listening():
                 report = self._iterate()
             if self.finished:
                 self.close()
@@ -394,8 +398,12 @@ class Run:
 
     def _checkpoint(self) -> None:
         assert self._saver
-        state = {"config": {"algo": self._config.algo, **self._config.stored()}, "tally": self._counters.state()}
-        state |= {"agent": self._agent.state(), "set_env": self._curriculum.state()}
+        state = {
+            "config": {"algo": self._config.algo, **self._config.stored()},
+            "tally": self._counters.state(),
+            "agent": self._agent.state(),
+            "set_env": {"values": self._task.changes.values, "waiting": self._waiting},
+        }
         self._saver.checkpoint(state, self._counters, self.finished)
 
     def _pause(self) -> None:
@@ -403,9 +411,9 @@ class Run:
         with self._interrupts, self._closing_on_failure():
             if self._folder and self._close_learner.alive and not self._is_saved:
                 self._checkpoint()
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         if self._progress:
             self._progress.close()
             self._progress = None
@@ -422,6 +430,6 @@ class Run:
                 self._folder.discard()
             elif self._saver and self._close_learner.alive and isinstance(error, Exception) and self._agent.is_finite:
                 self._saver.rescue(self.steps, error)
-            self._let_go()
+            self._release()
             self._close_learner()
             raise

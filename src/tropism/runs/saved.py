@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+import zipfile
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -17,12 +18,10 @@ from tropism.errors import FormatError, UsageError
 from tropism.policy import Policy
 from tropism.runs import paths
 from tropism.runs.config import Config, merge
-from tropism.runs.foreign import refuse_foreign
+from tropism.runs.folder import settled
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
-from tropism.runs.replacing import settled
 from tropism.runs.validation import validate_common
-from tropism.settings.env import NOT_SAVED
-from tropism.settings.pixels import PixelSettings
+from tropism.settings import NOT_SAVED, PixelSettings
 
 PathLike = str | os.PathLike[str]
 
@@ -34,6 +33,11 @@ _PREPROCESSING = (*PixelSettings.model_fields, "image_layout", "wrappers", "obs_
 _SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
 """The settings that decide what an environment is, as opposed to how it is stepped."""
 _WRAPPERS: WeakKeyDictionary[Policy, tuple] = WeakKeyDictionary()  # not on the policy, which must stay picklable
+_FOREIGN_SUFFIXES = (".zip", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".onnx", ".cleanrl_model")
+_OWN_MODULE = (
+    "Tropism unpickles nothing. If you trust the file, load it into your module yourself, and train with that as "
+    "network= or encoder=: see docs/learners.md."
+)
 
 
 def notes(config: Config) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def preprocessing(policy: Policy, env: Any, wrappers_given: bool = False) -> dic
     elif NOT_SAVED in found.get("wrappers", ()) and not isinstance(env, str):  # an id is refused for it
         del found["wrappers"]  # the environment must have them, which `refuse_if_unwrapped` checks
     elif policy._read_from is not None:
-        refuse_wrappers_from(policy._read_from, found.get("wrappers", ()))
+        refuse_code_from(policy._read_from, *found.get("wrappers", ()))
     return found
 
 
@@ -147,7 +151,7 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     if last_set:
         shaping["backend"] = "sync"  # which can set anything
     settings = validate_common(merge([shaping, {"observer_version": version}, changes]))
-    refuse_wrappers_from(folder, settings.wrappers)
+    refuse_code_from(folder, *settings.wrappers)
     task = Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
     task.changes.add(last_set)
     return task
@@ -169,24 +173,19 @@ def trusted(env_id: str | None, env_args: Mapping[str, Any], folder: Path) -> st
             f"The run in {folder} was given its environment as an object, which is not saved. "
             "In Python, hand it over again as env=."
         )
-    for name in (env_id, *env_args.values()):  # some environments wrap another, which an argument names
-        refuse_code_from(folder, name)
+    refuse_code_from(folder, env_id, *env_args.values())  # some environments wrap another, which an argument names
     return env_id
 
 
-def refuse_wrappers_from(folder: Path, wrappers: Iterable[Any]) -> None:
-    for wrapper in wrappers:
-        refuse_code_from(folder, wrapper)
-
-
-def refuse_code_from(folder: Path, name: Any) -> None:
+def refuse_code_from(folder: Path, *names: Any) -> None:
     """Refuse a `module:Name` whose module came with the run."""
-    module = name.rpartition(":")[0] if isinstance(name, str) else ""
-    if module and module not in sys.modules and (place := _came_with(folder.resolve(), module)):
-        raise UsageError(
-            f"{name} would import from {place}, and Tropism runs no code from a run's folder, or from a package "
-            "that holds it. If you trust that code, move it elsewhere on the import path."
-        )
+    for name in names:
+        module = name.rpartition(":")[0] if isinstance(name, str) else ""
+        if module and module not in sys.modules and (place := _came_with(folder.resolve(), module)):
+            raise UsageError(
+                f"{name} would import from {place}, and Tropism runs no code from a run's folder, or from a package "
+                "that holds it. If you trust that code, move it elsewhere on the import path."
+            )
 
 
 def _came_with(folder: Path, module: str) -> Path | None:
@@ -206,4 +205,40 @@ def _came_with(folder: Path, module: str) -> Path | None:
         for package in map(Path, search):
             if folder.is_relative_to(package.resolve()):
                 return package
+    return None
+
+
+def refuse_foreign(path: Path) -> None:
+    """Say what a file is if another library wrote it. A folder is judged by its files, and `model` by `model.zip`."""
+    found = None
+    with suppress(OSError, ValueError, zipfile.BadZipFile):  # the caller says what is wrong with anything else
+        if path.is_dir():
+            files = sorted(file for file in path.iterdir() if file.suffix.lower() in _FOREIGN_SUFFIXES)
+        else:
+            files = [path if path.exists() else path.with_name(f"{path.name}.zip")]
+        for file in sorted(filter(Path.is_file, files), key=lambda file: file.suffix != ".zip"):
+            if found := _identify(file):
+                break
+    if found:
+        raise FormatError(f"{file} is {found[0]}, not a Tropism policy or run. {found[1]}")
+
+
+def _identify(file: Path) -> tuple[str, str] | None:
+    """What it is and what to do, by its outside alone: nothing in it is unpickled."""
+    with file.open("rb") as stream:
+        head = stream.read(9)
+    if head[4:] == b"\0\0\0\0{":
+        return None  # safetensors opens with a length, whose first bytes can look like anything
+    if head.startswith(b"PK"):
+        with zipfile.ZipFile(file) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if names & {"_stable_baselines3_version", "policy.pth"}:
+            return "a Stable-Baselines3 model", "docs/stable-baselines3.md shows how to move over."
+        if "data.pkl" in names:
+            return "a PyTorch file, from torch.save or TorchScript", _OWN_MODULE
+        return "a zip archive", "If it holds a run, unpack it and give the run's folder."
+    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        return "a Python pickle", _OWN_MODULE
+    if file.suffix.lower() == ".onnx":
+        return "an ONNX model", "Run it with onnxruntime (see docs/export.md), or give the run that it came from."
     return None
