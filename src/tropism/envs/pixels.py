@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from tropism import headroom
 from tropism.envs.batch import flatten_exactly
 from tropism.errors import UsageError, require
-from tropism.settings.pixels import PixelSettings
+from tropism.settings import PixelSettings
 from tropism.spaces import Obs, Observations
 
 Layout = Literal["chw", "hwc", "hw"]

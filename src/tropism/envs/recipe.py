@@ -19,8 +19,7 @@ from tropism.envs.narrowing import narrow
 from tropism.envs.outside import layers
 from tropism.envs.pixels import preprocess
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, as_it_was_read, require, suggest
-from tropism.settings import Settings
-from tropism.settings.env import NOT_SAVED
+from tropism.settings import NOT_SAVED, Settings
 from tropism.workers.failures import OLD_API
 
 Factory = Callable[..., gym.Env]

@@ -19,7 +19,7 @@ from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
 from tropism.nets import lookup
 from tropism.nets.observer import Observer
-from tropism.runs.agent import Objects
+from tropism.runs.config import Objects
 from tropism.settings import Settings
 from tropism.threads import cores
 
