@@ -6,7 +6,7 @@ from tropism.fused.choice import Chooser, epsilon_greedy
 from tropism.fused.members import Packed
 from tropism.fused.mirror import Mirror
 from tropism.fused.observer import FusedObserver
-from tropism.fused.recorded import Recorded, RecordedMembers, RecordedMirror
+from tropism.fused.recorded import Recorded, RecordedMembers, RecordedMirror, example_row, leaf_sizes, step_on_row
 from tropism.fused.whole_episodes import WholeEpisodes
 from tropism.fused.whole_rollout import fill_rollout
 from tropism.kernels.player import GREEDY, Player
@@ -27,6 +27,9 @@ __all__ = [
     "applies",
     "draw_steps",
     "epsilon_greedy",
+    "example_row",
     "fill_rollout",
+    "leaf_sizes",
+    "step_on_row",
     "views_like",
 ]

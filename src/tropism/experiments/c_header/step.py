@@ -12,7 +12,7 @@ from tropism.capture import OneRow, Refused
 from tropism.capture.c_source import CSource, literal, table
 from tropism.errors import UsageError
 from tropism.experiments.c_header.layout import Layout
-from tropism.fused.recorded import example_row, leaf_sizes, step_on_row
+from tropism.fused import example_row, leaf_sizes, step_on_row
 from tropism.nets.normalizer import CLIP, KNEE
 from tropism.policy import Policy
 
