@@ -10,8 +10,9 @@ import tropism as tp
 from tests.probes import shake
 from tropism import fused
 from tropism.fused.built_in import layers_of
-from tropism.fused.members import Stack
+from tropism.fused.members import _packing
 from tropism.kernels.layers import forward, make_net
+from tropism.kernels.members import forward_each
 from tropism.learners.evolution.genome import Genome
 from tropism.nets.mlp import MLP
 from tropism.policy import Policy
@@ -46,9 +47,9 @@ def test_any_list_of_known_layers_gives_pytorchs_outputs(kinds):
     np.testing.assert_allclose(net.work[net.y :][: expected.numel()], expected.detach().ravel(), atol=1e-4)
 
     genome = Genome(mlp)
-    member = Stack.of(mlp, genome.places)
-    member.load(genome.read()[None])
-    np.testing.assert_allclose(member(np.zeros(7, np.int64), x.detach().numpy()), expected.detach(), atol=1e-4)
+    layers, order = _packing(layers_of(mlp), 5, [[*map(genome.places, layer.parameters())] for layer in mlp])
+    found = forward_each(layers, genome.read()[order][None], np.zeros(7, np.int64), x.detach().numpy())
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 
 class Doubled(nn.Linear):

@@ -60,15 +60,21 @@ class WholeEpisodes:
             return cls(networks, batch, limit, greedy) if batch.fits_kernels else None
         return None
 
-    def __call__(self, vectors: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray, Moments]:
-        """The returns and lengths of K members' episodes from seeds [K, E], and the moments of what they saw."""
+    def __call__(self, vectors: np.ndarray, seeds: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray, Moments]:
+        """The returns and lengths of K members' episodes from seeds [K, E], and the moments of what they saw.
+
+        They are a `share` of their generation, and give as large a share of its sample of observations.
+        """
         networks, shared, layers = self._networks, self._batch, self._networks.layers
         batch = NativeBatch(shared.program, shared.params, shared.name, 1, self._limit)  # this thread's own
         units = units_of(networks.choose.actions)
         rules = Rules(networks.observer.statistics(), layers, networks.choose.head, self._greedy, units)
         obs, x = np.empty((1, layers.inputs), batch.definition.obs_dtype), np.empty((1, layers.inputs), np.float32)
         legal, outputs = np.empty(batch.definition.mask_size, bool), np.empty(layers.outputs, np.float32)
-        sums, sample = np.zeros((3, layers.inputs)), np.empty((sample_size(layers.inputs), layers.inputs))
+        sums, sample = (
+            np.zeros((3, layers.inputs)),
+            np.empty((math.ceil(share * sample_size(layers.inputs)), layers.inputs)),
+        )
         totals = Totals(np.empty(seeds.shape), np.empty(seeds.shape, np.int64), sums[0], sums[1], sums[2], sample)
         room = Room(obs, legal, x, outputs, workspace(layers))
         batch.check(_play(rules, batch.env_arrays, networks.pack(vectors), seeds, room, totals))

@@ -38,8 +38,10 @@ def normalize(statistics: Statistics, raw: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(raw)):
         for j in range(raw.shape[1]):
             score = (raw[i, j] - mean[j]) * scale[j]
-            near = min(max(score, -knee), knee)
-            out[i, j] = min(max(near + tail[j] * (score - near), -clip), clip)
+            if abs(score) > knee:
+                near = math.copysign(knee, score)
+                score = min(max(near + tail[j] * (score - near), -clip), clip)
+            out[i, j] = score
 
 
 @inlined

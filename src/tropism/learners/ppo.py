@@ -72,29 +72,30 @@ class PPO(ActorCritic):
         rewards = self.rewards(rollout)
         self.warm_up(rollout, rewards, objective)
         targets = first_targets = self.estimate(rollout, rewards)
-        losses: list[Losses] = []
+        losses, units = list[Losses](), self.units(rollout)
         with self.learning(rate):
             for epoch in range(settings.epochs):
                 if epoch > 0 and settings.recompute_advantages:
                     targets = self.estimate(rollout, rewards)
-                if not self._epoch(targets, objective, losses):
+                if not self._epoch(targets, self._minibatches(rollout, units), objective, losses):
                     break
 
         self.finish(targets)
         metrics = {"lr": self.optimizer.lr * rate}
         return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, first_targets, losses))
 
-    def _minibatches(self, rollout: Rollout) -> list[np.ndarray]:
+    def _minibatches(self, rollout: Rollout, units: np.ndarray) -> list[np.ndarray]:
         """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
-        order = self._rng.permutation(self.units(rollout))
+        order = self._rng.permutation(units)
         count = min(len(order), max(1, round(rollout.live.size / self.settings.minibatch_size)))
         edges = (k * len(order) // max(count, 1) for k in range(count + 1))
         return [order[start:stop] for start, stop in pairwise(edges)]
 
-    def _epoch(self, targets: Targets, objective: ClippedSurrogate, losses: list[Losses]) -> bool:
+    def _epoch(
+        self, targets: Targets, minibatches: list[np.ndarray], objective: ClippedSurrogate, losses: list[Losses]
+    ) -> bool:
         """False if it stopped at `target_kl`. The first step is always taken: any KL before it comes from dropout."""
         update, limit = self.update, self.settings.target_kl
-        minibatches = self._minibatches(targets.rollout)
         if limit is None:
             losses += update(targets, minibatches, objective)
             return True

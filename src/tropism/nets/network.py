@@ -213,8 +213,11 @@ class PolicyNetwork(nn.Module):
 
     def update_statistics(self, rollout: Rollout) -> None:
         """For a learner: move the observations' running statistics by those that a rollout acted on."""
-        rewards = None if self.observer.reward_normalizer is None else rollout.rewards[rollout.live]
-        self.observer.update(rollout.live_obs(), rewards)
+        observer = self.observer
+        if not (observer.normalizer.enabled or observer.image_normalizers or observer.reward_normalizer):
+            return
+        rewards = None if observer.reward_normalizer is None else rollout.rewards[rollout.live]
+        observer.update(rollout.live_obs(), rewards)
 
     def encode(self, inputs: Inputs) -> Tensor:
         """The encoder's features, [T, B, F]."""

@@ -97,7 +97,7 @@ class Threaded:
 
     def _chunk(self, generation: Generation, chunk: slice) -> Outcomes:
         seeds = generation.seeds(chunk, self.settings.episodes_per_member)
-        returns, lengths, moments = self.kernel(generation.members[chunk], seeds)
+        returns, lengths, moments = self.kernel(generation.members[chunk], seeds, len(seeds) / len(generation.members))
         return Outcomes(returns, lengths, {}, {"normalizer": moments})
 
     def close(self) -> None:
