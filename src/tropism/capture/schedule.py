@@ -11,7 +11,7 @@ from tropism.capture.primitives import Op, compact
 from tropism.capture.recording import home
 from tropism.kernels.blocks import LANES
 from tropism.kernels.interpreter import FIELDS
-from tropism.kernels.two_threads import DISMISSED, SIGNALS, take_part
+from tropism.kernels.two_threads import DISMISSED, new_signals, take_part
 
 _WORTH_STARTING = 30_000.0  # nanoseconds of work that a second thread could have taken
 _WORTH_SHARING = 4_000.0  # nanoseconds. Less work takes no longer than moving its numbers to the other core
@@ -125,7 +125,7 @@ class Partner:
     """A second thread, which watches for its half of each stage until `dismiss`."""
 
     def __init__(self) -> None:
-        self.signals, self._offered = np.zeros(SIGNALS, np.int64), 0.0
+        self.signals, self._offered = new_signals(), 0.0
 
     def offer(self, nanoseconds: float) -> None:
         """It starts once enough work has been offered to repay that."""

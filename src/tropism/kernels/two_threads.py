@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from tropism.kernels.addresses import by_address
 from tropism.kernels.interpreter import FIELDS, interpret, program_at
 from tropism.kernels.jit import instructions, lean
 
 CAN_WATCH = hasattr(os, "sched_yield")
 """A thread that watches must be able to make way for other work. Windows has no partner."""
-STATE, ADDRESS, COUNT, DONE, DISMISSED, SIGNALS = range(6)
+STATE, ADDRESS, COUNT, DONE, DISMISSED, INTERPRETER, SIGNALS = range(7)
 """Places in the int64 array that the two share."""
 IDLE, POSTED, TAKEN = range(3)
+_interpret, _address_of = by_address(types.int64[:, ::1], types.int64, result=types.int64)
 _SPINS = 200  # between two offers of the core to other work
 _yield_core = types.ExternalFunction("sched_yield" if CAN_WATCH else "rand", types.int32())  # else it is never called
 
@@ -42,6 +44,12 @@ def _read(_: Any, signals: Any, place: Any) -> Any:
     return types.int64(types.int64[::1], types.int64), emit
 
 
+def new_signals() -> np.ndarray:
+    signals = np.zeros(SIGNALS, np.int64)
+    signals[INTERPRETER] = _address_of(interpret)
+    return signals
+
+
 @lean
 def take_part(program: np.ndarray, stages: np.ndarray, signals: np.ndarray) -> int:
     """As the leader, give what `interpret` would. With no `stages`, be the partner until dismissed.
@@ -49,7 +57,6 @@ def take_part(program: np.ndarray, stages: np.ndarray, signals: np.ndarray) -> i
     `stages` [S, 3] has where each one starts, where its second half does, and where it ends.
     """
     leads, spins = len(stages) > 0, 0
-    base: Any = np.int64(0)  # for a literal, Numba would compile `interpret` again
     for number in range(max(len(stages), 1)):
         is_posted = leads and stages[number, 1] < stages[number, 2]
         if is_posted:
@@ -57,11 +64,12 @@ def take_part(program: np.ndarray, stages: np.ndarray, signals: np.ndarray) -> i
             signals[COUNT] = stages[number, 2] - stages[number, 1]
             _move(signals, IDLE, POSTED)
         own = program[stages[number, 0] : stages[number, 1]] if leads else program[:0]
-        is_done = interpret(own, base) == len(own)
+        is_done = _interpret(signals[INTERPRETER], (own, 0)) == len(own)
         while is_posted or not leads:
             state = _read(signals, STATE)
             if state == POSTED and _move(signals, POSTED, TAKEN) == POSTED:
-                signals[DONE] = interpret(program_at(signals[ADDRESS], signals[COUNT]), base)
+                posted = program_at(signals[ADDRESS], signals[COUNT])
+                signals[DONE] = _interpret(signals[INTERPRETER], (posted, 0))
                 _move(signals, TAKEN, IDLE)
             elif state == IDLE if leads else _read(signals, DISMISSED):
                 break
