@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 E = TypeVar("E", bound="TropismError")
 
@@ -91,3 +91,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def imported(name: str, kind: str) -> Any:
+    """What `module:attribute` names. `kind` says what that is meant to be, for messages."""
+    module, _, path = name.partition(":")
+    try:
+        found: Any = import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Could not import {module!r} for the {kind} {name!r}: {error}. "
+            + ("Leave out the .py." if module.endswith(".py") else "Install it, or put its folder on PYTHONPATH.")
+        ) from error
+    except Exception as error:
+        raise RunError(f"Importing {module!r} for the {kind} {name!r} raised {error!r}.") from error
+    known = dir(found)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if found is None:
+        raise UsageError(f"The module {module!r} has no {kind} {path!r}.{suggest(path, known)}")
+    return found

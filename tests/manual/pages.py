@@ -19,7 +19,16 @@ from tropism.learners.registry import LEARNERS, find_learner
 from tropism.policy import Inputs, Policy
 from tropism.rollout import Rollout
 from tropism.runs.validation import describe
-from tropism.settings import CuriositySettings, EnvSettings, PixelSettings, PolicySettings, RunSettings, Settings
+from tropism.settings import (
+    MODULES,
+    CuriositySettings,
+    EnvSettings,
+    ModuleSettings,
+    PixelSettings,
+    PolicySettings,
+    RunSettings,
+    Settings,
+)
 
 ROOT = Path(__file__).parents[2]
 MODELS = {algo: find_learner(algo).Settings for algo in LEARNERS}
@@ -27,6 +36,7 @@ GROUPS = {
     "The run": RunSettings,
     "Environments": EnvSettings,
     "The policy": PolicySettings,
+    "Your own modules": ModuleSettings,
     "Pixels": PixelSettings,
     "Curiosity": CuriositySettings,
 }
@@ -55,6 +65,7 @@ PARTLY_PUBLIC = {  # users never construct these, and their other members are th
 WIDER = {
     "obs_keys": "Sequence[str] | str",
     "wrappers": "Sequence[str | Callable[..., Any]] | str | Callable[..., Any]",
+    **dict.fromkeys(MODULES, "nn.Module | str | None"),
     "steps": "float",
     "init_from": "PathLike | None",
     "fit_rates": "PathLike | None",
@@ -77,9 +88,6 @@ class Options(TypedDict, total=False):
     overwrite: bool
     config: PathLike | None
     eval_env: Any
-    encoder: nn.Module | None
-    network: nn.Module | None
-    critic: nn.Module | None
     optimizer: Callable[[Any], optim.Optimizer] | None
     display: bool
     progress: bool

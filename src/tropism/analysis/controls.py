@@ -13,6 +13,8 @@ from tropism.analysis.targets import target_positions
 from tropism.errors import UsageError
 from tropism.nets.encoder import evaluating
 from tropism.nets.memory import Memory
+from tropism.nets.user_memory import UserMemory
+from tropism.nets.weights import reinitialized
 from tropism.policy import Policy
 from tropism.randomness import Draws
 from tropism.rollout import Inputs
@@ -89,6 +91,10 @@ class Controls:
             starts[0] = True
             rewards = torch.tensor(np.nan_to_num(recording.rewards.T), dtype=torch.float32).roll(1, 0)
             inputs = Inputs({}, starts, torch.zeros(steps, episodes, actions.size), rewards)
+            if policy and isinstance(policy.memory, UserMemory):
+                return [
+                    self._untrained_like(policy.memory, features, starts, draw) for draw in range(_UNTRAINED_NETWORKS)
+                ]
             as_in_policy = (policy.encoder.ids, policy.observer.reward_normalizer) if policy else ((), None)
             for draw in range(_UNTRAINED_NETWORKS):
                 with Draws(derive(self._seed, "untrained", draw)):
@@ -96,6 +102,14 @@ class Controls:
                 outputs, _ = memory(features, inputs, torch.zeros(episodes, memory.state_size))
                 found.append(self._samples(self._blocks(outputs[..., : settings.core_size].numpy().swapaxes(0, 1))))
         return found
+
+    def _untrained_like(
+        self, memory: UserMemory, features: torch.Tensor, starts: torch.Tensor, draw: int
+    ) -> np.ndarray:
+        with Draws(derive(self._seed, "untrained", draw)):
+            fresh = reinitialized(memory).cpu().eval()
+        states = fresh.unroll(features, starts, torch.zeros(starts.shape[1], fresh.state_size))[1]
+        return self._samples(self._blocks(states[..., : fresh.units].numpy().swapaxes(0, 1)))
 
     def _inferred(self) -> tuple[torch.Tensor, Actions, PolicySettings]:
         """Features [T, B, F] and an architecture, from the recording alone: its arrays' widths give the layers'."""
@@ -114,7 +128,7 @@ class Controls:
         given = self._recording.observations
         leaves = {f"{ROOT}.{key}": leaf for key, leaf in given.items()} if isinstance(given, dict) else {ROOT: given}
         shapes = {path: leaf.shape for path, leaf in policy.observer.observations.leaves.items()}
-        units = policy.settings.core_size * policy.recurrent
+        units = policy.memory.units
         if units != self._recording.hidden.shape[2] or shapes != {path: a.shape[2:] for path, a in leaves.items()}:
             raise UsageError("`policy` has other units or observations than the recording. Give the one recorded.")
         obs = {path: torch.tensor(np.nan_to_num(a).swapaxes(0, 1), device=policy.device) for path, a in leaves.items()}

@@ -139,8 +139,8 @@ def _input_for_each(inputs: Any, origins: Tensor) -> Tensor:
 
 
 def _core_and_input(policy: Policy, starts: Tensor, inputs: Any, obs: Any) -> tuple[Callable[..., Tensor], Any]:
-    core = policy.memory.core
-    if core is None:
+    memory = policy.memory
+    if not policy.recurrent:
         raise UsageError("This policy has no state, so it has no fixed points. Train with core='rnn', 'gru' or 'lstm'.")
     if (inputs is None) == (obs is None):
         raise UsageError("Say what to hold: either `inputs`, such as recording.inputs[0, 10], or an observation `obs`.")
@@ -149,13 +149,13 @@ def _core_and_input(policy: Policy, starts: Tensor, inputs: Any, obs: Any) -> tu
         first = Inputs(leaves, [[True]], torch.zeros(1, 1, policy.actions.size), [[0.0]]).tensors(policy.device)
         with evaluating(policy):
             inputs = policy.memory.drive(policy.encode(first), first)
-    given, wanted = (starts.shape[1], _matrix(inputs, "inputs")[0].shape[1]), (core.state_size, core.layer.input_size)
+    given, wanted = (starts.shape[1], _matrix(inputs, "inputs")[0].shape[1]), (memory.state_size, memory.inputs)
     if given != wanted:
         raise UsageError(
             f"The core has a state of {wanted[0]} and an input of {wanted[1]}, as in a recording's `states` and "
             f"`inputs`, but was given starts of {given[0]} and an input of {given[1]}."
         )
-    return copy.deepcopy(core).to("cpu", torch.float64).requires_grad_(False).step, inputs
+    return copy.deepcopy(memory).to("cpu", torch.float64).eval().requires_grad_(False).step, inputs
 
 
 def _matrix(values: Any, name: str) -> tuple[Tensor, Tensor]:

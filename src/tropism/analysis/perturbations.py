@@ -1,15 +1,19 @@
 """Edits to a policy's activity or senses, over a window of steps."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tropism.errors import UsageError, suggest
-from tropism.policy import Policy
+from tropism.nets.encoder import evaluating
+from tropism.nets.taps import submodules, tapped
+from tropism.policy import Inputs, Policy
+from tropism.randomness import Draws
 from tropism.spaces import ROOT, Obs
 
 NEURAL_SITES = ("input", "recurrent", "state", "readout")
@@ -36,7 +40,8 @@ class Timed:
 class Perturbation(Timed):
     site: str
     """Where: "state" (carried on), "readout" (seen only by the layers after the core), "recurrent" (what the last
-    state feeds each unit), "input" (the input layer), "obs", or a sensory channel's name."""
+    state feeds each unit), "input" (the input layer), "obs", a sensory channel's name, or that of a submodule of
+    your own."""
     _: KW_ONLY
     units: Any = None
     """Indices or a slice into the site. None: all."""
@@ -105,6 +110,30 @@ def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]
     return {f"{ROOT}.{name}" if name in NEURAL_SITES else name: at for name, at in found.items()} | {ROOT: everything}
 
 
+class Tap(NamedTuple):
+    """A submodule of the user's that gives one tensor in each step."""
+
+    module: nn.Module
+    size: int
+
+
+def find_taps(policy: Policy, channels: Mapping[str, Any]) -> dict[str, Tap]:
+    """By the names that they have as sites, which no other site of the policy has."""
+    own_sites = NEURAL_SITES if policy.memory.core else ("input", "state") if policy.recurrent else ()
+    modules, sizes = submodules(policy, taken={*own_sites, *senses(policy, channels)}), defaultdict(list)
+
+    def measure(name: str, output: Tensor) -> Tensor:
+        sizes[name].append(output.numel())
+        return output
+
+    if modules:
+        obs = {path: leaf[None] for path, leaf in policy.observer.random_obs(torch.arange(1)).items()}
+        step = Inputs(obs, [[False]], torch.zeros(1, 1, policy.actions.size), [[0.0]]).tensors(policy.device)
+        with Draws(0), evaluating(policy), tapped(modules, measure):
+            policy(step, policy.initial_state(1), lambda _, activity: activity)
+    return {name: Tap(modules[name], found[0]) for name, found in sizes.items() if len(found) == 1}
+
+
 class ActivityEditor:
     """Applies perturbations in order through one episode. Call `sense` once a step, and `probe` at each site.
 
@@ -117,18 +146,26 @@ class ActivityEditor:
         policy: Policy,
         channels: Mapping[str, Any],
         baseline: Mapping[str, np.ndarray],
+        taps: Mapping[str, Tap],
     ) -> None:
         self._baseline = baseline
         sites = {name: at[None] for name, at in senses(policy, channels).items()}
-        if (core := policy.memory.core) is not None:
+        senses_alone, memory = set(sites), policy.memory
+        if policy.recurrent and memory.core is None:
+            sites |= {
+                "input": np.arange(memory.inputs)[None],
+                "state": np.arange(memory.state_size).reshape(-1, memory.units),
+            }
+        if (core := memory.core) is not None:
             # A unit has several entries at some sites, one in each row: an LSTM's h and c, or each gate's input.
             sites["input"] = np.arange(core.layer.input_size)[None]
             sizes = {"recurrent": len(core.layer.weight_hh_l0), "state": core.state_size, "readout": core.size}
             sites |= {site: np.arange(size).reshape(-1, core.size) for site, size in sizes.items()}
         self._edits: dict[str, list[tuple[Perturbation, np.ndarray, list[np.ndarray]]]] = {}
+        sites |= {name: np.arange(tap.size)[None] for name, tap in taps.items()}
         for perturbation in perturbations:
             entries = _entries(perturbation, sites)
-            place = perturbation.site if perturbation.site in NEURAL_SITES else ROOT
+            place = ROOT if perturbation.site in senses_alone else perturbation.site
             self._edits.setdefault(place, []).append((perturbation, entries, []))
 
     def sense(self, obs: Obs) -> Obs:
@@ -141,7 +178,8 @@ class ActivityEditor:
     def probe(self, site: str, activity: Tensor) -> Tensor:
         if site not in self._edits:
             return activity
-        return torch.as_tensor(self._apply(site, activity[0].cpu().numpy().copy()), device=activity.device)[None]
+        edited = self._apply(site, activity.cpu().numpy().ravel().copy())
+        return torch.as_tensor(edited, device=activity.device).reshape(activity.shape)
 
     def _apply(self, place: str, values: np.ndarray) -> np.ndarray:
         for perturbation, entries, history in self._edits[place]:
@@ -166,7 +204,7 @@ def _entries(perturbation: Perturbation, sites: dict[str, np.ndarray]) -> np.nda
         raise UsageError(f"A perturbation is an Add, a Clamp, a Silence, a Push or the like, not {perturbation!r}.")
     site, units = perturbation.site, perturbation.units
     if site not in sites:
-        why = " This policy has no recurrent core." if site in NEURAL_SITES else suggest(str(site), sites)
+        why = " This policy has no built-in core." if site in NEURAL_SITES else suggest(str(site), sites)
         raise UsageError(f"There is no site {site!r} to perturb: choose from {', '.join(sites)}.{why}")
     try:
         entries = sites[site][:, slice(None) if units is None else units].reshape(len(sites[site]), -1)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tropism.errors import FormatError, UsageError
 Window = tuple[float, float | None]
 """A start and a stop, in seconds from the start of an episode (in steps, where a task has no `dt`). None: its end."""
 
-_GROUPS = ("observations", "info")
+_GROUPS = ("observations", "info", "taps")
 _BY_STEP = (*_GROUPS, "inputs", "recurrent", "states", "hidden", "actions", "rewards")
 
 
@@ -56,6 +56,8 @@ class Recording:
     """The step of the episodes at which the arrays begin. It is 0 except in a `window`."""
     fitted: tuple[str, ...] = ()
     """The conditions in which training fitted the units to recorded rates."""
+    taps: dict[str, np.ndarray] = field(default_factory=dict)
+    """What submodules of your own gave, flattened, by their names."""
 
     def __post_init__(self) -> None:
         for array in self._arrays().values():
@@ -69,8 +71,8 @@ class Recording:
         return np.nansum(self.rewards, axis=1)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """An array by its name, whether it is a field or in `info`."""
-        known = {key: array for key, array in (self.info | self._arrays()).items() if array.ndim > 1}
+        """An array by its name, whether it is a field, a tap or in `info`."""
+        known = {key: array for key, array in (self.info | self.taps | self._arrays()).items() if array.ndim > 1}
         if name not in known:
             raise UsageError(f"The recording has no {name!r}. It has {', '.join(known)}.")
         return known[name]
@@ -126,7 +128,7 @@ class Recording:
             found: dict[str, Any] = {"dt": None}
             for group in _GROUPS:
                 found[group] = {key.partition(".")[2]: a for key, a in arrays.items() if key.startswith(f"{group}.")}
-            for name in {field.name for field in fields(cls)} & set(arrays):
+            for name in {each.name for each in fields(cls)} & set(arrays):
                 array = arrays[name]
                 if array.dtype.kind == "U":
                     found[name] = tuple(array.tolist())

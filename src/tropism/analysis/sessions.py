@@ -10,22 +10,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tropism.analysis.body import BodyEditor, BodyPerturbation
-from tropism.analysis.perturbations import ActivityEditor, Perturbation
+from tropism.analysis.perturbations import ActivityEditor, Cut, Perturbation, find_taps
 from tropism.analysis.recording import Recording
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.errors import UsageError
 from tropism.experience.episodes import Turn, play
 from tropism.muscles.recordings.conditions import choose_conditions, find_condition
 from tropism.nets.encoder import eval_mode
+from tropism.nets.taps import choose, tapped
 from tropism.policy import Policy, check_fit
 from tropism.seeding import derive, episode_seeds
 from tropism.spaces import ROOT
 
 _FIELDS = {"input": "inputs", "recurrent": "recurrent", "state": "states", "readout": "hidden"}  # by site
 _EPISODES_WITHOUT_CONDITIONS = 8
+_LARGEST_TAP = 1024  # numbers, of those that are kept unasked
 
 Steps = dict[str, list[np.ndarray]]
 
@@ -62,10 +64,12 @@ def record(
     seed: int = 0,
     greedy: bool = True,
     max_steps: int = 1000,
+    taps: Sequence[str] | None = None,
 ) -> Recording:
     """Play `episodes` in each of the task's `conditions` (by default one in each, held-out ones too; or 8 in all).
 
-    `env` is one environment, as from `tropism.make_env`. An episode is cut at `max_steps`.
+    `env` is one environment, as from `tropism.make_env`. An episode is cut at `max_steps`. `taps` are the submodules
+    of your own whose outputs are kept: by default, all that give at most 1,024 numbers.
     """
     _check(policy, env)
     if (episodes is not None and episodes < 1) or max_steps < 1 or (conditions is not None and not np.size(conditions)):
@@ -75,7 +79,12 @@ def record(
     names = [name for name in wanted for _ in range(episodes or 1)]
     names = names or [str(k) for k in range(episodes or _EPISODES_WITHOUT_CONDITIONS)]
     seeds = episode_seeds(derive(seed, "recording"), np.arange(len(names)), 0)
-    return _record(policy, env, names, seeds, greedy, max_steps)
+    found = find_taps(policy, task_attribute(env, "channels", {}))
+    taps = [name for name, tap in found.items() if tap.size <= _LARGEST_TAP] if taps is None else taps
+    modules = choose(
+        [taps] if isinstance(taps, str) else taps, {name: tap.module for name, tap in found.items()}, "taps"
+    )
+    return _record(policy, env, names, seeds, greedy, modules, max_steps)
 
 
 def perturb(
@@ -85,14 +94,20 @@ def perturb(
     _check(policy, env)
     edits = [each for each in perturbations if not isinstance(each, BodyPerturbation)]
     channels = task_attribute(env, "channels", {})
-    ActivityEditor(edits, policy, channels, {})  # refuses a wrong one before any work
+    taps = find_taps(policy, channels)
+    ActivityEditor(edits, policy, channels, {}, taps)  # refuses a wrong one before any work
     on_body = [each for each in perturbations if isinstance(each, BodyPerturbation)]
     body = BodyEditor(on_body, task_attribute(env, "limb", None))
-    baseline = baseline or record(policy, env)
+    edited = [each.site for each in edits if each.site in taps]
+    small = [name for name, tap in taps.items() if tap.size <= _LARGEST_TAP]
+    baseline = baseline or record(policy, env, taps=[*small, *edited])
+    if lacking := [each.site for each in edits if isinstance(each, Cut) and each.site in taps.keys() - baseline.taps]:
+        raise UsageError(f"Cut replays the baseline's {lacking[0]!r}, so record it with taps={lacking}.")
+    modules = {name: tap.module for name, tap in taps.items() if name in (*baseline.taps, *edited)}
     for each in perturbations:
         if each.start >= baseline.lengths.max():
             warnings.warn(f"{each} does nothing: every episode ends by step {baseline.lengths.max()}.", stacklevel=2)
-    replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy)
+    replay = (policy, env, baseline.conditions, baseline.seeds, baseline.greedy, modules)
     opening = _record(*replay, 1)
     for name in ("states", "actions", "rewards"):
         again, before = opening[name], baseline[name][:, :1]
@@ -101,7 +116,9 @@ def perturb(
                 f"The baseline cannot be reproduced: its first {name} differ. It must be an unperturbed recording of "
                 "this policy in this environment, and the environment must honour reset(seed=...)."
             )
-    editors = (ActivityEditor(edits, policy, channels, _sites(baseline, row)) for row in range(len(baseline.lengths)))
+    editors = (
+        ActivityEditor(edits, policy, channels, _sites(baseline, row), taps) for row in range(len(baseline.lengths))
+    )
     return Effect(baseline, _record(*replay, baseline.max_steps, editors, body))
 
 
@@ -110,6 +127,7 @@ def _sites(recording: Recording, episode: int) -> dict[str, np.ndarray]:
     steps, obs = recording.lengths[episode], recording.observations
     leaves = obs.values() if isinstance(obs, Mapping) else [obs]
     neural = {site: recording[field][episode, :steps] for site, field in _FIELDS.items()}
+    neural |= {name: array[episode, :steps] for name, array in recording.taps.items()}
     return neural | {ROOT: np.hstack([leaf[episode, :steps].reshape(steps, -1) for leaf in leaves])}
 
 
@@ -131,11 +149,12 @@ def _record(
     names: Sequence[str],
     seeds: np.ndarray,
     greedy: bool,
+    taps: Mapping[str, nn.Module],
     max_steps: int,
     editors: Iterable[ActivityEditor] | None = None,  # one for each episode
     body: BodyEditor | None = None,
 ) -> Recording:
-    editors = editors or repeat(ActivityEditor((), policy, {}, {}))
+    editors = editors or repeat(ActivityEditor((), policy, {}, {}, {}))
     body = body or BodyEditor((), None)
     has_conditions, played = bool(task_attribute(env, "conditions", ())), []
     with eval_mode(policy):
@@ -143,14 +162,14 @@ def _record(
             trial = _Trial(env, name if has_conditions else None, body)
             generator = None if greedy else torch.Generator().manual_seed(seed)
             try:
-                played.append(_episode(policy, trial, seed, editor, generator, max_steps))
+                played.append(_episode(policy, trial, seed, editor, taps, generator, max_steps))
             finally:
                 body.release()
     lengths = np.array([len(steps["rewards"]) for steps in played])
     arrays = {key: _padded([steps[key] for steps in played]) for key in played[0] if _is_regular(key, played, lengths)}
     groups = {
         group: {key.removeprefix(f"{group}."): array for key, array in arrays.items() if key.startswith(f"{group}.")}
-        for group in (ROOT, "info")
+        for group in (ROOT, "info", "taps")
     }
     held_out = [find_condition(label, list(dict.fromkeys(names))) for label in task_attribute(env, "held_out", ())]
     dt = task_attribute(env, "dt", None)
@@ -164,6 +183,7 @@ def _record(
         actions=arrays["actions"],
         rewards=arrays["rewards"],
         info=groups["info"],
+        taps=groups["taps"],
         dt=float(dt) * action_repeat if isinstance(dt, int | float) else None,
         held_out=tuple(name for name in held_out if name),
         greedy=greedy,
@@ -191,14 +211,27 @@ class _Trial(gym.Wrapper):
 
 
 def _episode(
-    policy: Policy, trial: _Trial, seed: int, editor: ActivityEditor, generator: torch.Generator | None, max_steps: int
+    policy: Policy,
+    trial: _Trial,
+    seed: int,
+    editor: ActivityEditor,
+    taps: Mapping[str, nn.Module],
+    generator: torch.Generator | None,
+    max_steps: int,
 ) -> Steps:
     steps: Steps = defaultdict(list)
 
     def probe(site: str, activity: Tensor) -> Tensor:
         activity = editor.probe(site, activity)
         steps[_FIELDS[site]].append(activity[0].cpu().numpy().copy())
+        if site == "state" and policy.memory.core is None:
+            steps["hidden"].append(steps["states"][-1][: policy.memory.units])
         return activity
+
+    def tap(name: str, output: Tensor) -> Tensor:
+        output = editor.probe(name, output)
+        steps[f"taps.{name}"].append(output.cpu().numpy().ravel().copy())
+        return output
 
     @torch.no_grad()
     def act(turn: Turn) -> tuple[np.ndarray, np.ndarray]:
@@ -207,7 +240,10 @@ def _episode(
         for path, leaf in sensed.items():
             steps[path].append(leaf)
         inputs = turn.inputs._replace(obs=given | {path: leaf[None] for path, leaf in sensed.items()}).select(None)
-        params, _, state = policy(inputs.tensors(policy.device), torch.as_tensor(turn.state).to(policy.device), probe)
+        with tapped(taps, tap):
+            params, _, state = policy(
+                inputs.tensors(policy.device), torch.as_tensor(turn.state).to(policy.device), probe
+            )
         raw = policy.head.mode(params) if generator is None else policy.head.sample(params, generator)
         return raw[0].cpu().numpy(), state.cpu().numpy()
 

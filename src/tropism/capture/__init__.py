@@ -14,8 +14,20 @@ captured    chooses, on each call, between a tape, a new recording and plain PyT
 """
 
 from tropism.capture.captured import Captured, capture
-from tropism.capture.one_row import OneRow
+from tropism.capture.one_row import OneRow, unvalidated
 from tropism.capture.own_kernels import MarkedRows, OwnKernel, Unroll
-from tropism.capture.watch import Refused, is_following, is_opaque
+from tropism.capture.watch import Refused, is_following, is_opaque, users_line
 
-__all__ = ["Captured", "MarkedRows", "OneRow", "OwnKernel", "Refused", "Unroll", "capture", "is_following", "is_opaque"]
+__all__ = [
+    "Captured",
+    "MarkedRows",
+    "OneRow",
+    "OwnKernel",
+    "Refused",
+    "Unroll",
+    "capture",
+    "is_following",
+    "is_opaque",
+    "unvalidated",
+    "users_line",
+]

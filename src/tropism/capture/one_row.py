@@ -1,11 +1,13 @@
 """A function of one row, recorded as a program that needs no PyTorch. `kernels/row_programs.py` has the layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from tropism.capture.lowering import is_large, lower
 from tropism.capture.planner import allocate, program_for, simplified
@@ -19,12 +21,23 @@ from tropism.kernels.interpreter import FIELDS, interpret
 from tropism.kernels.vectors import LINE, aligned, gather_changes
 
 
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Inside it, `torch.distributions` checks no arguments, which would tie a result to parts that it does not need."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
 class OneRow:
     """`function` takes float32 [1, inputs] to [1, outputs]. It raises `Refused` unless kernels can do it all."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, padded: bool = True) -> None:
         """`padded` matrices are faster in our kernels, and larger."""
-        with torch.no_grad():
+        with torch.no_grad(), unvalidated():
             function(example.clone())  # a first call may fill a cache, which would count as a change
             self._watch = Watch(function)
             recording = Recording(function, (example,), {}, self._watch)
@@ -42,6 +55,9 @@ class OneRow:
         lowering = lower(recording, weights_are_fixed=padded)
         self._counters = lowering.small_counters
         scratch, result = lowering.rules.scratch, lowering.outputs.tensor
+        for op in lowering.rules.ops:  # a draw that nothing reads need not be made
+            if op.name == "call" and op.extra.outcome is not None:
+                op.extra.has_effects = False
         ops = simplified(lowering.rules.ops, scratch)
         if call := next((op.extra for op in ops if op.name == "call"), None):
             raise Refused(f"no kernel does {call.name} ({call.line})")

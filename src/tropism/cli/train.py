@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tropism.cli import flags
 from tropism.errors import UsageError
 from tropism.learners.registry import LEARNERS
+from tropism.settings import MODULES
 
 if TYPE_CHECKING:
     from tropism.runs.run import Run
@@ -40,7 +41,7 @@ def train_arguments(parser: argparse.ArgumentParser) -> None:
 def run_train(args: argparse.Namespace) -> None:
     from tropism.runs.run import Run
 
-    for name in args.settings.keys() & {*Run.__init__.__annotations__}:
+    for name in args.settings.keys() & {*Run.__init__.__annotations__} - {*MODULES}:
         raise UsageError(f"--{name.replace('_', '-')} is not a setting. `tropism train --help` shows what it takes.")
     with nullcontext(args.out) if args.out else _fresh_folder(args.algo, args.env) as out:
         options = {"out": out, "config": args.config, "display": args.display, "progress": True}

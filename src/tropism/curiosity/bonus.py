@@ -142,6 +142,7 @@ class Curiosity:
     def update(self, transitions: Transitions) -> dict[str, float]:
         self.method.train()
         history: dict[str, list[Tensor]] = {}
+        self._optimizer.param_groups[0]["lr"] = self.settings.curiosity_lr  # it may have been changed since
         for index in _batches(transitions.live, self.settings.curiosity_minibatch_size, self._rng):
             sample = Sample(transitions, index, self.whitener, self._device)
             terms = self._learn(Whitened(sample.obs if self._reads_obs else [], sample.next_obs, sample.actions))
@@ -164,7 +165,6 @@ class Curiosity:
         self._modules.load_state_dict(state["modules"])
         restore_training_states(self.whitener, state["statistics"])
         self._optimizer.load_state_dict(state["optimizer"])
-        self._optimizer.param_groups[0]["lr"] = self.settings.curiosity_lr  # it may have been edited since
         self._rng.bit_generator.state = state["rng"]
         self._spread.load_state_dict(state["spread"])
         self._sums, self._memory = state["sums"], state["memory"]

@@ -1,10 +1,12 @@
 """`run.set_env`: attributes that a script gives every copy of a run's environment, those yet to be made included."""
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from inspect import getattr_static
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from tropism.errors import UsageError, suggest
 _LACKING = object()
 B = TypeVar("B")
 Values = Mapping[str, Any]
+Attributes = dict[str, Any]
+_PLAIN = int | float | str | np.generic | np.ndarray | list | tuple | dict | None
+_MOST_BYTES = 1 << 16  # of an attribute that nobody has asked for
 
 
 class Changes:
@@ -22,9 +27,20 @@ class Changes:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self._batches: WeakSet[Any] = WeakSet()
+        self.forget_training()
 
-    def follow(self, batch: B) -> B:
+    def forget_training(self) -> None:
+        self._training: Callable[[], Any] = lambda: None
+
+    @property
+    def training(self) -> Any:
+        """The latest batch that was opened for training, if there is one."""
+        return self._training()
+
+    def follow(self, batch: B, for_training: bool = True) -> B:
         """Bring a new batch up to date, and keep it so."""
+        if for_training:
+            self._training = ref(batch)
         self._batches.add(batch)
         if self.values:
             batch.set_env(self.values)  # type: ignore[attr-defined]
@@ -98,6 +114,23 @@ def set_on(env: Any, values: Values, name: str) -> None:
             raise
         except Exception as error:
             raise UsageError(f"Setting {key}={value!r} on {name} raised {error!r}.") from error
+
+
+def attributes_of(env: Any, names: Collection[str], with_plain: bool = False) -> Attributes:
+    """Copies of those that it has, each from its outermost layer. `with_plain`, of its small numbers and lists too."""
+    found, every = {}, layers(env)
+    plain = {key for layer in every for key, x in vars(layer).items() if isinstance(x, _PLAIN)} if with_plain else set()
+    for name in {*names, *(key for key in plain if not key.startswith("_"))}:
+        owner = next((layer for layer in every if getattr_static(layer, name, _LACKING) is not _LACKING), every[-1])
+        with suppress(Exception):  # it is then reported as lacking, where a failure would end a worker
+            value = getattr(owner, name)
+            if not callable(value) and (name in names or _is_small(value)):
+                found[name] = pickle.loads(pickle.dumps(value))
+    return found
+
+
+def _is_small(value: Any) -> bool:
+    return getattr(value, "nbytes", 8 * len(value) if isinstance(value, Collection) else 0) <= _MOST_BYTES
 
 
 def same(first: Any, second: Any) -> bool:

@@ -4,12 +4,13 @@ Copying a MuJoCo or Box2D environment silently loses the episode, whereas a repl
 """
 
 import zlib
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from tropism.envs.batch import Batch, Changeable, Step
-from tropism.envs.changes import Values
+from tropism.envs.changes import Attributes, Values
 from tropism.spaces import Obs
 
 LONGEST_EPISODE = 100_000
@@ -77,6 +78,9 @@ class Journal:
         cast(Changeable, self.batch).set_env(values)
         if self.independent:
             self._changes.append(_Change(dict(values), np.where(self._seeds == _UNSTARTED, _EARLIER, self._lengths)))
+
+    def get_env(self, names: Collection[str], with_plain: bool = False) -> list[Attributes]:
+        return cast(Any, self.batch).get_env(names, with_plain)
 
     def _begun(self, env_indices: np.ndarray) -> None:
         """Note new episodes. Changes that came before every present episode need only their latest values."""

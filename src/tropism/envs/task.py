@@ -177,7 +177,7 @@ class Task:
 
         One for evaluation starts no workers. It is `independent`, except from EnvPool or a vector environment.
         """
-        return self.changes.follow(self._open(size, evaluation))
+        return self.changes.follow(self._open(size, evaluation), for_training=not evaluation)
 
     def open_resumable(self, size: int) -> Resumable:
         return self.changes.follow(resumable(self._open(size, evaluation=False)))

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism import storage
+from tropism.capture import unvalidated
 from tropism.errors import RunError, require
 from tropism.nets.images import ImageEncoder
 from tropism.policy import Inputs, Policy
@@ -114,7 +116,7 @@ def _trace(step: _Step) -> Any:
     example = _tensors(step.example(2))
     batch = torch.export.Dim("batch", max=2**31)  # PyTorch 2.6 and 2.7 cannot prove a slice right for an unbounded size
     try:
-        with _quietly():
+        with _quietly(), unvalidated(), _symbolic_len(step.policy):
             # Traced apart, since older exporters fall back on a trace that fixes the batch size and every branch.
             shapes = ({name: {0: batch} for name in example},)
             traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
@@ -137,6 +139,21 @@ def _trace(step: _Step) -> Any:
         raise RunError(f"PyTorch could not export the policy: {cause}.{hint}") from error
     assert program is not None
     return program.model_proto
+
+
+@contextmanager
+def _symbolic_len(policy: Policy) -> Iterator[None]:
+    """Python's `len` gives a plain number, with which a user's module would fix the size of the batch."""
+    parts = [part for module in policy.given_modules().values() for part in module.modules()]
+    homes = {type(part).__module__ for part in parts if not type(part).__module__.startswith("torch.")}
+    spaces = [vars(sys.modules[home]) for home in homes & sys.modules.keys() if not hasattr(sys.modules[home], "len")]
+    for names in spaces:
+        names["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) else len(x)
+    try:
+        yield
+    finally:
+        for names in spaces:
+            del names["len"]
 
 
 def _make_mask_optional(graph: Any, width: int) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tropism.capture import OwnKernel
 from tropism.errors import UsageError
 from tropism.fused.built_in import kind_of
-from tropism.kernels.adam import RATES, SCALE, adam_step
+from tropism.kernels.adam import MAX_NORM, RATES, SCALE, adam_step
 from tropism.kernels.lookup import no_marks
 from tropism.kernels.vectors import aligned
 from tropism.nets.lookup import Lookup
@@ -50,6 +50,11 @@ class FlatAdam:
     def schedule(self, scale: float) -> None:
         """From now on, step at `scale` times the learning rate."""
         self._settings[SCALE] = scale
+
+    def retune(self, rates: dict[nn.Parameter, float], lr: float, max_norm: float) -> None:
+        """The rates count from the next `discard` on."""
+        self._rates.update({weights: rates[weights] for weights in self._rates})
+        self.lr, self._settings[MAX_NORM] = lr, min(max_norm, 1e30)
 
     def step(self) -> Tensor:
         """Gives the gradient's norm before clipping. The weights stay as they are unless that is finite."""

@@ -17,7 +17,7 @@ from tropism.experience.replay import Replay, Windows
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OptimizerSettings
-from tropism.learners.optimizers import Optimizer, learning, make_optimizer
+from tropism.learners.optimizers import RATES, Optimizer, learning, make_optimizer, set_rates
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.distributions import categorical
 from tropism.maths.schedules import scheduled
@@ -89,6 +89,7 @@ def cloning_update(policy: Policy, optimizer: Optimizer, free_deviations: Tensor
 class BC:
     Settings = BCSettings
     uses = ("optimizer", "demonstrations")
+    adjustable = RATES
 
     def __init__(self, settings: BCSettings, context: Context) -> None:
         task, supplies = task_and_supplies(context)
@@ -112,6 +113,9 @@ class BC:
         if kept_back:
             self._all = as_replay(episodes, self.policy)
             self._held_out = self._draw(as_replay(episodes[:kept_back], self.policy), _JUDGED_STEPS)
+
+    def retune(self) -> None:
+        set_rates(self.optimizer, [self.policy], self.settings)
 
     def step(self, remaining: float) -> Iteration:
         settings, steps = self.settings, 0

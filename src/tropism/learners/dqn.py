@@ -19,7 +19,7 @@ from tropism.learners.off_policy.action_values import ActionValues
 from tropism.learners.off_policy.critics import polyak_update, target_network
 from tropism.learners.off_policy.loop import OffPolicyLoop
 from tropism.learners.off_policy.minibatches import Experience
-from tropism.learners.optimizers import Optimizer, learning, make_optimizer
+from tropism.learners.optimizers import RATES, Optimizer, learning, make_optimizer, set_rates
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.schedules import scheduled
 from tropism.nets.encoder import evaluating
@@ -71,19 +71,20 @@ def dqn_update(
     values: ActionValues,
     targets: ActionValues,
     optimizers: list[Optimizer],
-    tau: float,
+    settings: DQNSettings,
     batch: Experience,
 ) -> Tensor:
     """Gives the size of the gradients, and then the values of `QLosses`."""
     losses = dqn_gradient(policy, values, targets, batch)
     norm = torch.stack([optimizer.step() for optimizer in optimizers]).sum()
-    polyak_update(targets, values, tau)
+    polyak_update(targets, values, settings.tau)
     return torch.stack([norm.to(losses.value), *losses]).detach()
 
 
 class DQN:
     Settings = DQNSettings
     uses = ("optimizer", "curiosity", "demonstrations")
+    adjustable = (*RATES, "tau", "epsilon", "updates_per_step", "curiosity_lr")
 
     def __init__(self, settings: DQNSettings, context: Context) -> None:
         task, supplies = task_and_supplies(context)
@@ -104,8 +105,12 @@ class DQN:
             make_optimizer([part], settings, epsilon=1e-8, factory=supplies.optimizer)
             for part in (policy, values.state_value)
         ]
-        update = partial(dqn_update, policy, values, self.targets, self.optimizers, settings.tau)
+        update = partial(dqn_update, policy, values, self.targets, self.optimizers, settings)
         self.captured = captured(update, settings, policy)
+
+    def retune(self) -> None:
+        for optimizer, part in zip(self.optimizers, (self.policy, self.values.state_value)):
+            set_rates(optimizer, [part], self.settings)
 
     def step(self, remaining: float) -> Iteration:
         rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)

@@ -34,10 +34,11 @@ class GradientSettings(OptimizerSettings):
     critic_warmup: Natural = 0
     """Steps in which only the critic learns. The policy gathers pace over as many again. Set by `init_from`."""
 
-    def for_critic(self) -> "GradientSettings":
-        """These settings, with the critic's architecture in place of the policy's."""
+    def for_critic(self, recurrent: bool = False) -> "GradientSettings":
+        """These settings, with the critic's architecture in place of that of a policy, which may be `recurrent`."""
         hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
-        return self.model_copy(update={"hidden": hidden, "core": self.core if self.critic_memory else "none"})
+        core = "gru" if recurrent and self.core == "none" else self.core  # beside a network's own memory
+        return self.model_copy(update={"hidden": hidden, "core": core if self.critic_memory else "none"})
 
 
 class OnPolicySettings(GradientSettings):

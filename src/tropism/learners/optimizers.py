@@ -13,9 +13,11 @@ from tropism.errors import UsageError
 from tropism.fused import FlatAdam, views_like
 from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.protocol import OptimizerFactory
-from tropism.nets.cores import Core
 from tropism.nets.encoder import set_mode, set_training
 from tropism.nets.lookup import Lookup
+
+RATES = "lr", "core_lr", "max_grad_norm"
+"""The settings that `set_rates` follows."""
 
 
 class TorchOptimizer:
@@ -31,6 +33,10 @@ class TorchOptimizer:
     def schedule(self, scale: float) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._rates):
             group["lr"] = scale * rate
+
+    def retune(self, rates: dict[nn.Parameter, float], lr: float, max_norm: float) -> None:
+        """Its rates are its own."""
+        self.max_norm = max_norm
 
     def step(self) -> Tensor:
         norm = nn.utils.clip_grad_norm_(self._parameters, min(self.max_norm, 1e30))
@@ -65,6 +71,10 @@ class DeviceAdam(TorchOptimizer):
         super().__init__(torch.optim.Adam(groups, eps=epsilon), max_norm)
         self._order = list(rates)
 
+    def retune(self, rates: dict[nn.Parameter, float], lr: float, max_norm: float) -> None:
+        self._rates = [rates[group["params"][0]] for group in self.optimizer.param_groups]
+        self.lr, self.max_norm = lr, max_norm
+
     def state(self) -> dict[str, Any]:
         moments, steps = np.zeros((2, sum(p.numel() for p in self._order)), np.float32), 0
         for parameter, first, second in zip(self._order, *(views_like(self._order, row) for row in moments)):
@@ -95,14 +105,10 @@ def make_optimizer(
     modules: Iterable[nn.Module], settings: OptimizerSettings, epsilon: float, factory: OptimizerFactory | None
 ) -> Optimizer:
     """An optimiser of the modules' parameters, with `core_lr` (if given) for those of recurrent cores."""
-    lr, core_lr, max_norm = settings.lr, settings.core_lr, settings.max_grad_norm or math.inf
-    everything = nn.ModuleList(modules)
-    rates = {parameter: lr for parameter in everything.parameters() if parameter.requires_grad}
+    lr, max_norm, everything = settings.lr, settings.max_grad_norm or math.inf, nn.ModuleList(modules)
+    rates = {parameter: rate for parameter, rate in _rates(everything, settings).items() if parameter.requires_grad}
     if not rates:
         raise UsageError("There is nothing to train: no parameter of the given modules requires a gradient.")
-    for core in everything.modules():
-        if isinstance(core, Core) and core_lr is not None:
-            rates |= dict.fromkeys(core.parameters(), core_lr)
     if factory is not None:
         optimizer = factory(list(rates))
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -116,6 +122,19 @@ def make_optimizer(
         lookups = [part for part in everything.modules() if isinstance(part, Lookup) and part.table.requires_grad]
         return FlatAdam(rates, lr, max_norm, epsilon, lookups)
     return DeviceAdam(rates, max_norm, epsilon)
+
+
+def set_rates(optimizer: Optimizer, modules: Iterable[nn.Module], settings: OptimizerSettings) -> None:
+    """After a change to the settings that it was made with."""
+    optimizer.retune(_rates(nn.ModuleList(modules), settings), settings.lr, settings.max_grad_norm or math.inf)
+
+
+def _rates(modules: nn.Module, settings: OptimizerSettings) -> dict[nn.Parameter, float]:
+    rates = dict.fromkeys(modules.parameters(), settings.lr)
+    for part in modules.modules() if settings.core_lr is not None else ():
+        if isinstance(part, nn.RNNBase | nn.RNNCellBase):
+            rates |= dict.fromkeys(part.parameters(), settings.core_lr)  # type: ignore[arg-type]
+    return rates
 
 
 def _kernels_reach(parameter: nn.Parameter) -> bool:

@@ -56,6 +56,9 @@ class Learner(Protocol):
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
+BONUS_WEIGHTS = "extrinsic_weight", "intrinsic_weight", "curiosity_lr"
+
+
 @dataclass(frozen=True)
 class Supplies:
     """What only the built-in learners take. One names those that it can use in its `uses`; the rest are refused."""

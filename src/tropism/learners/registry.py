@@ -1,9 +1,8 @@
 """Finding a learner: a built-in one by its name, and a user's by its class or as `module:Class`."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tropism.errors import RunError, UsageError, suggest
+from tropism.errors import UsageError, imported, suggest
 from tropism.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,18 +19,7 @@ LEARNERS = {
     "cem": "tropism.learners.cem:CEM",
 }
 
-KEYWORDS = (
-    "out",
-    "overwrite",
-    "config",
-    "display",
-    "progress",
-    "eval_env",
-    "encoder",
-    "network",
-    "critic",
-    "optimizer",
-)
+KEYWORDS = ("out", "overwrite", "config", "display", "progress", "eval_env", "optimizer")
 """What `train` takes that is no setting."""
 
 Algo = str | type
@@ -56,7 +44,7 @@ def name_of(algo: Algo) -> str:
 
 def find_learner(algo: Algo) -> "type[Learner]":
     name = name_of(algo)
-    learner: Any = algo if isinstance(algo, type) else _imported(LEARNERS.get(name, name))
+    learner: Any = algo if isinstance(algo, type) else imported(LEARNERS.get(name, name), "learner")
     settings = getattr(learner, "Settings", None)
     if not (isinstance(learner, type) and isinstance(settings, type) and issubclass(settings, Settings)):
         raise UsageError(
@@ -67,22 +55,3 @@ def find_learner(algo: Algo) -> "type[Learner]":
     if taken := [field for field in KEYWORDS if field in settings.model_fields]:
         raise UsageError(f"{name} cannot have a setting called {taken[0]!r}, which is a keyword of train. Rename it.")
     return learner
-
-
-def _imported(name: str) -> Any:
-    module, _, path = name.partition(":")
-    try:
-        found: Any = import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"Could not import {module!r} for the learner {name!r}: {error}. "
-            + ("Leave out the .py." if module.endswith(".py") else "Install it, or put its folder on PYTHONPATH.")
-        ) from error
-    except Exception as error:
-        raise RunError(f"Importing {module!r} for the learner {name!r} raised {error!r}.") from error
-    known = dir(found)
-    for part in path.split("."):
-        found = getattr(found, part, None)
-    if found is None:
-        raise UsageError(f"The module {module!r} has no learner {path!r}.{suggest(path, known)}")
-    return found

@@ -7,6 +7,7 @@ This file has the losses and the update. `off_policy/loop.py` collects and sampl
 import math
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from tropism.actions import Actions
+from tropism.capture.trees import mapped
 from tropism.errors import DivergenceError, UsageError
 from tropism.fused import FlatAdam
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OffPolicySettings
-from tropism.learners.off_policy.critics import Critics, features_at, polyak_update, target_network
+from tropism.learners.off_policy.critics import Critics, TwinCritics, features_at, polyak_update, target_network
 from tropism.learners.off_policy.loop import OffPolicyLoop
 from tropism.learners.off_policy.minibatches import Experience
-from tropism.learners.optimizers import Optimizer, learning, make_optimizer
+from tropism.learners.off_policy.user_critics import UserCritics
+from tropism.learners.optimizers import RATES, Optimizer, learning, make_optimizer, set_rates
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.distributions import squashed_gaussian
 from tropism.maths.schedules import scheduled
@@ -31,7 +34,7 @@ from tropism.nets.mlp import MLP
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs, Policy
 from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
-from tropism.settings.penalties import PenaltySettings
+from tropism.settings.penalties import PENALTIES, PenaltySettings
 
 
 class SACSettings(PenaltySettings, OffPolicySettings):
@@ -77,6 +80,10 @@ class SoftLosses(NamedTuple):
     entropy: Tensor
 
 
+def _penalties(settings: SACSettings) -> list[float]:
+    return [getattr(settings, name) for name in PENALTIES]
+
+
 def _target_entropy(settings: SACSettings, actions: int) -> float | None:
     """What the temperature aims at, with this many numbers in an action. None if it is fixed."""
     if not settings.learn_temperature:
@@ -94,8 +101,8 @@ def _target_entropy(settings: SACSettings, actions: int) -> float | None:
 
 class Networks(NamedTuple):
     policy: Policy
-    critics: Critics
-    targets: Critics
+    critics: TwinCritics
+    targets: TwinCritics
     log_temperature: Tensor
 
 
@@ -105,7 +112,8 @@ class Optimizers(NamedTuple):
     temperature: Optimizer
 
 
-class UpdateOptions(NamedTuple):
+@dataclass
+class UpdateOptions:
     tau: float
     target_entropy: float | None
     actor_unit: list[Tensor]  # the matrices whose rows are kept at length 1
@@ -122,11 +130,11 @@ def sac_gradient(nets: Networks, batch: Experience, noise: Tensor, actor_learns:
     actions, returns, discounts, noise_t, next_noise = (x.to(policy.device) for x in (*batch[-3:], *noise))
     # Every state comes from a fresh unroll. Only the actor, which did the acting, has a stored one to start from.
     actor_at = features_at(policy, policy.encoder, policy.memory, inputs, batch.state)
-    critic_at = features_at(policy, critics.encode, critics.memory, inputs)
+    critic_at = critics.reading(policy, inputs)
 
     # The critics aim at the return plus the soft value of what follows: Q'(s', a') - temperature log p(a').
     with evaluating(policy):
-        target_at = features_at(policy, targets.encode, targets.memory, inputs)
+        target_at = targets.reading(policy, inputs)
         next_actions, next_log_probs = _sample_actions(policy, actor_at(batch.bootstrap_t), next_noise)
         next_features = target_at(batch.bootstrap_t)
         next_q = targets.joint_forward(next_features, next_actions, partial(target_at, batch.t), actions)
@@ -139,7 +147,7 @@ def sac_gradient(nets: Networks, batch: Experience, noise: Tensor, actor_learns:
     actor_loss = entropy = returns.new_zeros(())
     if actor_learns:
         fresh_actions, log_probs = _sample_actions(policy, actor_at(batch.t), noise_t)
-        fresh_q = critics.value(critics(features.detach() if isinstance(features, Tensor) else features, fresh_actions))
+        fresh_q = critics.value(critics(mapped(Tensor.detach, Tensor, features), fresh_actions))
         actor_loss, entropy = (temperature * log_probs - fresh_q).mean(), -log_probs.mean()
 
     q = critics.joint_forward(features, actions, partial(critic_at, batch.bootstrap_t), next_actions)
@@ -187,6 +195,7 @@ def _sample_actions(policy: Policy, features: Tensor, noise: Tensor) -> tuple[Te
 class SAC:
     Settings = SACSettings
     uses = ("critic", "optimizer", "curiosity", "demonstrations")
+    adjustable = (*RATES, "tau", "temperature", "target_entropy", "updates_per_step", "curiosity_lr", *PENALTIES)
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
         task, supplies = task_and_supplies(context)
@@ -199,13 +208,18 @@ class SAC:
         self.policy = policy = context.make_policy(squash=True)
         self.loop = OffPolicyLoop("sac", settings, context, policy)
         self.conditioner = self.loop.rewards.conditioner
-        layers, batch_norm = settings.for_critic(), settings.critic_batch_norm and not settings.critic_layer_norm
+        layers, bins = settings.for_critic(policy.recurrent), self.loop.rewards.bins
         layers = layers.model_copy(update={"layer_norm": True} if settings.critic_layer_norm else {})
-        critics = Critics(policy, layers, self.loop.rewards.bins, batch_norm, supplies.critic)
+        critics: Critics | UserCritics
+        if supplies.critic is None:
+            critics = Critics(policy, layers, bins, settings.critic_batch_norm and not settings.critic_layer_norm)
+        else:
+            critics = UserCritics(policy, layers, bins, supplies.critic)
         self.critics = critics = critics.to(policy.device)
         critics.pessimistic = self._pessimistic()
         self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
         self.target_entropy = _target_entropy(settings, policy.actions.size)
+        self._make_extra_losses, self._penalties = supplies.extra_losses, _penalties(settings)
         self.extra_losses = supplies.extra_losses(policy)
 
         def unit(layers: Iterable[nn.Module]) -> list[Tensor]:
@@ -222,8 +236,20 @@ class SAC:
         )
         self.targets = target_network(critics, policy)
         self.nets = Networks(policy, critics, self.targets, self.log_temperature)
-        options = UpdateOptions(settings.tau, self.target_entropy, *units)
+        self._options = options = UpdateOptions(settings.tau, self.target_entropy, *units)
         self.captured = captured(partial(sac_update, self.nets, self.optimizers, options), settings, policy, critics)
+
+    def retune(self) -> None:
+        settings = self.settings
+        set_rates(self.optimizers.actor, [self.policy], settings)
+        set_rates(self.optimizers.critics, [self.critics], settings)
+        self.optimizers.temperature.retune({self.log_temperature: settings.lr}, settings.lr, math.inf)
+        self._options.tau = settings.tau
+        self._options.target_entropy = self.target_entropy = _target_entropy(settings, self.policy.actions.size)
+        if not settings.learn_temperature:
+            self.log_temperature.detach().fill_(math.log(settings.temperature))
+        if self._penalties != _penalties(settings):
+            self.extra_losses, self._penalties = self._make_extra_losses(self.policy), _penalties(settings)
 
     @property
     def temperature(self) -> float:
@@ -266,7 +292,7 @@ class SAC:
         policy, critics = self.policy, self.critics
         with evaluating(policy), evaluating(critics):
             action = policy.head.mode(policy.outputs(first, policy.initial_state(1)))[0]
-            features = features_at(policy, critics.encode, critics.memory, first)(np.zeros(1, np.int64))
+            features = critics.reading(policy, first)(np.zeros(1, np.int64))
             return self.loop.rewards.in_own_units(critics.value(critics(features, action)).item())
 
     def _optimizers(self) -> dict[str, Any]:

@@ -14,33 +14,38 @@ from tropism.errors import UsageError
 from tropism.experience.replay import ExtraLoss, Windows
 from tropism.fused import FusedObserver
 from tropism.maths import regularisers
-from tropism.nets.cores import Core
+from tropism.nets.memory import Memory
+from tropism.nets.taps import choose, submodules, tapped
+from tropism.nets.user_memory import UserMemory
 from tropism.policy import Inputs, Policy
 from tropism.settings import Settings
-from tropism.settings.penalties import PenaltySettings
+from tropism.settings.penalties import PENALTIES, PenaltySettings
 from tropism.spaces import ROOT
 
-_PENALTIES = ("activity_penalty", "weight_penalty", "dynamics_penalty", "fit_penalty")
 _FITTED_RANGE = 0.8  # each neuron's rates are scaled to span plus and minus this, which a tanh can reach
 
 
 def make_penalties(settings: Settings, task: Task, policy: Policy) -> list[ExtraLoss]:
     """Those that the settings ask for, if the learner's settings include penalties at all."""
-    if isinstance(settings, PenaltySettings) and any(getattr(settings, name) for name in (*_PENALTIES, "fit_rates")):
+    if isinstance(settings, PenaltySettings) and any(getattr(settings, name) for name in (*PENALTIES, "fit_rates")):
         return [Regulariser(settings, policy, task)]
     return []
 
 
 class Regulariser:
     def __init__(self, settings: PenaltySettings, policy: Policy, task: Task) -> None:
-        self.weights = {name: weight for name in _PENALTIES if (weight := getattr(settings, name))}
-        if self.weights and not policy.recurrent:
-            raise UsageError(f"{next(iter(self.weights))} is for a recurrent actor. Set core to rnn, gru or lstm.")
+        self.weights = {name: weight for name in PENALTIES if (weight := getattr(settings, name))}
+        taps = choose(settings.activity_of, submodules(policy), "activity_of")
+        if not policy.recurrent and (lacking := self.weights.keys() - {"activity_penalty" if taps else ""}):
+            raise UsageError(
+                f"{min(lacking)} is for a recurrent actor. Set core to rnn, gru or lstm, or for the activity of your "
+                "own modules, name some in activity_of."
+            )
         if bool(settings.fit_penalty) != bool(settings.fit_rates):
             raise UsageError("fit_rates and fit_penalty go together: give a file of rates and a weight above 0.")
         self._rates = RecordedRates(settings, policy, task) if settings.fit_rates else None
         units = self._rates.units if self._rates else []
-        self._captured = Captured(partial(_gradient, policy, self.weights, units), "The penalties' loss")
+        self._captured = Captured(partial(_gradient, policy, self.weights, units, taps), "The penalties' loss")
         if not getattr(settings, "fused", True) or policy.observer.images or policy.device.type != "cpu":
             self._captured.refusal = "it is not wanted"
         self._observer = FusedObserver(policy.observer)
@@ -57,41 +62,73 @@ def _gradient(
     policy: Policy,
     weights: dict[str, float],
     units: list[int],
+    taps: dict[str, nn.Module],
     inputs: Inputs,
     first: Tensor,
     valid: Tensor,
     rates: Tensor,
 ) -> Tensor:
     """Penalise the steps [T, B] that are `valid`, unrolled from the state `first`. `units` are fitted to `rates`."""
-    memory, core, inputs = policy.memory, policy.memory.core, inputs.tensors(policy.device)
-    assert core is not None
+    memory, inputs = policy.memory, inputs.tensors(policy.device)
     first, valid, rates = (x.to(policy.device) for x in (first, valid, rates))
-    x = memory.drive(policy.encode(inputs), inputs)
-    hidden = core(x, inputs.starts, first)[0]
-
     found = {}
-    if "activity_penalty" in weights:
-        found["activity_penalty"] = regularisers.activity(hidden, valid) + regularisers.activity(x, valid)
+    if taps and "activity_penalty" in weights:
+        found["activity_penalty"] = _tapped_activity(policy, taps, inputs, first, valid)
+    if found.keys() != weights.keys():
+        x = memory.drive(policy.encode(inputs), inputs)
+        if isinstance(memory, UserMemory):
+            states = memory.unroll(x, inputs.starts, first, whole="dynamics_penalty" in weights)[1]
+            hidden, layers = states[..., : memory.units], list(memory.modules())
+        else:
+            assert memory.core is not None
+            states = hidden = memory.core(x, inputs.starts, first)[0]
+            layers = [*memory.modules(), *policy.mlp.modules()]
+    if "activity_penalty" in weights and not taps:
+        active = [hidden] if isinstance(memory, UserMemory) else [hidden, x]
+        found["activity_penalty"] = torch.stack([regularisers.activity(each, valid) for each in active]).sum()
     if "weight_penalty" in weights:  # on the weights into the core and out of it
-        layers = [part for part in (*memory.input_layer, *policy.mlp.modules()) if isinstance(part, nn.Linear)]
-        found["weight_penalty"] = regularisers.weights(core.layer.weight_ih_l0, *(part.weight for part in layers))
+        inward = [w for part in layers for name, w in part.named_parameters(recurse=False) if "weight_ih" in name]
+        linear = [part.weight for part in layers if isinstance(part, nn.Linear)]
+        found["weight_penalty"] = regularisers.weights(*inward, *linear)
     if "dynamics_penalty" in weights:
-        found["dynamics_penalty"] = _dynamics(core, x, hidden, first * ~inputs.starts[0, :, None], valid)
+        found["dynamics_penalty"] = _dynamics(memory, x, states, first * ~inputs.starts[0, :, None], valid)
     if "fit_penalty" in weights:
         found["fit_penalty"] = regularisers.rate_fit(hidden[..., units], rates, valid)
     torch.stack([weight * found[name] for name, weight in weights.items()]).sum().backward()
     return torch.stack([found[name] for name in weights]).detach()
 
 
-def _dynamics(core: Core, x: Tensor, hidden: Tensor, first: Tensor, valid: Tensor) -> Tensor:
-    if core.kind == "rnn":
-        return regularisers.tanh_dynamics(hidden, core.layer.weight_hh_l0, valid)
+def _tapped_activity(
+    policy: Policy, taps: dict[str, nn.Module], inputs: Inputs, first: Tensor, valid: Tensor
+) -> Tensor:
+    """A submodule is called once for all the steps, or once for each."""
+    outputs: dict[str, list[Tensor]] = {name: [] for name in taps}
+
+    def keep(name: str, output: Tensor) -> Tensor:
+        outputs[name].append(output.flatten().clone())  # the next layer may work in place
+        return output
+
+    with tapped(taps, keep):
+        policy(inputs, first)
+    if unused := [name for name, found in outputs.items() if not found]:
+        raise UsageError(f"activity_of names {unused[0]!r}, which gives no tensor when the policy acts.")
+    if repeated := [name for name, found in outputs.items() if len(found) not in (1, len(valid))]:
+        raise UsageError(f"activity_of names {repeated[0]!r}, which is called several times in a step.")
+    by_step = [torch.cat(found).reshape(*valid.shape, -1) for found in outputs.values()]
+    return regularisers.activity(torch.cat(by_step, -1), valid)
+
+
+def _dynamics(memory: Memory | UserMemory, x: Tensor, after: Tensor, first: Tensor, valid: Tensor) -> Tensor:
+    """`after` has the state after each step, or for a built-in LSTM only its h."""
+    core = memory.core
+    if core is not None and core.kind == "rnn":
+        return regularisers.tanh_dynamics(after, core.layer.weight_hh_l0, valid)
     before = [first]
-    for x_t, h_t in zip(x[:-1], hidden):  # an unroll gives a GRU's whole state, but not an LSTM's cells
-        before.append(h_t if core.kind == "gru" else core.step(x_t, before[-1]))
-    states = torch.stack(before)
+    for x_t, state in zip(x[:-1], after):
+        before.append(state if state.shape == first.shape else memory.step(x_t, before[-1]))
+    states = torch.stack(before).flatten(0, 1)
     signs = 2 * torch.randint_like(states, 2) - 1
-    return regularisers.dynamics(lambda state: core.step(x, state), states, signs, valid)
+    return regularisers.dynamics(partial(memory.step, x.flatten(0, 1)), states, signs, valid.flatten())
 
 
 class RecordedRates:
@@ -128,7 +165,7 @@ class RecordedRates:
             scaled = _FITTED_RANGE * (2 * rates - low - high) / np.where(high > low, high - low, 1.0)
             self._table[list(steps).index(name), : len(rates)] = scaled
 
-        self.units, size = list(settings.fit_units or range(len(low))), policy.settings.core_size
+        self.units, size = list(settings.fit_units or range(len(low))), policy.memory.units
         if len(set(self.units)) != len(low) or len(self.units) != len(low) or max(self.units) >= size:
             raise UsageError(
                 f"{settings.fit_rates} has {len(low)} neurons, and each needs a unit of its own out of {size}. "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tropism.capture.trees import mapped
 from tropism.errors import UsageError
 from tropism.nets.images import ImageEncoder
 from tropism.nets.lookup import Id
@@ -127,13 +128,8 @@ def output_size(module: Any, keyword: str, *example: Any) -> int:
 def call_in_place(module: nn.Module, *inputs: Any) -> Any:
     """Call a module with inputs that are moved to wherever it lives."""
     place = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
-    return module(*_blank_on(place, inputs))
 
+    def moved(x: Tensor) -> Tensor:
+        return torch.zeros_like(x, device=place) if x.is_meta else x.to(place)  # one on `meta` has no values to move
 
-def _blank_on(device: torch.device, example: Any) -> Any:
-    """Nested tensors, moved to a device. One on `meta` has no values to move, so it becomes zeros."""
-    if isinstance(example, Tensor):
-        return torch.zeros_like(example, device=device) if example.is_meta else example.to(device)
-    if isinstance(example, dict):
-        return {key: _blank_on(device, part) for key, part in example.items()}
-    return tuple(_blank_on(device, part) for part in example)
+    return module(*mapped(moved, Tensor, inputs))

@@ -27,6 +27,7 @@ class CategoricalHead(nn.Module):
         super().__init__()
         self.groups = actions.groups
         self.takes_probabilities = False  # from a user's softmax, or a sigmoid for each bit
+        self.takes_infinities = False  # with which a user's network may rule actions out
         self.one_logit_per_bit = isinstance(actions.space, MultiBinary) and outputs == actions.size
         if outputs != actions.logits and not self.one_logit_per_bit:
             raise UsageError(f"network= gives {outputs} outputs, but {actions.space} needs {actions.logits} logits.")
@@ -37,6 +38,8 @@ class CategoricalHead(nn.Module):
             outputs = torch.stack([off, outputs], -1).flatten(-2)
         if self.takes_probabilities:
             outputs = log_of(outputs)
+        elif self.takes_infinities:
+            outputs = outputs.clamp(min=distributions.ILLEGAL)
         return outputs if mask is None else outputs.masked_fill(~mask, distributions.ILLEGAL)
 
     def mode(self, params: Tensor) -> Tensor:

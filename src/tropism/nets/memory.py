@@ -30,7 +30,7 @@ class Memory(nn.Module):
         vars(self)["reward_normalizer"] = reward_normalizer  # it is the observer's, and so is no part of this module
         self.actions, self.settings = actions, settings
         self.core: Core | None = None
-        self.features, self.state_size = features, 0
+        self.features, self.state_size, self.units, self.inputs = features, 0, 0, 0
         self.later_layers = settings.hidden  # the hidden sizes left for the MLP that follows
         self.ids = ids  # those left for it to look up
         if settings.core != "none":
@@ -39,7 +39,7 @@ class Memory(nn.Module):
             size = self.input_layer.sizes[-1]
             self.core = Core(settings.core, size, settings.core_size)
             self.features = settings.core_size + settings.core_skip * size
-            self.state_size = self.core.state_size
+            self.state_size, self.units, self.inputs = self.core.state_size, self.core.size, size
             self.later_layers, self.ids = settings.hidden[1:], ()
 
     def forward(
@@ -70,6 +70,11 @@ class Memory(nn.Module):
                 reward = (reward.double() - normalizer.mean) / normalizer.deviation()
             parts.append((reward.sign() * reward.abs().log1p()).to(features.dtype) * ongoing)
         return self.input_layer(torch.cat(parts, -1))
+
+    def step(self, x: Tensor, state: Tensor) -> Tensor:
+        """The next state: a pure function of the drive [N, I] and the state [N, S]."""
+        assert self.core is not None
+        return self.core.step(x, state)
 
     def join(self, h: Tensor, x: Tensor) -> Tensor:
         """The output features, from the core's activity and its drive."""

@@ -1,22 +1,185 @@
 """Trials of a user's module, for what it may do without an error and yet make training wrong."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tropism.actions import Actions
+from tropism.capture import users_line
+from tropism.capture.trees import leaves
 from tropism.errors import UsageError
-from tropism.nets.encoder import evaluating
+from tropism.nets.encoder import eval_mode, evaluating, set_training
+from tropism.nets.graphs import WITHOUT_SLOPE, weights_behind
 from tropism.randomness import Draws
 
 _ROWS = 4
-_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
+_FREEZE = "If it is not meant to learn, freeze it with requires_grad_(False)."
 
 Trial = Callable[[Tensor], Tensor]
 """From some numbers [N], each of which stands for one random input, to a module's outputs for those inputs."""
+
+
+def check_module(module: nn.Module, keyword: str, trial: Trial, by_gradient: bool = True) -> None:
+    """Refuse a module that would run, but would train to nothing. It is the one that was given as `keyword`."""
+    with no_blank_layers(module):
+        try:
+            with Draws(0), evaluating(module):
+                has_values = not trial(torch.arange(_ROWS)).is_meta
+        except Exception as error:
+            raise UsageError(f"The module given as {keyword}= failed on a batch of {_ROWS} inputs: {error}") from error
+        if has_values:
+            _refuse_stray_weights(module, keyword, trial)
+            _refuse_mixed_rows(module, keyword, trial)
+        if has_values and by_gradient:
+            _refuse_cut_gradients(module, keyword, trial)
+
+
+def _outputs(module: nn.Module, trial: Trial, numbers: Tensor) -> Tensor:
+    with Draws(0), evaluating(module):  # the same draws each time, if it takes any
+        return trial(numbers).reshape(_ROWS, -1).double().clone()
+
+
+def are_close(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
+    size = float(first.detach().nan_to_num(0, 0, 0).clamp(-1e20, 1e20).abs().max()) if first.numel() else 0.0
+    return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=tolerance * size, equal_nan=True)
+
+
+def _refuse_mixed_rows(module: nn.Module, keyword: str, trial: Trial) -> None:
+    """A row's output must depend on that row alone: on no other row, and on no earlier call."""
+    rows = torch.arange(_ROWS)
+    first = _outputs(module, trial, rows)
+    among_others = [_outputs(module, trial, torch.where(rows == k, rows, rows + _ROWS))[k] for k in (0, _ROWS - 1)]
+    remedy = "For memory, write network= as forward(obs, state), or pass an encoder= with core='gru'."
+    if not are_close(first, _outputs(module, trial, rows)):
+        raise UsageError(
+            f"The module given as {keyword}= gave two outputs for one input, so it keeps a state between calls. "
+            f"Its batches mix environments and episodes, so that cannot serve as memory. {remedy}"
+        )
+    if not are_close(first, torch.cat([among_others[0][None], first[1:-1], among_others[1][None]])):
+        raise UsageError(
+            f"In the module given as {keyword}=, one row's output depends on the other rows of its batch, which are "
+            "other environments. Look for a softmax, mean or norm over dimension 0, or a recurrent or attention layer "
+            f"that takes the batch for a sequence. {remedy}"
+        )
+
+
+def _refuse_stray_weights(module: nn.Module, keyword: str, trial: Trial) -> None:
+    """Weights that are not among its parameters would be neither trained nor saved."""
+    made: list[str] = []
+
+    def note(layer: nn.Module, *_: Any) -> None:
+        made.append(f"a {type(layer).__name__} ({users_line()})")
+
+    with with_graph(), eval_mode(module):
+        first = weights_behind(trial(torch.arange(_ROWS)))
+        with register_module_parameter_registration_hook(note):
+            second = weights_behind(trial(torch.arange(_ROWS)))
+    with Draws(0), evaluating(module):
+        trial(torch.arange(_ROWS))  # a module that keeps a tensor with a graph cannot be copied
+    if made and second - first:
+        raise UsageError(
+            f"The module given as {keyword}= makes {made[0]} anew at each call, so those weights could never learn. "
+            "Make it once, in __init__."
+        )
+    if strays := (first & second) - set(module.parameters()):
+        raise UsageError(
+            f"The module given as {keyword}= uses weights that are not among its parameters{_holder(module, strays)}, "
+            "so they would be neither trained nor saved. Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors "
+            f"as nn.Parameter. {_FREEZE}"
+        )
+
+
+def _holder(module: nn.Module, strays: set[Tensor]) -> str:
+    """Which attribute keeps some of them, if one does."""
+    for part in module.modules():
+        for name, value in vars(part).items():
+            held = [each for each in leaves(value) if isinstance(each, nn.Module | Tensor)]
+            tensors = [
+                x for each in held for x in (weights_behind(each) if isinstance(each, Tensor) else each.parameters())
+            ]
+            if strays.intersection(tensors):
+                return f", in the plain {type(value).__name__} {type(part).__name__}.{name}"
+    return ""
+
+
+def _refuse_cut_gradients(module: nn.Module, keyword: str, trial: Trial) -> None:
+    """A weight that moves the output must get a gradient."""
+    rows = torch.arange(_ROWS)
+    with with_graph(), as_in_training(module):
+        reached = weights_behind(trial(rows), not_through=WITHOUT_SLOPE)
+    before, noise = _outputs(module, trial, rows), torch.Generator().manual_seed(0)
+    for name, weights in module.named_parameters():
+        if weights.requires_grad and weights not in reached and not nn.parameter.is_lazy(weights):
+            kept = weights.detach().clone()
+            weights.data.add_(torch.randn(kept.shape, generator=noise).to(kept))
+            after = _outputs(module, trial, rows)
+            weights.data.copy_(kept)
+            if not are_close(before, after):
+                raise UsageError(
+                    f"In the module given as {keyword}=, {_own_name(name)} moves the output but gets no gradient, so "
+                    f"it would never learn. Look for detach, no_grad, .data, torch.tensor, NumPy or rounding. {_FREEZE}"
+                )
+
+
+def warn_of_unused_weights(module: nn.Module, keyword: str, call: Callable[[], Any]) -> None:
+    """`call` gives all that the module returns."""
+    with with_graph(), as_in_training(module):
+        parts = list(leaves(call()))
+    with Draws(0), evaluating(module):
+        call()
+    used = set[Tensor]().union(*(weights_behind(x) for x in parts if isinstance(x, Tensor)))
+    if unused := [name for name, x in module.named_parameters() if x.requires_grad and x not in used]:
+        warnings.warn(
+            f"Nothing that your {keyword} returns comes from {', '.join(unused[:4])}{', ...' * (len(unused) > 4)}, so "
+            f"that will not learn. {_FREEZE}",
+            stacklevel=1,
+        )
+
+
+def _own_name(name: str) -> str:
+    """Without the modules of ours that hold the user's."""
+    return name.rpartition("module.")[2]
+
+
+@contextmanager
+def with_graph() -> Iterator[None]:
+    """Gradients on, whatever the caller had, and always the same random draws."""
+    with Draws(0), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def as_in_training(module: nn.Module) -> Iterator[None]:
+    """Train mode, which leaves no trace in its buffers."""
+    modes = [(part, part.training) for part in module.modules()]
+    buffers = [(x, x.clone()) for x in module.buffers() if not nn.parameter.is_lazy(x)]
+    set_training(module)
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+        for x, before in buffers:
+            x.data.copy_(before)
+
+
+@contextmanager
+def no_blank_layers(module: nn.Module) -> Iterator[None]:
+    """Weights that start at zero would hide whatever comes before them."""
+    real = [p for p in module.parameters() if not (p.is_meta or nn.parameter.is_lazy(p)) and p.is_floating_point()]
+    blank, generator = [p.data for p in real if not p.any()], torch.Generator().manual_seed(0)
+    for weights in blank:
+        weights.copy_(0.1 * torch.randn(weights.shape, generator=generator))
+    try:
+        yield
+    finally:
+        for weights in blank:
+            weights.zero_()
 
 
 def largest_input_of_a_layer(module: nn.Module, call: Callable[[], Any]) -> float:
@@ -32,60 +195,6 @@ def largest_input_of_a_layer(module: nn.Module, call: Callable[[], Any]) -> floa
     return max(found)
 
 
-def refuse_mixed_rows(module: nn.Module, keyword: str, trial: Trial) -> None:
-    """A row's output must depend on that row alone: on no other row, and on no earlier call."""
-    rows = torch.arange(_ROWS)
-
-    def outputs(numbers: Tensor) -> Tensor:
-        with Draws(0), evaluating(module):  # the same draws each time, if it takes any
-            return trial(numbers).reshape(_ROWS, -1).double().clone()
-
-    with _no_blank_layers(module):
-        try:
-            first = outputs(rows)
-            among_others = [outputs(torch.where(rows == row, rows, rows + _ROWS))[row] for row in (0, _ROWS - 1)]
-            again = outputs(rows)
-        except Exception as error:
-            raise UsageError(f"The module given as {keyword}= failed on a batch of {_ROWS} inputs: {error}") from error
-    if first.is_meta:  # it has no values to compare
-        return
-    tolerance = 1e-5 * float(first.nan_to_num(0, 0, 0).abs().max())
-    if not torch.allclose(first, again, rtol=0, atol=tolerance, equal_nan=True):
-        raise UsageError(
-            f"The module given as {keyword}= gave two outputs for one input, so it keeps a state between calls. "
-            "Its batches mix environments and episodes, so that cannot serve as memory. Remove the state, and for "
-            "memory pass the module as encoder= with core='gru'."
-        )
-    if not torch.allclose(first[[0, -1]], torch.stack(among_others), rtol=0, atol=tolerance, equal_nan=True):
-        raise UsageError(
-            f"In the module given as {keyword}=, one row's output depends on the other rows of its batch, which are "
-            "other environments. Look for a recurrent or attention layer that takes the batch for a sequence, or a "
-            "softmax, mean or norm over dimension 0. For memory, pass a module without it as encoder= with core='gru'."
-        )
-
-
-@contextmanager
-def _no_blank_layers(module: nn.Module) -> Iterator[None]:
-    """Weights that start at zero would hide whatever comes before them."""
-    blank = [p.data for p in module.parameters() if p.is_floating_point() and not p.is_meta and not p.any()]
-    generator = torch.Generator().manual_seed(0)
-    for weights in blank:
-        weights.copy_(0.1 * torch.randn(weights.shape, generator=generator))
-    try:
-        yield
-    finally:
-        for weights in blank:
-            weights.zero_()
-
-
-def last_operation(outputs: Tensor) -> str:
-    """What autograd calls the operation that gave the outputs their values, be it a module or a function."""
-    node: Any = outputs.grad_fn
-    while node is not None and node.name().startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    return node.name().partition("Backward")[0] if node else ""
-
-
 def are_probabilities(outputs: Tensor) -> bool:
     """Whether every row of [N, K] is within [0, 1] and has the same whole sum, one for each softmax."""
     if outputs.is_meta:
@@ -99,14 +208,13 @@ def random_rows(numbers: Tensor, size: int, device: torch.device) -> Tensor:
     return torch.rand(2 * _ROWS, size, generator=torch.Generator().manual_seed(0))[numbers].to(device) - 0.5
 
 
-def refuse_bounded_outputs(outputs: Tensor, actions: Actions, squash: bool) -> None:
-    """`outputs` are a network's, which are to be read as logits or means."""
-    last = last_operation(outputs)
+def refuse_bounded_outputs(last: str, actions: Actions, squash: bool) -> None:
+    """For outputs that are read as logits or means, and whose `last_operation` is given."""
     if squash and last == "Tanh":
         cause = "a tanh, and sac applies one of its own, so actions could not reach their bounds"
     elif actions.dimensions and last in ("Sigmoid", "Relu", "Softmax", "Softplus"):
         cause = f"a {last.lower()}, and -1 to 1 spans an action's range, so it could reach only the upper half"
-    elif actions.choices and last in ("Sigmoid", "Tanh"):
+    elif actions.choices and last in ("Sigmoid", "Tanh", "Softmax"):
         cause = f"a {last.lower()}, and with logits so bounded the policy could never be sure of an action"
     else:
         return

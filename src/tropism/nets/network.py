@@ -11,36 +11,29 @@ from torch import Tensor, nn
 
 from tropism.actions import Actions
 from tropism.errors import UsageError
+from tropism.nets import module_checks as checks
 from tropism.nets.cores import Probe
 from tropism.nets.encoder import Encoder, UserEncoder, call_in_place, eval_mode, output_size
+from tropism.nets.graphs import last_operation
 from tropism.nets.heads import CategoricalHead, GaussianHead, JointHead, MixedHead
 from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
-from tropism.nets.module_checks import (
-    are_probabilities,
-    largest_input_of_a_layer,
-    last_operation,
-    random_rows,
-    refuse_bounded_outputs,
-    refuse_mixed_rows,
-)
 from tropism.nets.observer import Observer
-from tropism.randomness import Draws
+from tropism.nets.user_memory import FlatObservations, UserMemory
+from tropism.nets.user_network import UserNetwork, read_network
 from tropism.rollout import Inputs, Rollout
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import MASK
 
 _MOST_JOINT = 65_536
+_LARGE_INPUT = 200.0
 
 
 class Output(NamedTuple):
     params: Tensor  # [T, B, P]: masked logits, or means and then log standard deviations
-    features: Tensor  # [T, B, F]: the encoder's output, which a critic may share
+    features: Tensor  # [T, B, F]: what a critic may share: the encoder's output, or the values that a network returns
     state: Tensor  # [B, S], after the last step; S is 0 without a core
-
-
-_LARGE_INPUT = 200.0
 
 
 class PolicyNetwork(nn.Module):
@@ -61,6 +54,8 @@ class PolicyNetwork(nn.Module):
             raise UsageError(f"Tropism's networks are float32, but PyTorch's default dtype has been set to {dtype}.")
         if network is not None and settings.core != "none":
             raise UsageError("network= replaces the layers that hold the core. To add memory, pass it as encoder=.")
+        if network is None and settings.outputs:
+            raise UsageError("outputs names the parts of what your own network= returns, and none is given.")
         self.observation_space, self.action_space = observation_space, action_space
         self.settings = PolicySettings(**{name: getattr(settings, name) for name in PolicySettings.model_fields})
         self.actions = Actions(action_space, self.settings)
@@ -70,15 +65,29 @@ class PolicyNetwork(nn.Module):
         self._read_from: Path | None = None  # the folder of its file, from which no code may be imported
 
         self.observer = Observer(observation_space, settings)
-        self.encoder: Encoder | UserEncoder
+        self.encoder: Encoder | UserEncoder | FlatObservations
+        self.memory: Memory | UserMemory
+        self.value_size = 0  # how many values a user's network returns
         if encoder is not None:
             self.encoder = UserEncoder(self.observer, encoder, "encoder")
-        elif network is not None:  # it reads the observations itself, and leaves the later stages nothing to do
-            self.encoder = UserEncoder(self.observer, network, "network")
+        if network is not None:
+            network = read_network(network, self._network_inputs, self.actions, settings.outputs)
+        if isinstance(network, UserNetwork):
+            self.settings, self.value_size = (
+                self.settings.model_copy(update={"outputs": network.names}),
+                network.value_size,
+            )
+        if isinstance(network, UserNetwork) and network.layout:
+            self._add_own_memory(network)
         else:
-            self.encoder = Encoder(self.observer, settings)
-        rewards = self.observer.reward_normalizer
-        self.memory = Memory(self.encoder.features, self.actions, self.settings, self.encoder.ids, rewards)
+            if encoder is None:  # a network reads the observations itself, and leaves the later stages nothing to do
+                self.encoder = (
+                    UserEncoder(self.observer, network, "network")
+                    if network is not None
+                    else Encoder(self.observer, settings)
+                )
+            rewards = self.observer.reward_normalizer
+            self.memory = Memory(self.encoder.features, self.actions, self.settings, self.encoder.ids, rewards)
 
         self.mlp: nn.Module
         joint = settings.joint_actions and self.actions.choices > 1
@@ -92,8 +101,8 @@ class PolicyNetwork(nn.Module):
             sizes = [self.memory.features, *self.memory.later_layers, outputs]
             self.mlp = MLP(sizes, settings, gain=0.01, orthogonal=not self.squash, ids=self.memory.ids)
         else:
-            self.mlp = nn.Identity() if encoder is None else network
-            outputs = output_size(self.mlp, "network", torch.zeros(2, self.memory.features))
+            self.mlp = nn.Identity() if encoder is None or self.recurrent else network
+            outputs = output_size(self.mlp, "network", torch.zeros(2, self.memory.features)) - self.value_size
         self.head: CategoricalHead | GaussianHead | MixedHead
         if self.actions.continuous:
             self.head = GaussianHead(self.actions, outputs, self.squash, settings.initial_std)
@@ -102,43 +111,106 @@ class PolicyNetwork(nn.Module):
         else:
             self.head = JointHead(self.actions) if joint else CategoricalHead(self.actions, outputs)
         if network is not None and settings.observer_version > 2 and isinstance(self.head, CategoricalHead):
-            tried = self._network_outputs()
-            bits = self.head.one_logit_per_bit
-            self.head.takes_probabilities = last_operation(tried) == "Sigmoid" if bits else are_probabilities(tried)
+            self.head.takes_infinities = True
+            if not isinstance(network, UserNetwork):
+                tried, bits = self._network_outputs(), self.head.one_logit_per_bit
+                self.head.takes_probabilities = (
+                    last_operation(tried) == "Sigmoid" if bits else checks.are_probabilities(tried)
+                )
+
+    def _add_own_memory(self, network: UserNetwork) -> None:
+        if self.settings.reward_input:
+            raise UsageError("reward_input is for the built-in cores. Put the reward in your network's observations.")
+        nested = None
+        if "encoder" not in self.user_modules:
+            self.encoder = FlatObservations(self.observer)
+            nested = self.encoder.nested
+        self.memory = UserMemory(network, nested, self._random_features(torch.arange(4)))
+
+    def _random_features(self, numbers: Tensor) -> Tensor:
+        if isinstance(self.encoder, FlatObservations):
+            return self.encoder(self.observer, self.observer.random_obs(numbers))
+        return checks.random_rows(numbers, self.encoder.features, self.device)
+
+    def _network_inputs(self, numbers: Tensor) -> Any:
+        """For a `Trial` of `network=`."""
+        if "encoder" in self.user_modules:
+            return self._random_features(numbers)
+        return self.observer.nested(self.observer.random_obs(numbers))
+
+    @property
+    def network(self) -> nn.Module | None:
+        """What was given as `network=`, or the `UserNetwork` around it."""
+        if "network" not in self.user_modules:
+            return None
+        if isinstance(self.memory, UserMemory):
+            return self.memory.network
+        return self.mlp if "encoder" in self.user_modules else cast(UserEncoder, self.encoder).module
+
+    def acting_weights(self) -> list[nn.Parameter]:
+        """Its parameters, without those that only a network's value has."""
+        network = self.network
+        of_value = (
+            set(map(network.module.get_parameter, network.value_weights)) if isinstance(network, UserNetwork) else ()
+        )
+        return [weights for weights in self.parameters() if weights not in of_value]
+
+    def given_modules(self) -> dict[str, nn.Module]:
+        """The user's own, by their keywords."""
+        found = {"encoder": getattr(self.encoder, "module", None), "network": self.network}
+        modules = {keyword: cast(nn.Module, found[keyword]) for keyword in self.user_modules}
+        return {keyword: each.module if isinstance(each, UserNetwork) else each for keyword, each in modules.items()}
 
     def _network_outputs(self) -> Tensor:
-        """What `network=` gives for some random observations, [N, outputs], with its graph."""
+        """What a `network=` that returns one tensor gives for some random inputs, [N, outputs], with its graph."""
+        network = cast(nn.Module, self.network)
+        with checks.with_graph(), eval_mode(self):
+            outputs = call_in_place(network, self._network_inputs(torch.arange(2)))
+            with torch.no_grad():  # a module that keeps a tensor with a graph cannot be copied
+                call_in_place(network, self._network_inputs(torch.arange(2)))
+        return outputs.reshape(2, -1)
 
-        def tried(with_graph: bool) -> Tensor:
-            with Draws(0), eval_mode(self), torch.inference_mode(False), torch.set_grad_enabled(with_graph):
-                obs = self.observer.nested(self.observer.random_obs(torch.arange(2)))
-                outputs = call_in_place(cast(UserEncoder, self.encoder).module, obs)
-                if "encoder" in self.user_modules:
-                    outputs = call_in_place(self.mlp, outputs.reshape(2, -1))
-            return outputs.reshape(2, -1)
-
-        outputs = tried(with_graph=True)
-        tried(with_graph=False)  # a module that keeps a tensor with a graph cannot be copied
-        return outputs
-
-    def check_modules(self) -> None:
+    def check_modules(self, by_gradient: bool = False) -> None:
         """Before training, refuse a user's module that would run, but would not mean what it is taken to mean."""
-        if not isinstance(self.encoder, UserEncoder):
-            return
-        refuse_mixed_rows(
-            self.encoder, self.user_modules[0], lambda rows: self.encoder(self.observer, self.observer.random_obs(rows))
-        )
-        if len(self.user_modules) == 2:
-            refuse_mixed_rows(
-                self.mlp, "network", lambda rows: self.mlp(random_rows(rows, self.memory.features, self.device))
+        observer, network = self.observer, self.network
+        if "encoder" in self.user_modules:
+            checks.check_module(
+                self.encoder, "encoder", lambda rows: self.encoder(observer, observer.random_obs(rows)), by_gradient
             )
-        if "network" in self.user_modules and not getattr(self.head, "takes_probabilities", False):
-            refuse_bounded_outputs(self._network_outputs(), self.actions, self.squash)
+        if network is None:
+            return
+
+        def trial(rows: Tensor) -> Tensor:
+            if not self.recurrent:
+                return network(self._network_inputs(rows))
+            assert isinstance(network, UserNetwork)
+            first, state = network.step(self._network_inputs(rows), None)
+            return torch.cat([first, network.step(self._network_inputs(rows), state)[0]], 1)
+
+        checks.check_module(network, "network", trial, by_gradient)
+        if isinstance(network, UserNetwork):
+            if network.is_squashed and not self.squash:
+                raise UsageError("The network's distribution ends in a tanh, as only sac's does. Return its Normal.")
+            for last in network.last_operations:
+                checks.refuse_bounded_outputs(last, self.actions, self.squash)
+        elif not getattr(self.head, "takes_probabilities", False):
+            checks.refuse_bounded_outputs(last_operation(self._network_outputs()), self.actions, self.squash)
+        if by_gradient and self.device.type != "meta":
+            checks.warn_of_unused_weights(self.given_modules()["network"], "network", self._all_that_it_returns)
+
+    def _all_that_it_returns(self) -> Any:
+        network, x = cast(nn.Module, self.network), self._network_inputs(torch.arange(4))
+        return network.all_parts(x) if isinstance(network, UserNetwork) else network(x)
+
+    def prepare_kernels(self) -> None:
+        """Before training in kernels: find out whether they can unroll a network's own memory."""
+        if isinstance(self.memory, UserMemory):
+            self.memory.try_all_steps_at_once(self._random_features(torch.arange(8)))
 
     def warn_of_large_inputs(self) -> None:
         """Once there are statistics: a user's module gets raw observations, which its layers may not expect."""
         observer, normalizer = self.observer, self.observer.normalizer
-        if not (isinstance(self.encoder, UserEncoder) and observer.raw_for_modules and observer.numbers):
+        if not (self.reads_raw_numbers and observer.numbers):
             return
         typical = normalizer.mean + normalizer.var.sqrt() * normalizer.mean.sign()
         if typical.abs().max() < _LARGE_INPUT:
@@ -146,7 +218,9 @@ class PolicyNetwork(nn.Module):
         parts = zip(observer.numbers, typical.split([*observer.numbers.values()]))
         obs = observer.random_obs(torch.arange(2))
         obs |= {path: part.expand(2, -1).reshape(obs[path].shape) for path, part in parts}
-        largest = largest_input_of_a_layer(self.encoder, lambda: self.encoder(observer, obs))
+        first = self.encoder if "encoder" in self.user_modules else cast(nn.Module, self.network)
+        arguments = (observer, obs) if first is self.encoder else (observer.nested(obs),)
+        largest = checks.largest_input_of_a_layer(first, lambda: first(*arguments))
         if largest >= _LARGE_INPUT:
             warnings.warn(
                 f"A linear layer of your {self.user_modules[0]} gets numbers as large as {largest:.3g}, and is "
@@ -165,7 +239,7 @@ class PolicyNetwork(nn.Module):
 
     @property
     def recurrent(self) -> bool:
-        return self.memory.core is not None
+        return self.memory.state_size > 0
 
     @property
     def reads_raw_numbers(self) -> bool:
@@ -178,7 +252,9 @@ class PolicyNetwork(nn.Module):
     def forward(self, inputs: Inputs, state: Tensor, probe: Probe | None = None) -> Output:
         features = self.encode(inputs)
         remembered, state = self.memory(features, inputs, state, probe)
-        return Output(self.decide(remembered, inputs.obs.get(MASK)), features, state)
+        outputs = self._last_layer(remembered)
+        features = outputs[..., -self.value_size :] if self.value_size else features
+        return Output(self.head(self.without_values(outputs), inputs.obs.get(MASK)), features, state)
 
     def outputs(self, inputs: Inputs, state: Any = None) -> Tensor:
         """For a learner: the action distribution's parameters, [T, B, P] or [N, P], on a rollout's inputs or some.
@@ -187,7 +263,7 @@ class PolicyNetwork(nn.Module):
         A recurrent policy needs the `state` [B, S] that it had before the first of them.
         """
         if state is None and self.recurrent:
-            raise UsageError("This policy has a core, so `outputs` needs its state, such as rollout.states[0].")
+            raise UsageError("This policy has a memory, so `outputs` needs its state, such as rollout.states[0].")
         sequences = (inputs if inputs.starts.ndim == 2 else inputs.select(None)).tensors(self.device)
         state = self.initial_state(sequences.starts.shape[1]) if state is None else torch.as_tensor(state)
         params = self(sequences, state.to(self.device)).params
@@ -226,5 +302,11 @@ class PolicyNetwork(nn.Module):
 
     def decide(self, remembered: Tensor, mask: Tensor | None = None) -> Tensor:
         """The action distribution's parameters, [T, B, P], from the memory's output."""
+        return self.head(self.without_values(self._last_layer(remembered)), mask)
+
+    def without_values(self, outputs: Tensor) -> Tensor:
+        return outputs[..., : -self.value_size] if self.value_size else outputs
+
+    def _last_layer(self, remembered: Tensor) -> Tensor:
         outputs = self.mlp(remembered.flatten(0, 1))
-        return self.head(outputs.reshape(*remembered.shape[:2], outputs.shape[1:].numel()), mask)
+        return outputs.reshape(*remembered.shape[:2], outputs.shape[1:].numel())

@@ -1,9 +1,15 @@
-"""A module's weights by name, the same whether or not `torch.compile` has wrapped any part of it."""
+"""A module's weights: by name, the same whether or not `torch.compile` has wrapped any part of it, and drawn afresh."""
 
 from collections.abc import Mapping
+from copy import deepcopy
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from tropism.nets.encoder import frozen
+
+M = TypeVar("M", bound=nn.Module)
 _WRAPPER = "_orig_mod."
 
 
@@ -15,3 +21,19 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     own = {name.replace(_WRAPPER, ""): name for name in module.state_dict()}
     plain = {name.replace(_WRAPPER, ""): value for name, value in weights.items()}
     module.load_state_dict({own.get(name, name): value for name, value in plain.items()})
+
+
+@torch.no_grad()
+def reinitialized(module: M) -> M:
+    """A copy whose trainable weights are drawn afresh, or shuffled where their module cannot draw them."""
+    twin = deepcopy(module)
+    for part in twin.modules():
+        if frozen(part):
+            continue
+        if callable(reset := getattr(part, "reset_parameters", None)):
+            reset()
+            continue
+        for weights in part.parameters(recurse=False):
+            if weights.requires_grad:
+                weights.copy_(weights.flatten()[torch.randperm(weights.numel())].view(weights.shape))
+    return twin

@@ -1,8 +1,10 @@
 """The policy file: the architecture, both spaces and the weights, which is all that acting needs."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
 from pydantic import ValidationError
 from torch import nn
 
@@ -12,6 +14,9 @@ from tropism.nets.weights import load_weights, weights_of
 from tropism.policy.policy import Policy
 from tropism.randomness import Draws
 from tropism.settings.policy import PolicySettings
+
+MODULE_NAMES = "modules"
+"""The note of the user's modules that were named as module:function."""
 
 
 def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
@@ -28,14 +33,27 @@ def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
     storage.save(Path(path), "policy", tree)
 
 
-def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module | None = None) -> Policy:
-    """Read a policy onto the CPU, in eval mode. A user's own modules are supplied again, and get the saved weights."""
+def load_policy(
+    path: Path,
+    encoder: nn.Module | None = None,
+    network: nn.Module | None = None,
+    make: Callable[[str, str | None, tuple[Space, Space]], nn.Module | None] | None = None,
+) -> Policy:
+    """Read a policy onto the CPU, in eval mode. A user's own modules are supplied again, and get the saved weights.
+
+    `make` makes any other from its keyword, any name that the file has for it, and the spaces.
+    """
     tree = storage.load(Path(path), "policy")
-    for name, module in (("encoder", encoder), ("network", network)):
+    modules, names = {"encoder": encoder, "network": network}, tree["notes"].get(MODULE_NAMES, {})
+    both_spaces = spaces.rebuild(tree["observation_space"]), spaces.rebuild(tree["action_space"])
+    for name, module in modules.items():
+        if name in tree["user_modules"] and module is None and make:
+            modules[name] = module = make(name, names.get(name), both_spaces)
         if name in tree["user_modules"] and module is None:
             raise UsageError(
                 f"{path} was trained with your own module as {name}=. The file holds its weights but no code, so pass "
-                f"a module of the same architecture again, in Python: tropism.load(..., {name}=...)."
+                f"a module of the same architecture again, in Python: tropism.load(..., {name}=...). "
+                f"The commands can open a run that named it, as {name}='module:function'."
             )
         if name not in tree["user_modules"] and module is not None:
             raise UsageError(f"{path} was trained without {name}=, so it has no weights for the module you passed.")
@@ -45,12 +63,7 @@ def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module
         raise FormatError(f"{path} has settings that this release does not know. Upgrade Tropism. {error}") from error
     with Draws(0):  # initial weights must not use up the caller's random numbers
         policy = Policy(
-            spaces.rebuild(tree["observation_space"]),
-            spaces.rebuild(tree["action_space"]),
-            settings,
-            squash=tree["squash"],
-            encoder=encoder,
-            network=network,
+            *both_spaces, settings, squash=tree["squash"], encoder=modules["encoder"], network=modules["network"]
         )
     try:
         load_weights(policy, tree["weights"])

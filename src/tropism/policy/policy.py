@@ -53,7 +53,7 @@ class Policy(PolicyNetwork):
 
         Between SAC's head and the others' the means carry over, and the standard deviations stay as they are.
         """
-        reading = "normalize_obs", "normalize_images", "observer_version", "action_range", "joint_actions"
+        reading = "normalize_obs", "normalize_images", "observer_version", "action_range", "joint_actions", "outputs"
         for name in ("hidden", "activation", "layer_norm", "core", *reading):
             mine, theirs = getattr(self.settings, name), getattr(other.settings, name)
             if mine != theirs and not (name == "hidden" and "network" in self.user_modules):

@@ -14,6 +14,7 @@ from tropism.errors import DivergenceError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
 from tropism.experience.bonus import Bonus
 from tropism.learners import protocol
+from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.imitation import imitate
 from tropism.learners.protocol import Context, Contract, Iteration, Learner, Supplies
 from tropism.learners.registry import LEARNERS
@@ -52,8 +53,10 @@ class Agent:
             if start is not None:
                 policy.adopt(start)
             policy.to(self.device)
+            if settings.fused:
+                policy.prepare_kernels()
             if is_new:
-                policy.check_modules()
+                policy.check_modules(by_gradient=isinstance(settings, OptimizerSettings))
                 if start is not None and start.squash != policy.squash:
                     imitate(policy, start.to(self.device), task, settings)
             return policy
@@ -79,9 +82,21 @@ class Agent:
         self._ages: Ages | None = None
         self.guard = PolicyGuard(self.policy)
         modules = [module for module in (objects.encoder, objects.network, objects.critic) if module is not None]
-        users_code = may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS
+        self._modules = modules
+        self._users_code_draws = bool(may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS)
         self._note(task.masked, start.notes.get("fitted", ()) if start else ())
-        self._sandbox.expect(bool(users_code or getattr(self.learner, "extra_losses", None)), modules)
+        self._expect_draws()
+
+    def _expect_draws(self) -> None:
+        self._sandbox.expect(self._users_code_draws or bool(getattr(self.learner, "extra_losses", None)), self._modules)
+
+    def retune(self, values: dict[str, Any]) -> None:
+        """Change settings in place, where the learner and the bonus read them."""
+        vars(self._config.settings).update(values)
+        if values and hasattr(self.learner, "retune"):
+            with self._sandbox.entered(threads=1):
+                self.learner.retune()
+            self._expect_draws()
 
     def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
         """One iteration, and the seconds it took, less any spent on compiling kernels or loading them from disk."""

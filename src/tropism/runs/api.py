@@ -17,9 +17,10 @@ from tropism.errors import UsageError
 from tropism.experience import evaluation
 from tropism.experience.evaluation import Evaluation
 from tropism.learners.registry import Algo
-from tropism.policy import Policy, load_policy
+from tropism.policy import Policy
 from tropism.runs import saved
 from tropism.runs.isolation import Sandbox
+from tropism.runs.named_modules import open_policy
 from tropism.runs.run import Run
 from tropism.runs.validation import validate_common
 from tropism.seeding import derive
@@ -51,19 +52,20 @@ def load(
     path: saved.PathLike,
     *,
     best: bool = False,
-    encoder: nn.Module | None = None,
-    network: nn.Module | None = None,
-    critic: nn.Module | None = None,
+    encoder: nn.Module | str | None = None,
+    network: nn.Module | str | None = None,
+    critic: nn.Module | str | None = None,
     optimizer: Any = None,
     env: Any = None,
     eval_env: Any = None,
 ) -> Policy:
-    """The latest or the best evaluated policy of a run's folder, or the one in a policy file. It imports nothing.
+    """The latest or the best evaluated policy of a run's folder, or the one in a policy file.
 
-    Your own `encoder` or `network` is given the saved weights. A policy needs none of the other objects, which are
+    Your own `encoder` or `network` is given the saved weights. One that the run named as "module:function" is made
+    again unless you give it, and nothing else is imported. A policy needs none of the other objects, which are
     accepted so that one set of keywords serves `train`, `resume` and `load`.
     """
-    return load_policy(saved.policy_file(path, best), encoder, network)
+    return open_policy(saved.policy_file(path, best), encoder, network)
 
 
 def make_env(path: saved.PathLike, *, env: Any = None, render_mode: str | None = None) -> gym.Env:

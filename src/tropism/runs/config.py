@@ -35,7 +35,9 @@ class Objects:
     def __post_init__(self) -> None:
         for name in ("encoder", "network", "critic"):
             if not isinstance(module := getattr(self, name), nn.Module | None):
-                raise UsageError(f"{name} must be an instance of torch.nn.Module, not {module!r}.")
+                raise UsageError(
+                    f"{name} must be an instance of torch.nn.Module, or 'module:function', not {module!r}."
+                )
         if self.optimizer is not None and not callable(self.optimizer):
             raise UsageError(
                 "optimizer must be a function from parameters to an optimiser, such as "
@@ -43,14 +45,17 @@ class Objects:
                 f"not an instance of {type(self.optimizer).__name__}."
             )
 
+    @classmethod
+    def among(cls, settings: dict[str, Any], eval_env: Any, optimizer: Any, **modules: Any) -> "Objects":
+        """Part objects from names. A module's name, and a name or a path of demonstrations, is left in `settings`."""
+        settings |= {keyword: name for keyword, name in modules.items() if isinstance(name, str)}
+        modules = {keyword: module for keyword, module in modules.items() if keyword not in settings}
+        is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
+        demonstrations = None if is_a_name else settings.pop("demonstrations")
+        return cls(eval_env, optimizer=optimizer, demonstrations=demonstrations, **modules)
+
     def given(self) -> tuple[str, ...]:
         return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
-
-
-def demonstrations_among(settings: dict[str, Any]) -> Any:
-    """Take them out if they are an object. A name or a path is a setting like any other."""
-    is_a_name = isinstance(settings.get("demonstrations"), str | os.PathLike | None)
-    return None if is_a_name else settings.pop("demonstrations")
 
 
 @dataclass(frozen=True)

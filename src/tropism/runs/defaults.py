@@ -22,7 +22,7 @@ from tropism.learners.sac import SACSettings
 from tropism.runs import presets
 from tropism.runs.config import ConfigFile, merge
 from tropism.runs.validation import validate
-from tropism.settings import Settings
+from tropism.settings import MODULES, Settings
 from tropism.spaces import Observations
 
 _LONG_RUN = 1_000_000  # steps
@@ -45,11 +45,12 @@ def resolve(
     path: Path | None = None,
     inherited: Mapping[str, Any] | None = None,
     objects: tuple[str, ...] = (),
+    own_memory: bool = False,
 ) -> tuple[Settings, Task]:
     """A new run's settings and task.
 
     Later wins: the defaults that suit the task, presets, what `init_from` brings, the file at `path`, `given`.
-    `objects` are the keywords that hold the user's own modules and the like.
+    `objects` are the keywords that hold the user's own modules and the like, and with `own_memory` its network has one.
     """
     env_id = env if isinstance(env, str) else None
     arguments = given.get("env_args")
@@ -75,7 +76,9 @@ def resolve(
         return validate(algo, merge([suited, *tuned, done_once, inherited or {}, file.values, given]), origins)
 
     # Defaults and presets depend on traits, and traits on settings: first drafts are enough to find them.
-    own_modules = bool({"encoder", "network", "critic"} & set(objects))
+    stated = merge([inherited or {}, file.values, given])
+    objects += tuple(keyword for keyword in MODULES if stated.get(keyword) not in (None, "none", "None"))
+    own_modules = bool(set(MODULES) & set(objects))
     facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2], "own_modules": own_modules}
     draft = settle(facts, {})
     done_once |= without_repeats(env, draft, stated={*(inherited or ()), *file.values, *given})
@@ -86,7 +89,7 @@ def resolve(
     suited = {} if says_how_to_read else _board_layout(task)
     second_draft = settle(facts, suited)
     found = Traits(second_draft, task, frozenset(), objects)
-    facts |= {"recurrent": second_draft.core != "none", "curiosity": second_draft.curiosity}
+    facts |= {"recurrent": own_memory or second_draft.core != "none", "curiosity": second_draft.curiosity}
     facts |= {"images": found.images, "continuous": found.continuous, **task.facts}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
@@ -196,6 +199,7 @@ def _sac(task: Traits) -> dict[str, Any]:
     if task.warm_start:  # the usual start would push a trained policy back towards noise
         suited["temperature"] = 0.005
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
+        suited |= {} if "hidden" in task.chosen else {"critic_hidden": (64, 64)}  # of what a memory adds to its values
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
     small = task.observations + task.actions <= _SMALL_TASK and not task.images
     if not task.warm_start and not small:  # it must explore, or the policy commits to the first movement that pays

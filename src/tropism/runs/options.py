@@ -14,9 +14,6 @@ class Options(TypedDict, total=False):
     overwrite: bool
     config: PathLike | None
     eval_env: Any
-    encoder: nn.Module | None
-    network: nn.Module | None
-    critic: nn.Module | None
     optimizer: Callable[[Any], optim.Optimizer] | None
     display: bool
     progress: bool
@@ -30,6 +27,8 @@ class Options(TypedDict, total=False):
     """Frames that each action is held for. The agent sees the brighter of the last two, which hides flicker."""
     activation: Literal["tanh", "relu", "leaky_relu"]
     """The nonlinearity of the hidden layers."""
+    activity_of: Sequence[int] | int
+    """Submodules of your own, by name, whose outputs `activity_penalty` is on instead."""
     activity_penalty: float
     """The weight of a recurrent actor's squared hidden and input-layer activity."""
     actor_every: int
@@ -56,6 +55,8 @@ class Options(TypedDict, total=False):
     """Units in the recurrent core."""
     core_skip: bool
     """Also pass the input layer around the core."""
+    critic: nn.Module | str | None
+    """Your own critic, as module:function."""
     critic_batch_norm: bool
     """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
     critic_hidden: Sequence[int] | int | None
@@ -84,6 +85,8 @@ class Options(TypedDict, total=False):
     """The weight of the squared Frobenius norm of its recurrent Jacobian."""
     elite_fraction: float
     """The share of the directions, each a mirrored pair of members, that the step is taken along."""
+    encoder: nn.Module | str | None
+    """Your own encoder, as module:function."""
     entropy_weight: float
     """The weight of the entropy bonus. Unless given, it is 0.03 where observations and actions are all discrete."""
     env_args: Mapping[str, Any] | None
@@ -169,6 +172,8 @@ class Options(TypedDict, total=False):
     """Steps in a minibatch. A recurrent policy takes whole sequences of `rollout_steps`, at least one."""
     n_step: int
     """Rewards in a return before it bootstraps."""
+    network: nn.Module | str | None
+    """Your own network, as module:function."""
     noise_rank: int | None
     """The rank of the noise on each weight matrix. None: full."""
     normalize_advantages: bool
@@ -187,6 +192,8 @@ class Options(TypedDict, total=False):
     """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     observer_version: int
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
+    outputs: Sequence[int] | int
+    """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     pessimistic: bool | None
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
     most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from` or

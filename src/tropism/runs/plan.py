@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from gymnasium import Space
 
 from tropism import storage
@@ -17,8 +18,9 @@ from tropism.errors import FormatError, UsageError, suggest
 from tropism.learners.cem import CEMSettings
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.protocol import Learner
-from tropism.learners.registry import Algo, find_learner, name_of
-from tropism.policy import Policy, check_fit, load_policy
+from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
+from tropism.policy import Policy, check_fit
+from tropism.policy.files import MODULE_NAMES
 from tropism.policy.fit import Spaces, check_spaces
 from tropism.runs import saved
 from tropism.runs.config import Config, ConfigFile, Objects
@@ -26,14 +28,28 @@ from tropism.runs.counters import RunCounters
 from tropism.runs.defaults import resolve
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
+from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CONFIG, POLICY
-from tropism.settings import Settings, idle_without_a_bonus
+from tropism.runs.named_modules import make_module, open_policy
+from tropism.runs.validation import validate
+from tropism.seeding import derive
+from tropism.settings import MODULES, Settings, idle_without_a_bonus
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import rebuild
 
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
-_EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
+_EDITABLE: tuple[str, ...] = (
+    *MOVABLE,
+    "steps",
+    "stop_at",
+    "eval_every",
+    "eval_episodes",
+    "snapshots",
+    "init_from",
+    "target_kl",
+)
+_EDITABLE += MODULES  # their code may move, and their weights must still fit
 
 
 @dataclass(frozen=True)
@@ -64,15 +80,25 @@ class Plan:
 
 def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
     path = None if config is None else Path(config).expanduser()
+    handed_over, inherited = objects, dict[str, Any]()
+    given = {**given, **dict.fromkeys(set(MODULES) & set(objects.given()))}  # a module wins over a file's name for one
     settings, task = resolve(algo, env, given, path, objects=objects.given())
-    start, inherited = _start(settings, objects), {}
+    objects = _with_named_modules(objects, settings, task)
+    start = _start(settings, objects)
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
         inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
-        settings, task = resolve(algo, env, given, path, inherited, objects.given())
+        inherited |= start.notes.get(MODULE_NAMES, {})
+        settings, task = resolve(algo, env, given, path, inherited, objects.given(), _has_own_memory(start))
+        objects = _with_named_modules(objects, settings, task)
         check_fit(start, task)
         if task.vector is None and "wrappers" not in given:
             saved.refuse_if_unwrapped(start, dict(task.kinds))
+    elif objects.network is not None:
+        trial = _trial_policy(settings, task, objects)
+        if _has_own_memory(trial):
+            settings, task = resolve(algo, env, given, path, objects=objects.given(), own_memory=True)
+        settings = settings.model_copy(update={"outputs": trial.settings.outputs})
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
     check_memory(settings, task, objects)
@@ -81,7 +107,7 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         warnings.warn(note, stacklevel=1)
     if idle := idle_without_a_bonus(settings, given):
         warnings.warn(f"Without curiosity (icm, rnd or e3b), setting {', '.join(idle)} has no effect.", stacklevel=1)
-    needed = _object_keywords(objects, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
+    needed = _object_keywords(handed_over, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
     told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
     unusual = settings.model_dump(exclude_defaults=True, exclude=told | {"backend"})
     suited = {name: getattr(settings, name) for name in unusual}
@@ -92,7 +118,7 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - {*MOVABLE, "wrappers"}:
+    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
             f"{', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
@@ -119,6 +145,8 @@ def plan_resume(
         config = _extend(config, before.settings.steps, counters)
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
+    saved.refuse_code_from(folder.path, *(getattr(config.settings, name) for name in {*MODULES} - {*objects.given()}))
+    objects = _with_named_modules(objects, config.settings, task)
     check_memory(config.settings, task, objects, resumed=True)
     if not checkpoint:
         return Plan(config, learner, task, objects, _start(config.settings, objects))
@@ -153,7 +181,26 @@ def _same_learner(name: str, given: Algo | None, folder: Path) -> type[Learner]:
 def _start(settings: Settings, objects: Objects) -> Policy | None:
     if settings.init_from is None:
         return None
-    return load_policy(saved.policy_file(settings.init_from), objects.encoder, objects.network)
+    return open_policy(saved.policy_file(settings.init_from), objects.encoder, objects.network)
+
+
+def _with_named_modules(objects: Objects, settings: Settings, task: Task) -> Objects:
+    spaces = task.observation_space, task.action_space
+    names = {keyword: getattr(settings, keyword) for keyword in MODULES if getattr(objects, keyword) is None}
+    made: Any = {keyword: make_module(keyword, name, spaces, settings.seed) for keyword, name in names.items() if name}
+    return replace(objects, **made)
+
+
+def _trial_policy(settings: Settings, task: Task, objects: Objects) -> Policy:
+    """It shows what a user's network returns, and whether it has a memory, on which defaults depend."""
+    with Sandbox(derive(settings.seed, "trial"), torch.device("cpu")).entered(threads=1):
+        return Policy(
+            task.observation_space, task.action_space, settings, encoder=objects.encoder, network=objects.network
+        )
+
+
+def _has_own_memory(policy: Policy) -> bool:
+    return policy.recurrent and policy.memory.core is None
 
 
 def _object_keywords(objects: Objects, env: bool, wrappers: bool) -> tuple[str, ...]:
@@ -166,12 +213,13 @@ def _object_keywords(objects: Objects, env: bool, wrappers: bool) -> tuple[str, 
 
 def _check_objects(config: Config, env: Any, objects: Objects, wrappers: bool) -> None:
     given = _object_keywords(objects, env=env is not None, wrappers=wrappers)
-    if missing := [f"{name}=" for name in config.objects if name not in given]:
+    named = [keyword for keyword in MODULES if getattr(config.settings, keyword)]
+    if missing := [f"{name}=" for name in config.objects if name not in (*given, *named)]:
         raise UsageError(
             f"This run was given {', '.join(missing)} in Python, and objects are not saved. "
             "Hand them over again to tropism.resume."
         )
-    if extra := [f"{name}=" for name in given if name not in (*config.objects, "env", "eval_env", "wrappers")]:
+    if extra := [f"{name}=" for name in given if name not in (*config.objects, *named, "env", "eval_env", "wrappers")]:
         raise UsageError(f"This run was started without {', '.join(extra)}, so it cannot go on with it.")
 
 
@@ -202,6 +250,21 @@ def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
             raise FormatError(f"{found} Restore it.")
         if reason := _why_fixed(name, config):
             raise FormatError(f"{found} {reason} Restore it, or start a new run with init_from.")
+
+
+def checked_changes(config: Config, learner: Learner, now: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What `run.set` is given, as settings hold it. Whatever would not take effect is refused."""
+    known = [name for name in getattr(learner, "adjustable", ()) if name in type(now).model_fields]
+    for name in given:
+        if name not in known:
+            can = f"It can set {', '.join(known)}." if known else "Its learner lists none as `adjustable`."
+            raise UsageError(f"A run of {config.algo} cannot set {name}.{suggest(name, known)} {can}")
+        if config.algo in LEARNERS and (reason := _why_fixed(name, config)):
+            raise UsageError(f"{name} cannot be set. {reason}")
+    changed = validate(type(learner), dict(now) | dict(given))
+    if idle := idle_without_a_bonus(changed, given):
+        raise UsageError(f"Without curiosity, setting {', '.join(idle)} would have no effect.")
+    return {name: getattr(changed, name) for name in given}
 
 
 def _why_fixed(name: str, config: Config) -> str | None:

@@ -12,6 +12,7 @@ from torch import nn
 from tropism import storage
 from tropism.capture import Captured
 from tropism.envs.changes import storable
+from tropism.envs.reading import EnvReader
 from tropism.envs.stale import own_changes
 from tropism.errors import FormatError, TropismError, UsageError
 from tropism.learners.protocol import OptimizerFactory
@@ -21,7 +22,7 @@ from tropism.policy import Policy, check_fit
 from tropism.runs import saved, watch
 from tropism.runs.agent import Agent
 from tropism.runs.compiling import CompilingNotice
-from tropism.runs.config import Objects, demonstrations_among
+from tropism.runs.config import Objects
 from tropism.runs.counters import RunCounters
 from tropism.runs.evaluations import Evaluations
 from tropism.runs.folder import Folder
@@ -30,7 +31,7 @@ from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CHECKPOINT, CONFIG
 from tropism.runs.logs import History, read_metrics
 from tropism.runs.paths import RelativePaths
-from tropism.runs.plan import Plan, plan_new, plan_resume
+from tropism.runs.plan import Plan, checked_changes, plan_new, plan_resume
 from tropism.runs.progress import Progress, curve_html
 from tropism.runs.saver import Saver
 from tropism.settings import Settings
@@ -62,7 +63,7 @@ class Run:
     `env` is a Gymnasium id, a function that makes one environment, or a vector environment (which `eval_env` then
     stands in for at evaluation). Any setting is a keyword, and wins over the file `config`. Nothing is written unless
     `out` names a folder, and a run that is already there is replaced only with `overwrite=True`. `encoder`, `network`
-    and `critic` are your own modules, trained in place.
+    and `critic` are your own modules, which are trained in place, or "module:function" for what makes one.
 
     Breaking out of the loop saves a checkpoint, and iterating again goes on from there.
     """
@@ -75,9 +76,9 @@ class Run:
         out: saved.PathLike | None = None,
         config: saved.PathLike | None = None,
         eval_env: Any = None,
-        encoder: nn.Module | None = None,
-        network: nn.Module | None = None,
-        critic: nn.Module | None = None,
+        encoder: nn.Module | str | None = None,
+        network: nn.Module | str | None = None,
+        critic: nn.Module | str | None = None,
         optimizer: OptimizerFactory | None = None,
         display: bool = False,
         progress: bool = False,
@@ -87,7 +88,7 @@ class Run:
         overwrite = bool(settings.pop("overwrite", False))
         if self._folder and not overwrite:
             self._folder.refuse_if_used()
-        objects = Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings))
+        objects = Objects.among(settings, eval_env, optimizer, encoder=encoder, network=network, critic=critic)
         plan = plan_new(algo, env, settings, config, objects)
         if plan.config.settings.snapshots and not self._folder:
             raise UsageError("snapshots are kept in the run's folder, so they need out=.")
@@ -107,9 +108,9 @@ class Run:
         steps: int | None = None,
         env: Any = None,
         eval_env: Any = None,
-        encoder: nn.Module | None = None,
-        network: nn.Module | None = None,
-        critic: nn.Module | None = None,
+        encoder: nn.Module | str | None = None,
+        network: nn.Module | str | None = None,
+        critic: nn.Module | str | None = None,
         optimizer: OptimizerFactory | None = None,
         display: bool = False,
         progress: bool = False,
@@ -127,7 +128,7 @@ class Run:
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
         folder.lock()
         try:
-            objects = Objects(eval_env, encoder, network, critic, optimizer, demonstrations_among(settings))
+            objects = Objects.among(settings, eval_env, optimizer, encoder=encoder, network=network, critic=critic)
             plan = plan_resume(folder, algo, env, steps, settings, objects)
             run._build(plan, display, progress)
             with run._closing_on_failure():
@@ -149,11 +150,14 @@ class Run:
     def _build(self, plan: Plan, display: bool, progress: bool) -> None:
         self._config, self._task, self._eval_task = plan.config, plan.task, plan.evaluation_task()
         self._display, self._shows_progress, self._suited = display, progress, plan.suited
+        self._settings = plan.config.settings.model_copy()  # the learner's too, which `set` changes
         if display:
             if self._eval_task is None or self.settings.eval_every == 0:
                 raise UsageError("display shows the policy at each evaluation, and this run has none.")
             watch.check_screen(self._eval_task)
-        self._compiling = CompilingNotice(progress)
+        self._set: dict[str, Any] = {}
+        plan = replace(plan, config=replace(plan.config, settings=self._settings))
+        self._compiling, self._read = CompilingNotice(progress), EnvReader(self._task)
         with self._compiling.listening():
             self._agent = Agent(plan)
         self._evaluations = self._eval_task and Evaluations(self._eval_task, self.settings)
@@ -181,6 +185,8 @@ class Run:
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             raise FormatError(f"{path} does not fit this environment and these modules: {error}") from error
         self._counters = RunCounters.restored(checkpoint["tally"])
+        unedited = {name for name, value in checkpoint["config"].items() if self._config.stored().get(name) == value}
+        self._retune({name: value for name, value in checkpoint["set"].items() if name in unedited})
         self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
 
     @property
@@ -212,7 +218,7 @@ class Run:
     @property
     def settings(self) -> Settings:
         """Every setting as an attribute, with presets applied and the backend chosen."""
-        return self._config.settings
+        return self._settings
 
     @property
     def fused(self) -> bool:
@@ -247,6 +253,30 @@ class Run:
         else:
             raise UsageError("This run has failed, and its logs end at its last checkpoint.")
 
+    def set(self, **values: float | None) -> None:
+        """Change rates and weights, such as `lr` or `entropy_weight`, from the next iteration on.
+
+        Schedules scale the new values. Checkpoints keep them, and `config.yaml` keeps those that the run began with.
+        """
+        if not (self._close_learner.alive or self.finished):
+            raise UsageError(_CLOSED)
+        self._retune(checked_changes(self._config, self._agent.learner, self.settings, values))
+        self._save_if_saved()
+
+    def _retune(self, values: dict[str, Any]) -> None:
+        before = {name: getattr(self.settings, name) for name in values}
+        try:
+            self._agent.retune(values)
+        except UsageError:
+            self._agent.retune(before)
+            raise
+        self._set |= values
+
+    def get_env(self, name: str) -> list[Any]:
+        """An attribute of each copy of the environment that training steps, from wherever among the wrappers it is."""
+        with own_changes():
+            return self._read(name, is_open=self._close_learner.alive, has_stepped=self.steps > 0)
+
     def set_env(self, **values: Any) -> None:
         """Set attributes on every copy of the environment, from the next step on. An `eval_env` stays as it is.
 
@@ -256,7 +286,11 @@ class Run:
         if not (self._close_learner.alive or self.finished):
             raise UsageError(_CLOSED)
         self._change_task(values)
-        if self._folder and self._is_saved:  # a resumed run begins after this call
+        self._save_if_saved()
+
+    def _save_if_saved(self) -> None:
+        """So that a resumed run begins after a change that came after the checkpoint."""
+        if self._folder and self._is_saved:
             with self._interrupts, self._folder.held(), self._closing_on_failure():
                 self._checkpoint()
             self._interrupts.deliver()
@@ -322,6 +356,7 @@ class Run:
             with self._closing_on_failure(), self._compiling.listening():
                 report = self._iterate()
             if self.finished:
+                self._read.keep_last()
                 self.close()
                 warn_unless_learnt(report.metrics)
             elif self._interrupts.pending:
@@ -402,6 +437,7 @@ class Run:
             "config": {"algo": self._config.algo, **self._config.stored()},
             "tally": self._counters.state(),
             "agent": self._agent.state(),
+            "set": self._set,
             "set_env": {"values": self._task.changes.values, "waiting": self._waiting},
         }
         self._saver.checkpoint(state, self._counters, self.finished)

@@ -16,6 +16,7 @@ from tropism import storage
 from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError
 from tropism.policy import Policy
+from tropism.policy.files import MODULE_NAMES
 from tropism.runs import paths
 from tropism.runs.config import Config, merge
 from tropism.runs.folder import settled
@@ -46,6 +47,8 @@ def notes(config: Config) -> dict[str, Any]:
     if config.settings.backend == "envpool":  # the one backend that has environments of its own
         shaping["backend"] = "envpool"
     origin: dict[str, Any] = {"algo": config.algo, "env": config.env, "task": shaping}
+    if names := {keyword: name for keyword in ("encoder", "network") if (name := getattr(config.settings, keyword))}:
+        origin[MODULE_NAMES] = names
     if _explores_by_sampling(config):
         origin["greedy"] = False
     return origin | ({paths.KEY: config.relative_paths.model_dump()} if config.relative_paths else {})

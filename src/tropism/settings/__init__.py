@@ -141,5 +141,19 @@ def idle_without_a_bonus(settings: CuriositySettings, given: Collection[str]) ->
     return [] if settings.curiosity else [name for name in changed if name in given]
 
 
-class Settings(CuriositySettings, PixelSettings, PolicySettings, EnvSettings, RunSettings):
+class ModuleSettings(Group):
+    """A user's modules by name. In Python, the keywords of these names also take the modules themselves."""
+
+    encoder: str | None = None
+    """Your own encoder, as module:function."""
+    network: str | None = None
+    """Your own network, as module:function."""
+    critic: str | None = None
+    """Your own critic, as module:function."""
+
+
+MODULES = tuple(ModuleSettings.model_fields)
+
+
+class Settings(CuriositySettings, PixelSettings, ModuleSettings, PolicySettings, EnvSettings, RunSettings):
     """One flat namespace: a setting has the same name in Python, in YAML and as a flag."""

@@ -23,7 +23,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _sizes(value: Any) -> Any:
+def as_words(value: Any) -> Any:
     """Read 64, "64,64", "64 64" and "()" as tuples."""
     if isinstance(value, str):
         return value.strip("()[] ").replace(",", " ").split()
@@ -36,6 +36,6 @@ Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
-Reals = Annotated[tuple[Real, ...], BeforeValidator(_sizes)]
-Indices = Annotated[tuple[Natural, ...], BeforeValidator(_sizes)]
-Sizes = Annotated[tuple[Count, ...], BeforeValidator(_sizes)]
+Reals = Annotated[tuple[Real, ...], BeforeValidator(as_words)]
+Indices = Annotated[tuple[Natural, ...], BeforeValidator(as_words)]
+Sizes = Annotated[tuple[Count, ...], BeforeValidator(as_words)]

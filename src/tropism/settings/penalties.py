@@ -1,13 +1,19 @@
 """Settings of the penalties on a recurrent actor, for the learners that take extra losses."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from tropism.settings.fields import Group, Indices, NonNegative, Positive
+from pydantic import BeforeValidator
+
+from tropism.settings.fields import Group, Indices, NonNegative, Positive, as_words
+
+PENALTIES = "activity_penalty", "weight_penalty", "dynamics_penalty", "fit_penalty"
 
 
 class PenaltySettings(Group):
     activity_penalty: NonNegative = 0.0
     """The weight of a recurrent actor's squared hidden and input-layer activity."""
+    activity_of: Annotated[tuple[str, ...], BeforeValidator(as_words)] = ()
+    """Submodules of your own, by name, whose outputs `activity_penalty` is on instead."""
     weight_penalty: NonNegative = 0.0
     """The weight of its squared input and readout weights."""
     dynamics_penalty: NonNegative = 0.0

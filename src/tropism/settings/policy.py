@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from tropism.settings.fields import Count, Group, Positive, Reals, Sizes
+from tropism.settings.fields import Count, Group, Positive, Reals, Sizes, as_words
+
+Output = Literal["logits", "probs", "mean", "log_std", "std", "distribution", "value", "state", "_"]
 
 
 class PolicySettings(Group):
@@ -24,6 +26,8 @@ class PolicySettings(Group):
     """Give a recurrent policy its previous action."""
     reward_input: bool = False
     """Give a recurrent policy its previous reward."""
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(as_words)] = ()
+    """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     initial_std: Positive = 1.0
     """The starting deviation of continuous actions, where 1 is half their range. SAC learns its own."""
     action_range: Reals = ()

@@ -97,6 +97,8 @@ def _window_used(shown: Recording, is_default: bool) -> str:
 def _summary(policy: Policy, recording: Recording) -> str:
     settings, notes = policy.settings, policy.notes
     core = f"{settings.core.upper()} core of {settings.core_size} units." if policy.recurrent else "No recurrent core."
+    if policy.recurrent and policy.memory.core is None:
+        core = f"Your own memory, of {policy.memory.units} units."
     trained = f" Trained by {notes['algo'].upper()} for {notes['steps']:,} steps." if "steps" in notes else ""
     played = f" {'Greedy' if recording.greedy else 'Sampled'} episodes shown: {len(recording.lengths)}"
     cut = f", cut at {recording.max_steps} steps" if recording.lengths.max() == recording.max_steps else ""

@@ -62,8 +62,9 @@ def _standard_perturbations(policy: Policy, env: gym.Env, shown: Recording, onse
         push = 3 * np.nanstd(view(shown.hidden)) * view.axes[0] if len(view.axes) else 1.0
         quarter = np.argsort(-np.nanvar(shown.hidden, axis=(0, 1)))[: -(-shown.hidden.shape[2] // 4)]
         battery["Pulse to the state"] = Add("state", push, start=onset, stop=onset + 1)
-        battery["Pulse to the readout"] = Add("readout", push, start=onset, stop=onset + 1)
         battery["A quarter of units silenced"] = Silence("state", units=quarter, start=onset)
+    if policy.memory.core is not None:
+        battery["Pulse to the readout"] = Add("readout", push, start=onset, stop=onset + 1)
         battery["Recurrence cut"] = Silence("recurrent", start=onset)
     found = senses(policy, task_attribute(env, "channels", {}))
     for name in [name for name, places in found.items() if name != ROOT and len(places)][:_SENSES] or [ROOT]:

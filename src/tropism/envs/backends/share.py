@@ -9,7 +9,7 @@ import pickle
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 from tropism.actions import Actions
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.batch import Watch, unwatched
-from tropism.envs.changes import Values
+from tropism.envs.changes import Attributes, Values
 from tropism.envs.recipe import Recipe
 from tropism.envs.sharing import Sharing
 from tropism.envs.stepping import Ongoing, Stepper
@@ -145,6 +145,10 @@ class RolloutWorkers(ABC):
 
     def set_env(self, values: Values, env_indices: np.ndarray | None = None) -> None:
         self._ask("set_env", {number: (values, own) for number, _, own in self._deal(env_indices)})
+
+    def get_env(self, names: Collection[str], with_plain: bool = False) -> list[Attributes]:
+        shares = self._ask("get_env", dict.fromkeys(range(len(self.runs)), (names, with_plain)))
+        return [each for share in shares for each in share]
 
     def roll_out(self, policy: bytes, request: RolloutRequest, rollout: Rollout) -> list[Outcome]:
         """Fill `rollout`, whose row 0 is set, and give each worker's outcome. `policy` is a pickled `WorkerPolicy`."""

@@ -1,6 +1,6 @@
 """The `sync` backend: Gymnasium environments stepped in turn. Workers step their share with it too."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from tropism.actions import Actions, mask_in
 from tropism.envs.batch import Step, Watch, episode_metrics, flatten_exactly, unwatched
-from tropism.envs.changes import Values, set_on
+from tropism.envs.changes import Attributes, Values, attributes_of, set_on
 from tropism.envs.masks import with_masks_in_info
 from tropism.envs.narrowing import narrowed
 from tropism.envs.outside import kinds, layers, snapshot
@@ -111,6 +111,9 @@ class SyncBatch:
     def set_env(self, values: Values, env_indices: np.ndarray | None = None) -> None:
         for env in self.envs if env_indices is None else [self.envs[env_index] for env_index in env_indices]:
             set_on(env, values, self.name)
+
+    def get_env(self, names: Collection[str], with_plain: bool = False) -> list[Attributes]:
+        return [attributes_of(env, names, with_plain) for env in self.envs]
 
     def close(self) -> None:
         while self.envs:

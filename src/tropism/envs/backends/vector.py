@@ -1,6 +1,6 @@
 """A user's ready vector environment, in any of Gymnasium's three autoreset modes, as a batch. It is left open."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tropism.actions import MASK_KEYS, Actions, mask_in, one_by_one
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.batch import EPISODE_METRICS, SUCCESS_KEYS, Batch, Step, episode_metrics, flatten_exactly
-from tropism.envs.changes import Values, owners, same, set_on
+from tropism.envs.changes import Attributes, Values, attributes_of, owners, same, set_on
 from tropism.envs.masks import vector_method, with_masks_in_info
 from tropism.envs.narrowing import narrowed
 from tropism.envs.sharing import Sharing
@@ -113,6 +113,14 @@ class VectorBatch:
         else:
             for env in inner.envs if isinstance(inner, SyncVectorEnv) else [inner]:
                 set_on(env, values, self.name)
+
+    def get_env(self, names: Collection[str], with_plain: bool = False) -> list[Attributes]:
+        inner = self.env.unwrapped
+        if isinstance(inner, AsyncVectorEnv):
+            columns = {name: inner.get_attr(name) for name in names if all(inner.call("has_wrapper_attr", name))}
+            return [{name: column[row] for name, column in columns.items()} for row in range(self.size)]
+        copies = inner.envs if isinstance(inner, SyncVectorEnv) else [inner] * self.size
+        return [attributes_of(env, names, with_plain) for env in copies]
 
     def close(self) -> None:
         """The environment is the user's."""

@@ -8,14 +8,15 @@ from tropism.policy import Policy
 
 
 class Genome:
-    """Every trainable parameter but a Gaussian's free deviations, which greedy members would leave to drift.
+    """Every trainable parameter but a Gaussian's free deviations and a value's own weights, which would only drift.
 
     Buffers, such as observation or BatchNorm statistics, are no part of it.
     """
 
     def __init__(self, policy: Policy) -> None:
-        named = policy.named_parameters()
-        self.parameters = {name: p for name, p in named if p.requires_grad and not name.startswith("head.")}
+        acting = set(policy.acting_weights() if getattr(policy, "value_size", 0) else policy.parameters())
+        named = [(name, p) for name, p in policy.named_parameters() if p.requires_grad and p in acting]
+        self.parameters = {name: p for name, p in named if not name.startswith("head.")}
         self.shapes = [tuple(p.shape) for p in self.parameters.values()]
         self.sizes = [p.numel() for p in self.parameters.values()]
         self.size = sum(self.sizes)

@@ -15,7 +15,7 @@ from tropism.learners.evolution.members import Networks, make_networks
 from tropism.learners.evolution.novelty import Novelty
 from tropism.learners.evolution.remote import Remote
 from tropism.learners.evolution.settings import EvolutionSettings
-from tropism.learners.protocol import Context, Iteration, task_and_supplies
+from tropism.learners.protocol import BONUS_WEIGHTS, Context, Iteration, task_and_supplies
 from tropism.maths.returns import standardize
 from tropism.rollout import Episode
 from tropism.search.population import Population
@@ -26,6 +26,7 @@ class Evolution(ABC):
     """A learner made of a searcher, whose mean is the policy. No episode outlives its generation."""
 
     uses = ("curiosity",)
+    adjustable = ("lr", "sigma", "weight_decay", "extra_noise", *BONUS_WEIGHTS)
 
     def __init__(self, settings: EvolutionSettings, context: Context) -> None:
         self.task, supplies = task_and_supplies(context)
@@ -49,6 +50,10 @@ class Evolution(ABC):
     @abstractmethod
     def make_searcher(self, settings: Any, genome: Genome) -> Any:
         """One of `tropism.search`, centred on the genome."""
+
+    def retune(self) -> None:
+        state, self.searcher = self.searcher.state(), self.make_searcher(self.settings, self.genome)
+        self.searcher.restore(state)
 
     def step(self, remaining: float) -> Iteration:
         """Ask, play, tell. Observation statistics move only afterwards, so every member sees the same ones."""

@@ -20,6 +20,7 @@ from tropism.maths.bins import Bins
 from tropism.maths.distributions import ILLEGAL
 from tropism.nets.encoder import Encoder
 from tropism.nets.heads import JointHead
+from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.policy import Policy
 from tropism.rollout import Inputs
@@ -50,6 +51,11 @@ class StateValue(nn.Module):
             self.encoder = Encoder(policy.observer, settings)
             sizes = [self.encoder.features, *(settings.critic_hidden or settings.hidden)]
         ids = self.encoder.ids if self.encoder else ()
+        self.memory: Memory | None = None  # beside a network's own
+        if self.encoder and policy.recurrent:
+            layers = settings.for_critic(recurrent=True).model_copy(update={"hidden": sizes[1:]})
+            self.memory = Memory(sizes[0], policy.actions, layers, ids)
+            sizes, ids = [self.memory.features, *self.memory.later_layers], ()
         self.mlp = MLP([*sizes, outputs], settings, gain=0.1, orthogonal=False, ids=ids)
 
 
@@ -71,6 +77,7 @@ class ActionValues(nn.Module):
     def reading(self, policy: Policy, inputs: Inputs, state: Any) -> Callable[[Any], Dueling]:
         """A function from row numbers of `inputs` to what the network makes of them, unrolled from `state`."""
         remembered, own = features_at(policy, self.encoder, self.memory, inputs, state), self.state_value.encoder
+        observed: Any = own and features_at(policy, own, self.state_value.memory, inputs)
         mask = inputs.obs[MASK].reshape(math.prod(inputs.starts.shape), -1) if MASK in inputs.obs else None
 
         def dueling_at(rows: Any) -> Dueling:
@@ -81,9 +88,9 @@ class ActionValues(nn.Module):
                     x = layer(x)
                 features, outputs = x, last(x)
             else:
-                features, outputs = features_at(policy, own, self.memory, inputs)(rows), self.mlp(x)
+                features, outputs = observed(rows), self.mlp(x)
             features = features.detach().lerp(features, self.shared)
-            outputs = outputs.reshape(len(features), -1)
+            outputs = policy.without_values(outputs.reshape(len(features), -1))
             legal = None if mask is None else torch.as_tensor(mask[rows], device=policy.device)
             if self.joint:
                 allowed = outputs if legal is None else outputs.masked_fill(~self.joint.legal(legal), ILLEGAL)

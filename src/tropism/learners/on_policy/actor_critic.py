@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tropism.errors import UsageError
 from tropism.experience.collector import Collector
 from tropism.learners.gradient_settings import OnPolicySettings
-from tropism.learners.on_policy.critic import Critic, Valuer
+from tropism.learners.on_policy.critic import Valuer, make_critic
 from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective
 from tropism.learners.on_policy.update import Targets, Update
-from tropism.learners.optimizers import learning, make_optimizer
-from tropism.learners.protocol import Context, task_and_supplies
+from tropism.learners.optimizers import RATES, learning, make_optimizer, set_rates
+from tropism.learners.protocol import BONUS_WEIGHTS, Context, task_and_supplies
 from tropism.maths.returns import RewardScale, advantages, explained_variance, standardize
 from tropism.maths.rewards import Conditioner
 from tropism.maths.schedules import actor_lr_scale
@@ -38,26 +39,33 @@ class ActorCritic:
     """A learner but for its `step`."""
 
     uses = ("critic", "optimizer", "curiosity")
+    adjustable = (*RATES, "entropy_weight", "value_weight", "gae_lambda", "clip", "target_kl", *BONUS_WEIGHTS)
 
     def __init__(self, settings: OnPolicySettings, context: Context, minibatch_size: int) -> None:
         task, supplies = task_and_supplies(context)
         self.settings, self.bonus = settings, supplies.bonus
         self.policy = policy = context.make_policy()
-        self.critic = critic = Critic(policy, settings, 2 if self.bonus else 1, supplies.critic).to(policy.device)
+        self.critic = critic = make_critic(policy, settings, supplies.critic)
+        self._is_mixed = self.bonus is not None and critic.streams == 1  # one value, of the reward and the bonus
         policy.eval()
         critic.eval()
         self.optimizer = make_optimizer([policy, critic], settings, epsilon=1e-5, factory=supplies.optimizer)
 
         self._both = ThreadPair(worth_a_thread(settings.threads, minibatch_size, critic))
-        self.update = Update(ActorCriticLoss(policy, critic, settings), self.optimizer, self._both)
+        self._loss = ActorCriticLoss(policy, critic, settings)
+        self.update = Update(self._loss, self.optimizer, self._both)
         self.captured = self.update.captured
         self._valuer = Valuer(policy, critic, settings)
 
         self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.conditioner = Conditioner(settings.gamma, on_policy=True)
-        self._critic_state = np.zeros((self.collector.size, critic.memory.state_size), np.float32)
+        self._critic_state = np.zeros((self.collector.size, critic.state_size), np.float32)
         self._steps = 0  # that have been learnt from
+
+    def retune(self) -> None:
+        set_rates(self.optimizer, [self.policy, self.critic], self.settings)
+        self._loss.retune()
 
     def collect(self) -> Rollout:
         self.optimizer.discard()
@@ -88,7 +96,11 @@ class ActorCritic:
             return Rewards(extrinsic, None, {})
         transitions = rollout.transitions()
         intrinsic = self.bonus.observe(transitions)
-        return Rewards(extrinsic, intrinsic, self.bonus.update(transitions) | rollout.reward_metrics(intrinsic))
+        metrics = self.bonus.update(transitions) | rollout.reward_metrics(intrinsic)
+        if self._is_mixed:
+            weights = self.settings.extrinsic_weight, self.settings.intrinsic_weight
+            return Rewards((weights[0] * extrinsic + weights[1] * intrinsic) / sum(weights), None, metrics)
+        return Rewards(extrinsic, intrinsic, metrics)
 
     def estimate(self, rollout: Rollout, rewards: Rewards) -> Targets:
         """Advantages for the actor and returns for the critic, as the present critic sees them."""
@@ -98,7 +110,7 @@ class ActorCritic:
 
         extrinsic = advantages(rewards.extrinsic, predicted[..., 0], following[..., 0], ends, settings.gamma, lam)
         returns[..., 0] += extrinsic
-        advantage = settings.extrinsic_weight * extrinsic
+        advantage = extrinsic * (1.0 if self._is_mixed else settings.extrinsic_weight)
         if rewards.intrinsic is not None:  # the bonus has a value and a discount of its own
             if settings.hide_death:  # the next episode simply follows
                 following, ends = values[1:], Ends(np.zeros_like(rollout.live), np.zeros_like(rollout.live))
@@ -137,11 +149,11 @@ class ActorCritic:
         self._valuer.forget_features()
         self.optimizer.schedule(rate)
         share = self._policy_share if policy_share is None else policy_share
-        before = [parameter.detach().clone() for parameter in self.policy.parameters()] if share < 1 else []
+        before = {weights: weights.detach().clone() for weights in self.policy.acting_weights()} if share < 1 else {}
         with learning(self.policy, self.critic), self.captured.trusting():
             yield
         with torch.no_grad():
-            for parameter, start in zip(self.policy.parameters(), before):
+            for parameter, start in before.items():
                 parameter.copy_(start.lerp(parameter, share))
 
     def finish(self, targets: Targets) -> None:
@@ -163,7 +175,9 @@ class ActorCritic:
 
     def value(self, first: Inputs) -> float:
         """The critic's value of an episode's first inputs, [1, 1], in the environment's units but for any offset."""
-        state = np.zeros((1, self.critic.memory.state_size), np.float32)
+        if self._is_mixed:
+            raise UsageError("The network's one value includes the bonus, so there is no value of the reward alone.")
+        state = np.zeros((1, self.critic.state_size), np.float32)
         unit = float(self._reward_scale(np.ones(()))) if self.settings.normalize_reward else 1.0
         return float(self._valuer.in_pytorch(first, state)[0][0, 0, 0]) / unit
 

@@ -18,8 +18,7 @@ from tropism.learners.gradient_settings import GradientSettings
 from tropism.nets.encoder import Encoder, UserEncoder, evaluating, output_size
 from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
-from tropism.nets.module_checks import random_rows, refuse_mixed_rows
-from tropism.nets.observer import Observer
+from tropism.nets.module_checks import check_module, random_rows
 from tropism.policy import Policy
 from tropism.rollout import Inputs, Rollout
 
@@ -35,7 +34,7 @@ class Critic(nn.Module):
 
     def __init__(self, policy: Policy, settings: GradientSettings, streams: int, custom: nn.Module | None) -> None:
         super().__init__()
-        settings = settings.for_critic()
+        settings = settings.for_critic(policy.recurrent)
         self.streams = streams
         self.encoder: Encoder | UserEncoder | None = None  # None: it shares the policy's
         if "encoder" not in policy.user_modules:
@@ -47,6 +46,7 @@ class Critic(nn.Module):
             settings = settings.model_copy(update={"core": "none"})
         encoder = self.encoder or policy.encoder
         self.memory = Memory(encoder.features, policy.actions, settings, encoder.ids, policy.observer.reward_normalizer)
+        self.state_size, self.shares_encoder = self.memory.state_size, self.encoder is None
         if custom is None:
             sizes = [self.memory.features, *self.memory.later_layers, streams]
             self.mlp: nn.Module = MLP(sizes, settings, gain=1.0, ids=self.memory.ids)
@@ -63,23 +63,56 @@ class Critic(nn.Module):
                 return self.mlp(random_rows(rows, self.memory.features, policy.device))
             return self.encoder(policy.observer, policy.observer.random_obs(rows))
 
-        refuse_mixed_rows(self, "critic", trial)
+        check_module(self, "critic", trial)
 
     def start_at_zero(self) -> None:
         """Make every value 0, unless the network is the user's own."""
         if isinstance(self.mlp, MLP):
             nn.init.zeros_(self.mlp.get_parameter(f"{len(self.mlp) - 1}.weight"))
 
-    def forward(
-        self, observer: Observer, inputs: Inputs, features: Tensor | None, state: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Values [T, B, streams] and the next state. `features` are the policy's, and needed only if shared."""
+    def forward(self, policy: Policy, inputs: Inputs, features: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Values [T, B, streams] and the next state. `features` are those of the policy's output, if they are known."""
         shape = inputs.starts.shape
         if self.encoder is not None:
             obs = {path: leaf.flatten(0, 1) for path, leaf in inputs.obs.items()}
-            features = self.encoder(observer, obs).reshape(*shape, -1)
+            features = self.encoder(policy.observer, obs).reshape(*shape, -1)
+        elif features is None:
+            features = policy.encode(inputs)
         remembered, state = self.memory(features, inputs, state)
         return self.mlp(remembered.flatten(0, 1)).reshape(*shape, self.streams), state
+
+
+class ValueHead(nn.Module):
+    """In a `Critic`'s place, the values that a user's network returns. It has no weights, and the policy's state."""
+
+    shares_encoder = False
+
+    def __init__(self, policy: Policy, settings: GradientSettings, custom: nn.Module | None) -> None:
+        super().__init__()
+        self.streams, self.state_size = policy.value_size, policy.memory.state_size
+        if custom is not None:
+            skipping = ["_" if name == "value" else name for name in policy.settings.outputs]
+            raise UsageError(
+                f"The network returns a value, and critic= gives another. Drop it, or give outputs={skipping}."
+            )
+        if self.streams > 1 and not settings.curiosity:
+            raise UsageError("The network gives two values for each observation, but without curiosity must give one.")
+        if self.streams == 1 and settings.curiosity and settings.hide_death:
+            raise UsageError("hide_death needs a value for the bonus apart from the reward's. Return values as [N, 2].")
+
+    def start_at_zero(self) -> None:
+        """The network is the user's own, and stays as it is."""
+
+    def forward(self, policy: Policy, inputs: Inputs, features: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
+        if features is None:
+            _, features, state = policy(inputs, state)
+        return features, state
+
+
+def make_critic(policy: Policy, settings: GradientSettings, custom: nn.Module | None) -> Critic | ValueHead:
+    if policy.value_size:
+        return ValueHead(policy, settings, custom)
+    return Critic(policy, settings, 2 if settings.curiosity else 1, custom).to(policy.device)
 
 
 class Values(NamedTuple):
@@ -91,7 +124,7 @@ class Values(NamedTuple):
 class Valuer:
     """Values whole rollouts, with no gradient."""
 
-    def __init__(self, policy: Policy, critic: Critic, settings: GradientSettings) -> None:
+    def __init__(self, policy: Policy, critic: Critic | ValueHead, settings: GradientSettings) -> None:
         self.policy, self.critic = policy, critic
         self._taped = captured(partial(_values, policy, critic), settings, policy, critic, warn=False)
         self._observer = FusedObserver(policy.observer)
@@ -101,7 +134,7 @@ class Valuer:
     def keeping_features(self) -> Iterator[None]:
         """Surrounds the collecting of a rollout, so that the features that acting makes of images can be valued."""
         self.forget_features()
-        if self.critic.encoder is not None or not self.policy.observer.images:
+        if not self.critic.shares_encoder or not self.policy.observer.images:
             yield
             return
         with self.policy.encoder.register_forward_hook(lambda _, __, features: self._kept.append(features.clone())):
@@ -184,11 +217,9 @@ class Valuer:
 
 
 def _values(
-    policy: Policy, critic: Critic, inputs: Inputs, state: Tensor | None = None, features: Tensor | None = None
+    policy: Policy, critic: nn.Module, inputs: Inputs, state: Tensor | None = None, features: Tensor | None = None
 ) -> Any:
     """With a `state`, the next one too."""
     with evaluating(policy), evaluating(critic):
-        if features is None and critic.encoder is None:
-            features = policy.encode(inputs)
-        values, after = critic(policy.observer, inputs, features, state)
+        values, after = critic(policy, inputs, features, state)
     return values if state is None else (values, after)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tropism.learners.gradient_settings import OnPolicySettings
-from tropism.learners.on_policy.critic import Critic
+from tropism.learners.on_policy.critic import Critic, ValueHead
 from tropism.policy import Inputs, Policy
 
 
@@ -57,8 +57,14 @@ def value_loss(error: Tensor, huber: bool) -> Tensor:
 
 
 class ActorCriticLoss:
-    def __init__(self, policy: Policy, critic: Critic, settings: OnPolicySettings) -> None:
+    def __init__(self, policy: Policy, critic: Critic | ValueHead, settings: OnPolicySettings) -> None:
         self.policy, self.critic, self.settings = policy, critic, settings
+        self._weights = torch.zeros(2, device=policy.device)  # a tensor, so that a change needs no new tape
+        self.retune()
+
+    def retune(self) -> None:
+        self._weights.copy_(torch.tensor([self.settings.entropy_weight, self.settings.value_weight]))
+        self._has_entropy_bonus = self.settings.entropy_weight > 0
 
     def backward(self, steps: Steps, objective: Objective) -> Tensor:
         """Add the gradient of both losses, and give the values of `Losses` but for the last."""
@@ -72,8 +78,9 @@ class ActorCriticLoss:
         """The objective less the entropy bonus, from the parameters of the policy's action distribution."""
         log_probs, entropy = self.policy.head.log_prob_and_entropy(params, steps.actions)
         log_ratio = log_probs - steps.log_probs
-        policy_loss, weight = objective(log_ratio, steps.advantages), self.settings.entropy_weight
-        loss = ((policy_loss - weight * entropy if weight else policy_loss) * steps.share).sum()
+        policy_loss, entropy_weight = objective(log_ratio, steps.advantages), self._weights[0]
+        total = policy_loss - entropy_weight * entropy if self._has_entropy_bonus else policy_loss
+        loss = (total * steps.share).sum()
         with torch.no_grad():
             clipped = log_ratio.expm1().abs() > objective.clip
             reported = torch.stack([policy_loss, entropy, approximate_kl(log_ratio), clipped])
@@ -81,7 +88,7 @@ class ActorCriticLoss:
 
     def of_critic(self, steps: Steps, features: Tensor | None) -> tuple[Tensor, Tensor]:
         """`features` are the policy's, which the critic may share."""
-        values = self.critic(self.policy.observer, steps.inputs, features, steps.critic_state)[0]
+        values = self.critic(self.policy, steps.inputs, features, steps.critic_state)[0]
         errors = value_loss(values - steps.returns, huber=self.settings.value_loss == "huber")
         loss = (errors.sum(-1) * steps.share).sum()
-        return self.settings.value_weight * loss, loss.detach()[None]
+        return self._weights[1] * loss, loss.detach()[None]

@@ -62,9 +62,11 @@ class Update:
     def __init__(self, loss: ActorCriticLoss, optimizer: Optimizer, both: ThreadPair) -> None:
         policy, critic = loss.policy, loss.critic
         self._loss, self._optimizer, self._both, self._observer = loss, optimizer, both, FusedObserver(policy.observer)
-        critic_reads = _tensors(critic) | (_tensors(policy.encoder) if critic.encoder is None else set())
+        critic_reads = _tensors(critic) | (_tensors(policy.encoder) if critic.shares_encoder else set())
         self._separable = both.parallel and policy.device.type == "cpu" and not critic_reads & _tensors(policy)
-        self._separable &= not (frozen(policy) or frozen(critic) or randomness.hides_draws(policy, critic))
+        self._separable &= not (
+            frozen(policy) or frozen(critic) or policy.value_size or randomness.hides_draws(policy, critic)
+        )
         self.apart = False
         self._rollout: list[Steps] = []  # all of its steps, in tensors that last
         self._targets: Targets | None = None  # that they hold
@@ -116,8 +118,7 @@ class Update:
 
     def _critic(self, steps: Steps) -> Tensor:
         torch.get_num_threads()  # makes a new thread adopt the run's count before its first matrix product
-        features = self._loss.policy.encode(steps.inputs) if self._loss.critic.encoder is None else None
-        loss, report = self._loss.of_critic(steps, features)
+        loss, report = self._loss.of_critic(steps, None)
         loss.backward()
         return report
 

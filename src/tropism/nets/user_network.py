@@ -1,0 +1,345 @@
+"""A user's network as they wrote it: how it is called, and its outputs as the one tensor that a head takes."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium.spaces import MultiBinary
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution
+
+from tropism.actions import Actions
+from tropism.capture.trees import leaves, mapped
+from tropism.errors import UsageError
+from tropism.nets import outputs
+from tropism.nets.encoder import call_in_place, eval_mode, evaluating
+from tropism.nets.graphs import last_nodes, name_of, weights_behind
+from tropism.nets.module_checks import are_close, no_blank_layers, with_graph
+from tropism.nets.outputs import SKIP, TRIAL_ROWS, Part, Reading
+from tropism.randomness import Draws
+
+RandomInputs = Callable[[Tensor], Any]
+"""From some numbers under 8, each of which stands for one random input, to a batch of those inputs."""
+
+_FEWER_ROWS = 3
+
+
+class Convention(NamedTuple):
+    """How a module is called."""
+
+    takes_state: bool
+    time_axis: int | None = None  # where its input has an axis of one step
+
+    def arguments(self, x: Any, state: Any) -> tuple:
+        if (axis := self.time_axis) is not None:
+            x = mapped(lambda leaf: leaf.unsqueeze(axis), Tensor, x)
+        return (x, state) if self.takes_state else (x,)
+
+
+class StateTensor:
+    """Where one tensor of a module's state has its rows."""
+
+    def __init__(self, example: Tensor, axis: int) -> None:
+        self.axis, self.dtype = axis, example.dtype
+        self.shape = tuple(example.movedim(axis, 0).shape[1:])  # of a row
+        self.size = example.numel() // example.shape[axis]
+
+
+class StateLayout:
+    """A module's state, in whatever nesting and layout it has, as one tensor [N, size]."""
+
+    def __init__(self, tree: Any) -> None:
+        """`tree` is the state, with a `StateTensor` for each tensor."""
+        self._tree, self._tensors = tree, [each for each in leaves(tree) if each is not None]
+        self.size = sum(each.size for each in self._tensors)
+        first = self._tensors[0].size
+        self.units = first if all(each.size == first for each in self._tensors) else self.size
+        """As an LSTM's h and c do, tensors of one size describe the same units."""
+
+    def flat(self, state: Any, rows: int) -> Tensor:
+        parts = []
+        for x, own in zip((x for x in leaves(state) if x is not None), self._tensors):
+            x = x.reshape(*own.shape[: own.axis], rows, *own.shape[own.axis :])  # in case one row was squeezed away
+            parts.append(x.movedim(own.axis, 0).reshape(rows, own.size))
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def nested(self, flat: Tensor) -> Any:
+        parts = iter(flat.split([each.size for each in self._tensors], 1))
+
+        def shaped(own: StateTensor) -> Tensor:
+            x = next(parts).reshape(-1, *own.shape).movedim(0, own.axis)
+            x = x if own.dtype.is_floating_point else x.to(own.dtype)
+            return x.clone(memory_format=torch.contiguous_format)  # a module may work in place
+
+        return mapped(shaped, StateTensor, self._tree)
+
+
+class UserNetwork(nn.Module):
+    """Its outputs are [N, width]: any logits, means and log standard deviations, and then `value_size` values."""
+
+    def __init__(self, trials: "_Trials", names: Reading, actions: Actions) -> None:
+        super().__init__()
+        self.module, self.convention, self.names = trials.module, trials.convention, names
+        self._nested = trials.nested
+        self._shared = [
+            isinstance(part.value, Tensor) and part.is_shared and not trials.has_rows(k)
+            for k, part in enumerate(trials.parts)
+        ]
+        self._bits = isinstance(actions.space, MultiBinary)
+        self._bits &= all(part.width == actions.size for part, name in zip(trials.parts, names) if name == "probs")
+        self.layout = trials.layouts[names.index("state")] if "state" in names else None
+
+        by_kind = self._by_kind([part.value for part in trials.parts], TRIAL_ROWS)
+        self.width = sum(x.shape[1] for group in by_kind.values() for x in group)
+        self.value_size = sum(x.shape[1] for x in by_kind["value"])
+        self.is_squashed = any(outputs.is_squashed(part.value) for part in trials.parts)
+        self.last_operations = [_last_operation(name, part.value) for name, part in zip(names, trials.parts)]
+        of_policy = (weights_behind(x) for kind in by_kind.keys() - {"value"} for x in by_kind[kind])
+        of_value = set[Tensor]().union(*map(weights_behind, by_kind["value"])).difference(*of_policy)
+        self.value_weights = [name for name, weights in self.module.named_parameters() if weights in of_value]
+        """The names of the weights that only its value has."""
+
+    def forward(self, x: Any) -> Tensor:
+        return self.step(x, None)[0]
+
+    def step(self, x: Any, state: Tensor | None) -> tuple[Tensor, Any]:
+        """Its outputs, and its next state [N, size] if it has one. A `state` of None begins an episode."""
+        rows = next(leaves(x)).shape[0]
+        own_state = None if state is None or self.layout is None else self.layout.nested(state)
+        parts = _flattened(self.module(*self.convention.arguments(x, own_state)), self._nested)
+        found = [x for group in self._by_kind(parts, rows).values() for x in group]
+        joined = torch.cat(found, 1) if len(found) > 1 else found[0]
+        if self.layout is None:
+            return joined, None
+        return joined, self.layout.flat(parts[self.names.index("state")], rows).to(joined.dtype)
+
+    def all_parts(self, x: Any) -> list[Any]:
+        """Everything that the module returns in an episode's first two steps, with distributions as their tensors."""
+        state = self.layout and self.layout.nested(self.step(x, None)[1])
+        steps = [_flattened(self.module(*self.convention.arguments(x, each)), self._nested) for each in (None, state)]
+        return [vars(outputs.unwrapped(part)) if isinstance(part, Distribution) else part for part in leaves(steps)]
+
+    def _by_kind(self, parts: list[Any], rows: int) -> dict[str, list[Tensor]]:
+        found: dict[str, list[Tensor]] = {"logits": [], "mean": [], "log_std": [], "value": []}
+        for name, part, is_shared in zip(self.names, parts, self._shared, strict=True):
+            for kind, x in outputs.parameters_of(name, part, self._bits) if name not in (SKIP, "state") else ():
+                found[kind].append(x.reshape(1, -1).expand(rows, -1) if is_shared else x.reshape(rows, -1))
+        found["log_std"] = [x.expand_as(mean) for x, mean in zip(found["log_std"], found["mean"], strict=False)]
+        return found
+
+
+def _last_operation(name: str, part: Any) -> str:
+    """What gave a part's logits or means their values. A `Categorical` subtracts a constant from its logits."""
+    if name == "distribution":
+        part = outputs.unwrapped(part)
+        given, normalizing = getattr(part, "loc", getattr(part, "_param", None)), isinstance(part, Categorical)
+        names = [] if given is None else [name_of(node) for node, _ in zip(last_nodes(given), range(2))]
+        is_logits = not normalizing or names[:1] == ["Sub"]
+        is_probabilities = not normalizing and not hasattr(part, "loc") and given is vars(part).get("probs")
+        return "" if is_probabilities or not is_logits else "".join(names[normalizing:][:1])
+    return next(map(name_of, last_nodes(part)), "") if name in ("logits", "mean") else ""
+
+
+def _flattened(output: Any, nested: Collection[int]) -> list[Any]:
+    """Its parts, with those that are `nested` replaced by their own."""
+    return [x for k, part in enumerate(outputs.parts_of(output)[0]) for x in (part if k in nested else [part])]
+
+
+class _UnsuitedError(Exception):
+    """The module cannot be called in this way."""
+
+
+class _Trials:
+    """What a module gives for random inputs, when it is called in one way."""
+
+    def __init__(self, module: nn.Module, inputs: RandomInputs, convention: Convention) -> None:
+        self.module, self.convention, self._inputs = module, convention, inputs
+        with with_graph(), eval_mode(module):
+            output = self._call(torch.arange(TRIAL_ROWS), None)
+        with no_blank_layers(module), evaluating(module):
+            first, fewer = self._parts(TRIAL_ROWS), self._parts(_FEWER_ROWS)
+            again = self._parts(TRIAL_ROWS, seed=1)
+            top = self._states(first, fewer) if convention.takes_state else {}
+
+        values, self.keys = outputs.parts_of(output)
+        is_plain = self.keys is None
+        self.nested = [k for k, x in enumerate(values) if is_plain and type(x) in (tuple, list) and k not in top]
+        places = [k for k, x in enumerate(values) for _ in (x if k in self.nested else [x])]
+        self.layouts = {places.index(k): layout for k, layout in top.items()}
+        values, first, self._fewer, again = (_flattened(each, self.nested) for each in (values, first, fewer, again))
+        self._first = first
+        random = [isinstance(x, Tensor) and not torch.equal(x, y) for x, y in zip(first, again)]
+        if all(is_random for is_random, x in zip(random, first) if isinstance(x, Tensor | Distribution)):
+            random = [False] * len(first)  # the noise is the network's own, and no sample of its distribution
+        self.parts = [self._part(k, value, random[k]) for k, value in enumerate(values)]
+
+    def has_rows(self, k: int) -> bool:
+        return self._first[k].numel() * _FEWER_ROWS == self._fewer[k].numel() * TRIAL_ROWS
+
+    def _part(self, k: int, value: Any, is_random: bool) -> Part:
+        if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
+            return Part(value, None)
+        x = self._first[k]
+        rows = x.reshape(TRIAL_ROWS, -1) if self.has_rows(k) else x.reshape(1, -1).expand(TRIAL_ROWS, -1)
+        is_weight = value.requires_grad and all(weights.ndim < 3 for weights in weights_behind(value))
+        is_shared = is_weight and len(weights_behind(value)) == 1 and bool((rows == rows[0]).all())
+        return Part(value, rows, is_shared or not self.has_rows(k), is_random)
+
+    def _call(self, numbers: Tensor, state: Any) -> Any:
+        try:
+            return call_in_place(self.module, *self.convention.arguments(self._inputs(numbers), state))
+        except Exception as error:
+            raise _UnsuitedError(f"it failed with {error!r}") from error
+
+    def _parts(self, rows: int, state: Any = None, seed: int = 0, first: int = 0) -> list[Any]:
+        """Copies, since a part may be a view of a weight."""
+        with Draws(seed):
+            output = self._call(torch.arange(first, first + rows), mapped(Tensor.clone, Tensor, state))
+        return mapped(Tensor.clone, Tensor, outputs.parts_of(output)[0])
+
+    def _states(self, first: list[Any], fewer: list[Any]) -> dict[int, StateLayout]:
+        """The parts that it takes back as its state, and that then make a difference."""
+        fresh = self._parts(TRIAL_ROWS, first=_FEWER_ROWS)
+        found, carried, without_rows = dict[int, StateLayout](), list[int](), False
+        for k, part in enumerate(first):
+            tensors = [x for x in leaves(part) if x is not None]
+            if not tensors or not all(isinstance(x, Tensor) and x.numel() for x in tensors):
+                continue
+            try:
+                after = self._parts(TRIAL_ROWS, part, first=_FEWER_ROWS)
+            except _UnsuitedError:
+                continue
+            if _shapes(after[k]) != _shapes(part) or _are_alike(after, fresh):
+                continue
+            axes = [
+                [d for d, sizes in enumerate(zip(x, y)) if sizes == (TRIAL_ROWS, _FEWER_ROWS)]
+                for x, y in zip(_shapes(part), _shapes(fewer[k]))
+            ]
+            if any(len(each) != 1 for each in axes):
+                without_rows = True
+                continue
+            for other in [other for other in found if _are_alike(first[other], part)]:
+                del found[other]
+            each_axis = iter(axes)
+            found[k] = StateLayout(mapped(lambda x, axis=each_axis: StateTensor(x, next(axis)[0]), Tensor, part))  # type: ignore[misc]
+            carried += [k] * (not _are_alike(after[k], fresh[k]))
+        if without_rows and not any(k in carried for k in found):
+            raise _UnsuitedError("its state has no row for each observation")
+        return {k: layout for k, layout in found.items() if k in carried or not carried}
+
+
+def _shapes(tree: Any) -> list[torch.Size]:
+    return [x.shape for x in leaves(tree) if isinstance(x, Tensor)]
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    """With a distribution's parameters in its place."""
+    parts = [vars(outputs.unwrapped(x)) if isinstance(x, Distribution) else x for x in leaves(tree)]
+    return [x.flatten().double() for x in leaves(parts) if isinstance(x, Tensor)]
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    ours, theirs = _tensors(first), _tensors(second)
+    return len(ours) == len(theirs) and all(map(are_close, ours, theirs))
+
+
+def arguments_of(module: nn.Module) -> tuple[list[str], list[str]]:
+    """The arguments that its `forward` needs, and any after those that are None by default."""
+    forward: Any = getattr(module, "_orig_mod", module).forward  # `torch.compile` wraps it in one that takes anything
+    if isinstance(module, torch.jit.ScriptModule):
+        given = forward.schema.arguments[1:]
+        return [each.name for each in given if not each.has_default_value()], []
+    named = [
+        each
+        for each in inspect.signature(forward).parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    needed = [each.name for each in named if each.default is each.empty]
+    following = [each for each in named[len(needed) : len(needed) + 1] if each.kind != each.KEYWORD_ONLY]
+    return needed, [each.name for each in following if each.default is None]
+
+
+def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, names: Reading) -> nn.Module:
+    """The module itself if it takes one argument and returns one tensor, and otherwise a `UserNetwork` around it."""
+    needed, optional = arguments_of(module)
+    if len(needed) > 2:
+        raise UsageError(
+            f"The forward of the module given as network= needs ({', '.join(needed)}), but is given only the "
+            f"observations and any state. Give {' and '.join(needed[2:])} defaults."
+        )
+    if len(needed) < 2 and not names and _gives_one_tensor(module, inputs):
+        return module
+    ways = [Convention(True, axis) for axis in (None, 1, 0)] if len(needed) == 2 or optional else []
+    failures: list[_UnsuitedError] = []
+    for convention in ways or [Convention(False)]:
+        try:
+            trials = _Trials(module, inputs, convention)
+            is_recurrent = any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in module.modules())
+            passes_none_on = any(part.value is None for part in trials.parts)
+            wants_state = "state" in names if names else len(needed) == 2 or (is_recurrent and bool(optional))
+            if wants_state and not trials.layouts and not passes_none_on:
+                raise _UnsuitedError("it returns no state that it can take back")
+        except _UnsuitedError as error:
+            failures.append(error)
+            continue
+        return UserNetwork(trials, _checked(names or _reading(trials, actions), trials, actions), actions)
+    second = [*needed, *optional][1:2]
+    calls = ["[N, ...]", "[N, 1, ...]", "[1, N, ...]"]
+    advice = (
+        f" Its {second[0]} is None at an episode's start, and after that the state that it returned." if second else ""
+    )
+    causes = "; ".join(f"with observations of {shape}, {error}" for shape, error in zip(calls, failures))
+    raise UsageError(f"The module given as network= cannot be used: {causes}.{advice}") from failures[0].__cause__
+
+
+def _gives_one_tensor(module: nn.Module, inputs: RandomInputs) -> bool:
+    """True too if it fails and has no state, which `output_size` then explains."""
+    try:
+        with Draws(0), evaluating(module):
+            return isinstance(call_in_place(module, inputs(torch.arange(2))), Tensor)
+    except Exception:
+        return not arguments_of(module)[1]
+
+
+def _reading(trials: _Trials, actions: Actions) -> Reading:
+    found = outputs.readings(trials.parts, list(trials.layouts), actions)
+    return outputs.choose_reading(found, trials.keys, trials.parts, actions)
+
+
+def _checked(names: Reading, trials: _Trials, actions: Actions) -> Reading:
+    """Refuse names that the parts cannot have. A distribution may be named for its parameters, and None is no part."""
+    parts, given = trials.parts, f"outputs={list(names)}"
+    if len(names) != len(parts):
+        found = ", ".join(outputs.describe(part.value) for part in parts)
+        raise UsageError(f"{given} names {len(names)} parts, but the network returns {len(parts)}: ({found}).")
+    names = tuple(
+        SKIP
+        if part.value is None
+        else "distribution"
+        if name != SKIP and isinstance(part.value, Distribution)
+        else name
+        for name, part in zip(names, parts)
+    )
+    dimensions = actions.dimensions
+    widths = {"mean": (dimensions, 2 * dimensions), "log_std": (1, dimensions), "std": (1, dimensions), "value": (1, 2)}
+    for k, (name, part) in enumerate(zip(names, parts)):
+        cause = ""
+        if name == "state":
+            cause = "" if k in trials.layouts else "the network does not take it back as its second argument"
+        elif name == "distribution":
+            cause = "" if isinstance(part.value, Distribution) else "it is no distribution"
+        elif name != SKIP and (not part.width or part.width not in widths.get(name, (part.width,))):
+            cause = f"that does not suit {actions.space}"
+        elif name in ("logits", "probs") and (name == "probs") != outputs.gives_probabilities(part, actions):
+            cause = "it comes from no softmax" if name == "probs" else "it holds probabilities"
+        elif name == "std" and not (part.value > 0).all():
+            cause = "it is not always positive"
+        if cause:
+            raise UsageError(f"The network's part {outputs.describe(part.value)} cannot be its {name}: {cause}.")
+    deviations, means = names.count("log_std") + names.count("std"), names.count("mean")
+    if not {"logits", "probs", "mean", "distribution"} & set(names) or deviations not in (0, means):
+        raise UsageError(f"{given} needs logits, probs, a distribution, or a mean with at most one deviation.")
+    if trials.layouts and names.count("state") != 1 and len(arguments_of(trials.module)[0]) == 2:
+        raise UsageError(f"The network takes a state, so {given} must name one part as that.")
+    return names
