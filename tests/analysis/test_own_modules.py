@@ -30,7 +30,7 @@ def test_submodules_are_recorded_by_name_and_saved(env, tmp_path):
     expected = network.linear(torch.tensor(recording.observations)).detach()
     np.testing.assert_allclose(recording["linear"], expected, atol=1e-6)
     np.testing.assert_allclose(recording.hidden, network.rnn(expected.tanh())[0].detach(), atol=1e-6)
-    recording.window(2).save(tmp_path / "late.npz")
+    recording.window(0.1).save(tmp_path / "late.npz")
     np.testing.assert_array_equal(Recording.load(tmp_path / "late.npz")["rnn"], recording.hidden[:, 2:])
 
 

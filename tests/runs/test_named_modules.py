@@ -10,6 +10,7 @@ import tropism as tp
 from tests.conformance import tiny
 from tests.policy import forms
 from tropism.cli.main import main
+from tropism.runs.config import Config
 
 NETWORK = "tests.policy.forms:cartpole_network"
 SMALL = ["--steps", "64", "--num-envs", "2", "--rollout-steps", "16", "--epochs", "1", "--eval-episodes", "1"]
@@ -20,7 +21,7 @@ OWN_CODE += "def network():\n    return nn.Linear(4, 2)\n"
 def test_every_command_opens_such_a_run(tmp_path, capfd):
     run = str(tmp_path / "run")
     assert main(["train", "ppo", "CartPole-v1", "--network", NETWORK, "--out", run, *SMALL]) == 0
-    assert "outputs: [logits, value, state]" in (tmp_path / "run/config.yaml").read_text()
+    assert Config.read(tmp_path / "run/config.yaml").settings.outputs == ("logits", "value", "state")
     assert main(["resume", run, "--steps", "128"]) == 0
     capfd.readouterr()
     assert main(["eval", run, "--episodes", "2", "--json"]) == 0
@@ -57,6 +58,10 @@ def test_code_that_came_with_a_run_is_never_imported(tmp_path, monkeypatch):
     (code := tmp_path / "came_along.py").write_text(OWN_CODE)
     monkeypatch.syspath_prepend(tmp_path)
     tiny.train("ppo", "CartPole-v1", network="came_along:network", out=tmp_path / "run")
+    del sys.modules["came_along"]
+    with pytest.raises(tp.UsageError, match="give network='came_along:network'"):
+        tp.load(tmp_path / "run")
+    assert "came_along" not in sys.modules and main(["eval", str(tmp_path / "run"), "--episodes", "1"]) == 0
     del sys.modules["came_along"]
     code.rename(tmp_path / "run" / code.name)
     monkeypatch.syspath_prepend(tmp_path / "run")

@@ -20,6 +20,12 @@ def _add_policy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="take the best evaluated policy, not the latest")
 
 
+def _open_policy(args: argparse.Namespace) -> Any:
+    from tropism.runs import named_modules, saved
+
+    return named_modules.open_policy(saved.policy_file(args.path, args.best))
+
+
 def _add_greedy(parser: argparse.ArgumentParser) -> None:
     meaning = "or sample actions (greedy, unless curiosity alone trained the policy)"
     parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=meaning)
@@ -37,7 +43,7 @@ def run_eval(args: argparse.Namespace) -> None:
     from tropism.runs import api
 
     with redirect_stdout(sys.stderr):  # an environment's own printing must not spoil the JSON
-        policy = api.load(args.path, best=args.best)
+        policy = _open_policy(args)
         result = api.evaluate(policy, args.path, args.episodes, args.seed, greedy=args.greedy)
     returns, lengths = [float(value) for value in result.returns], [int(value) for value in result.lengths]
     if args.json:
@@ -66,10 +72,10 @@ def watch_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_watch(args: argparse.Namespace) -> None:
     from tropism.policy import check_fit
-    from tropism.runs import api, saved, watch
+    from tropism.runs import saved, watch
     from tropism.threads import limited
 
-    policy, task = api.load(args.path, best=args.best), saved.open_task(args.path)
+    policy, task = _open_policy(args), saved.open_task(args.path)
     check_fit(policy, task)
     with limited(1):
         if args.video:
@@ -92,9 +98,8 @@ def run_export(args: argparse.Namespace) -> None:
 
     from tropism.experiments.c_header import write_header
     from tropism.experiments.onnx_model import write_onnx
-    from tropism.runs import api
 
-    policy = api.load(args.path, best=args.best)
+    policy = _open_policy(args)
     header, model = args.c and destination(args.c, ".h"), args.onnx and destination(args.onnx, ".onnx")
     if header:
         compiler = write_header(policy, header)
@@ -149,7 +154,7 @@ def run_analyze(args: argparse.Namespace) -> None:
     from tropism import analysis, threads
     from tropism.runs import api
 
-    policy, run = api.load(args.path, best=args.best), args.path.expanduser()
+    policy, run = _open_policy(args), args.path.expanduser()
     out = out or (run / "analysis.html" if run.is_dir() else run.with_suffix(".html"))
     with closing(api.make_env(run)) as env, threads.limited(1):
         recording = analysis.record(policy, env, args.episodes, seed=args.seed, max_steps=args.max_steps)

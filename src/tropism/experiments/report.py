@@ -17,8 +17,9 @@ from tropism.experiments import figures
 from tropism.experiments.results import Result, RunGroup
 from tropism.experiments.tables import Standings, Table
 from tropism.policy import check_fit
-from tropism.runs import api, saved, watch
+from tropism.runs import saved, watch
 from tropism.runs.layout import POLICY
+from tropism.runs.named_modules import open_policy
 from tropism.threads import limited
 
 _MOST_CLIPS = 8
@@ -104,7 +105,7 @@ def _clips(groups: Sequence[RunGroup]) -> list[str]:
 
 def _gif(folder: Path) -> bytes:
     """The start of one episode, as a GIF. Where there can be none, the `TropismError` says why."""
-    image, policy, task = require("PIL.Image", "video"), api.load(folder), saved.open_task(folder)
+    image, policy, task = require("PIL.Image", "video"), open_policy(saved.policy_file(folder)), saved.open_task(folder)
     check_fit(policy, task)
     with closing(watch.frames(policy, task)) as frames:  # type: ignore[type-var]
         rate = next(frames)[1]

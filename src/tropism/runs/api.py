@@ -62,10 +62,10 @@ def load(
     """The latest or the best evaluated policy of a run's folder, or the one in a policy file.
 
     Your own `encoder` or `network` is given the saved weights. One that the run named as "module:function" is made
-    again unless you give it, and nothing else is imported. A policy needs none of the other objects, which are
+    again if you give that name, or have imported its module. A policy needs none of the other objects, which are
     accepted so that one set of keywords serves `train`, `resume` and `load`.
     """
-    return open_policy(saved.policy_file(path, best), encoder, network)
+    return open_policy(saved.policy_file(path, best), encoder, network, may_import=False)
 
 
 def make_env(path: saved.PathLike, *, env: Any = None, render_mode: str | None = None) -> gym.Env:

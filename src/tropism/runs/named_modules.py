@@ -47,17 +47,25 @@ def _refuse_pythons_own(keyword: str, name: str, module: str) -> None:
         )
 
 
-def open_policy(file: Path, encoder: nn.Module | str | None = None, network: nn.Module | str | None = None) -> Policy:
+def open_policy(
+    file: Path, encoder: nn.Module | str | None = None, network: nn.Module | str | None = None, may_import: bool = True
+) -> Policy:
     """A policy's file. A module that it names is made again, unless it is given or its code came with the run."""
     folder = file.parent.parent if (file.parent.parent / CONFIG).is_file() else file.parent  # of a snapshot, the run's
-
     given = {"encoder": encoder, "network": network}
 
     def make(keyword: str, stored_name: str | None, spaces: tuple[Space, Space]) -> nn.Module | None:
         if isinstance(name := given[keyword], str):
             return make_module(keyword, name, spaces, seed=0)
+        if not isinstance(stored_name, str):
+            return None
         saved.refuse_code_from(folder, stored_name)
-        return make_module(keyword, stored_name, spaces, seed=0) if isinstance(stored_name, str) else None
+        if not may_import and stored_name.partition(":")[0] not in sys.modules:
+            raise UsageError(
+                f"{file} names {stored_name} as its {keyword}, and tropism.load imports nothing that a file names. "
+                f"To allow it, give {keyword}={stored_name!r}."
+            )
+        return make_module(keyword, stored_name, spaces, seed=0)
 
     encoder, network = (None if isinstance(module, str) else module for module in (encoder, network))
     return load_policy(file, encoder, network, make)

@@ -37,7 +37,7 @@ _WRAPPERS: WeakKeyDictionary[Policy, tuple] = WeakKeyDictionary()  # not on the 
 _FOREIGN_SUFFIXES = (".zip", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".onnx", ".cleanrl_model")
 _OWN_MODULE = (
     "Tropism unpickles nothing. If you trust the file, load it into your module yourself, and train with that as "
-    "network= or encoder=: see docs/learners.md."
+    "network= or encoder=: see docs/own-network.md."
 )
 
 

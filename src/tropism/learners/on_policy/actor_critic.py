@@ -53,7 +53,7 @@ class ActorCritic:
 
         self._both = ThreadPair(worth_a_thread(settings.threads, minibatch_size, critic))
         self._loss = ActorCriticLoss(policy, critic, settings)
-        self.update = Update(self._loss, self.optimizer, self._both)
+        self.update = Update(self._loss, self.optimizer, self._both, settings)
         self.captured = self.update.captured
         self._valuer = Valuer(policy, critic, settings)
 
@@ -65,7 +65,7 @@ class ActorCritic:
 
     def retune(self) -> None:
         set_rates(self.optimizer, [self.policy, self.critic], self.settings)
-        self._loss.retune()
+        self._loss.retune(self.settings)
 
     def collect(self) -> Rollout:
         self.optimizer.discard()

@@ -58,13 +58,13 @@ def value_loss(error: Tensor, huber: bool) -> Tensor:
 
 class ActorCriticLoss:
     def __init__(self, policy: Policy, critic: Critic | ValueHead, settings: OnPolicySettings) -> None:
-        self.policy, self.critic, self.settings = policy, critic, settings
+        self.policy, self.critic, self._is_huber = policy, critic, settings.value_loss == "huber"
         self._weights = torch.zeros(2, device=policy.device)  # a tensor, so that a change needs no new tape
-        self.retune()
+        self.retune(settings)
 
-    def retune(self) -> None:
-        self._weights.copy_(torch.tensor([self.settings.entropy_weight, self.settings.value_weight]))
-        self._has_entropy_bonus = self.settings.entropy_weight > 0
+    def retune(self, settings: OnPolicySettings) -> None:
+        self._weights.copy_(torch.tensor([settings.entropy_weight, settings.value_weight]))
+        self._has_entropy_bonus = settings.entropy_weight > 0
 
     def backward(self, steps: Steps, objective: Objective) -> Tensor:
         """Add the gradient of both losses, and give the values of `Losses` but for the last."""
@@ -89,6 +89,6 @@ class ActorCriticLoss:
     def of_critic(self, steps: Steps, features: Tensor | None) -> tuple[Tensor, Tensor]:
         """`features` are the policy's, which the critic may share."""
         values = self.critic(self.policy, steps.inputs, features, steps.critic_state)[0]
-        errors = value_loss(values - steps.returns, huber=self.settings.value_loss == "huber")
+        errors = value_loss(values - steps.returns, huber=self._is_huber)
         loss = (errors.sum(-1) * steps.share).sum()
         return self._weights[1] * loss, loss.detach()[None]

@@ -13,6 +13,7 @@ from tropism.capture.trees import leaves, mapped
 from tropism.errors import DivergenceError
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
+from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective, Steps
 from tropism.learners.optimizers import Optimizer
 from tropism.nets.encoder import frozen
@@ -59,7 +60,9 @@ class Targets(NamedTuple):
 
 
 class Update:
-    def __init__(self, loss: ActorCriticLoss, optimizer: Optimizer, both: ThreadPair) -> None:
+    def __init__(
+        self, loss: ActorCriticLoss, optimizer: Optimizer, both: ThreadPair, settings: OnPolicySettings
+    ) -> None:
         policy, critic = loss.policy, loss.critic
         self._loss, self._optimizer, self._both, self._observer = loss, optimizer, both, FusedObserver(policy.observer)
         critic_reads = _tensors(critic) | (_tensors(policy.encoder) if critic.shares_encoder else set())
@@ -70,7 +73,7 @@ class Update:
         self.apart = False
         self._rollout: list[Steps] = []  # all of its steps, in tensors that last
         self._targets: Targets | None = None  # that they hold
-        self.captured = captured(partial(_update, loss, optimizer, self._rollout), loss.settings, policy, critic)
+        self.captured = captured(partial(_update, loss, optimizer, self._rollout), settings, policy, critic)
 
     def __call__(
         self, targets: Targets, minibatches: list[np.ndarray], objective: Objective, steps: bool = True

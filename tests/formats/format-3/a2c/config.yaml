@@ -28,6 +28,7 @@ core_size: 4
 core_skip: true
 action_input: true
 reward_input: false
+outputs: []
 initial_std: 1.0
 action_range: []
 joint_actions: false
@@ -38,6 +39,9 @@ observer_version: 3
 cnn: small
 image_layout: auto
 bfloat16: false
+encoder: null
+network: null
+critic: null
 action_repeat: 1
 greyscale: false
 crop: null

@@ -34,6 +34,7 @@ core_size: 64
 core_skip: true
 action_input: false
 reward_input: false
+outputs: []
 initial_std: 1.0
 action_range: []
 joint_actions: false
@@ -44,6 +45,9 @@ observer_version: 3
 cnn: nature
 image_layout: auto
 bfloat16: false
+encoder: null
+network: null
+critic: null
 action_repeat: 1
 greyscale: false
 crop: null
