@@ -38,6 +38,7 @@ DISCRETE = {  # the heads, what is made of them, and how that is read. The first
     "Categorical": ("a", lambda a: Categorical(logits=a), "distribution"),
     "of probabilities": ("av", lambda a, v: (v, Categorical(a.softmax(-1)), a.log_softmax(-1)), "value distribution _"),
     "dict": ("av", lambda a, v: {"value": v, "logits": a, "features": a.sum(1)}, "value logits _"),
+    "both by name": ("a", lambda a: {"probs": a.softmax(-1), "logits": a}, "_ logits"),
     "named tuple": ("av", lambda a, v: Named(v, a.softmax(-1)), "value probs"),
     "with its own sample": ("av", sampling, "_ _ _ logits value"),
 }
@@ -46,6 +47,7 @@ CONTINUOUS = {  # the first head is the mean, and any second the log standard de
     "Independent": ("ab", lambda a, b: Independent(Normal(a, b.exp()), 1), "distribution"),
     "clamped": ("ab", lambda a, b: (a, b.clamp(-20, 2)), "mean log_std"),
     "deviation first": ("ab", lambda a, b: (b.exp(), a), "std mean"),
+    "softly bounded": ("ab", lambda a, b: (a, nn.functional.softplus(b + 20) - 20), "mean log_std"),
     "nested": ("ab", lambda a, b: ((a, b.exp()), None), "mean std _"),
     "dict": ("ab", lambda a, b: {"log_std": b, "mean": a}, "log_std mean"),
 }
@@ -121,10 +123,29 @@ class Zoneout(Cell):
         return logits, (nn.functional.dropout(h, 0.2, self.training), c)
 
 
+class Detaching(Cell):
+    def forward(self, obs, deterministic=False, *, core_state=()):
+        logits, (h, c) = super().forward(obs, core_state or None)
+        return logits, (h.detach(), c.detach())
+
+
+class Counting(nn.Module):
+    def __init__(self, inputs, n):
+        super().__init__()
+        self.cell, self.places, self.last = nn.GRUCell(inputs, 8), nn.Embedding(20, 8), nn.Linear(8, n)
+
+    def forward(self, obs, state=None):
+        h, steps = state or (None, torch.zeros(len(obs), dtype=torch.long))
+        h = self.cell(obs, h)
+        return self.last(h + self.places(steps)), (h, steps + 1)
+
+
 RECURRENT = {  # and whether all the steps of a sequence can go through it at once
     "GRU": (Layer, True),
     "two-layer LSTM": (lambda inputs, n: Layer(inputs, n, nn.LSTM, 2), True),
     "one-layer LSTM": (lambda inputs, n: Layer(inputs, n, nn.LSTM), True),
+    "detaching, by keyword": (Detaching, False),
+    "counting": (Counting, False),
     "cell": (Cell, True),
     "by hand": (Leaky, False),
     "time first": (TimeFirst, True),

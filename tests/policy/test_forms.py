@@ -53,7 +53,7 @@ def test_each_form_of_continuous_output_is_read(form, n):
     policy = policy_of(network := Heads(4, n, function, heads), Box(-1, 1, (n,)))
     assert policy.settings.outputs == tuple(names.split())
     mean, log_std = heads_at(network)[:2]
-    np.testing.assert_allclose(policy.distribution(OBS), [mean, np.exp(log_std)], atol=1e-6)
+    np.testing.assert_allclose(policy.distribution(OBS), [mean, np.exp(log_std)], atol=1e-5)
     np.testing.assert_allclose(policy.act(OBS)[0], mean.clip(-1, 1), atol=1e-6)
 
 
@@ -125,6 +125,18 @@ class Forgetful(Layer):
         return super().forward(obs, state)["logits"]
 
 
+class Growing(nn.Linear):
+    def forward(self, obs, cache=None):
+        cache = obs[:, None] if cache is None else torch.cat([cache, obs[:, None]], 1)
+        return super().forward(cache.mean(1)), cache
+
+
+class TwoStates(forms.Cell):
+    def forward(self, obs, hx=None, cx=None):
+        logits, (h, c) = super().forward(obs, None if hx is None else (hx, torch.zeros_like(hx) if cx is None else cx))
+        return logits, h, c
+
+
 class NeedsZeros(forms.Leaky):
     def forward(self, obs, h):
         return super().forward(obs, 0.5 * h)
@@ -146,6 +158,10 @@ class NeedsZeros(forms.Leaky):
         (Heads(4, 3, lambda a, b: (a, b)), ["logits"], "names 1 parts, but the network returns 2"),
         (Heads(4, 5, lambda a, b: (a, b)), (), "none of those is the logits"),
         (Heads(4, 3, lambda a, b: Beta(a.exp(), b.exp())), (), "returns a Beta"),
+        (Growing(4, 3), (), "state changes its shape"),
+        (TwoStates(4, 3), ["logits", "state", "_"], "one argument, a tuple"),
+        (Heads(4, 3, lambda a, v: (Categorical(logits=a).sample(), v), "av"), (), "not a sample"),
+        (Heads(4, 2, lambda a: Categorical(logits=a), "a"), (), r"have \(2,\) options"),
         (Demanding(4, 3), (), "Give sampling and lengths defaults"),
         (Forgetful(4, 3), (), "returns no state"),
         (NeedsZeros(4, 3), (), "Its h is None at an episode's start"),
@@ -155,6 +171,56 @@ class NeedsZeros(forms.Leaky):
 def test_a_fault_is_refused_by_name(network, outputs, cause):
     with pytest.raises(tp.UsageError, match=cause):
         policy_of(network, Discrete(3), outputs=outputs)
+
+
+def sample_and_value(mean, value):
+    action = Normal(mean, 1.0).sample()
+    return action, Normal(mean, 1.0).log_prob(action), value
+
+
+@pytest.mark.parametrize(
+    ("heads", "form", "squash", "cause"),
+    [
+        ("av", sample_and_value, False, "not a sample"),
+        ("ab", lambda a, b: Normal(a, b.exp()).rsample(), False, "not a sample"),
+        ("ab", lambda a, b: 2 * Normal(a, b.exp()).rsample().tanh(), True, "not a sample"),
+        ("a", lambda a: 2 * a.tanh() + 1, True, "tanh"),
+        ("ab", lambda a, b: torch.cat([a, b.exp()], 1), False, r"Return \(mean, std\)"),
+        ("ab", lambda a, b: (a, 0.1 + b.sigmoid()), False, r'outputs=\["mean", "std"\]'),
+    ],
+)
+def test_a_sample_or_a_squashed_action_is_not_taken_for_a_mean(heads, form, squash, cause):
+    with pytest.raises(tp.UsageError, match=cause):
+        policy_of(Heads(4, 1, form, heads), Box(-1, 1, (1,)), squash=squash)
+
+
+@pytest.mark.parametrize("guard", [lambda p: p.clamp(min=0.3), lambda p: p + 0.01])
+def test_probabilities_that_are_kept_from_zero_are_still_probabilities(guard):
+    network = Heads(4, 3, lambda a: guard((9 * a).softmax(-1)), "a")
+    expected = network(torch.tensor(OBS)).detach()
+    np.testing.assert_allclose(policy_of(network, Discrete(3)).distribution(OBS), expected / expected.sum(), atol=1e-6)
+
+
+def test_a_critic_may_work_in_place():
+    class Halving(TwinQ):
+        def forward(self, obs, action):
+            return super().forward(obs.div_(2) if self.in_place else obs / 2, action.mul_(1))[0]
+
+    weights = []
+    for Halving.in_place in True, False:
+        torch.manual_seed(0)
+        weights.append(tiny.train("sac", "Pendulum-v1", critic=Halving(3, 1)).policy.state_dict())
+    assert_close(*weights)
+
+
+def test_weights_that_forward_clamps_are_exported(tmp_path):
+    class Dale(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(min=0)
+            return super().forward(x)
+
+    tp.export(policy_of(Dale(4, 3), Discrete(3)), tmp_path / "policy.h")
+    assert "policy_act" in (tmp_path / "policy.h").read_text()
 
 
 def test_evolution_needs_no_gradient_and_a_weight_that_nothing_uses_is_named():
@@ -176,7 +242,7 @@ def by_hand(network, policy, episode):
     """The logits at each step, as the module's author would get them."""
     state, found, names, call = None, [], policy.settings.outputs, policy.network.convention
     for obs in episode:
-        output = network(*call.arguments(torch.tensor(obs)[None], state))
+        output = call.call(network, torch.tensor(obs)[None], state)
         parts = dict(zip(names, output.values() if isinstance(output, dict) else output))
         found.append(parts["logits"].flatten())
         state = parts["state"]

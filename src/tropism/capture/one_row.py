@@ -46,8 +46,6 @@ class OneRow:
             change = self._watch.finish()
             if refusal := recording.refusal or self._watch.refusal or (change and f"it changes `{change}`"):
                 raise Refused(refusal)
-            if recording.before.keys() - {home(example)}:
-                raise Refused("it changes a buffer")
             self._lay_out(recording, example, padded)
             self._verify(recording.before.get(home(example), [example])[-1], recording.result)
 
@@ -65,6 +63,10 @@ class OneRow:
             raise Refused("it unrolls a core")
         self.inputs, self.outputs = example.numel(), result.numel()
         preparing, running = _by_need(ops, varying={home(example), home(result)})
+        changed = recording.before.keys() - {home(example)}  # weights may be, by themselves alone, as by a clamp
+        weights = {home(x) for x in recording.outside.values() if not x.grad_fn and x.is_floating_point()}
+        if changed - weights or changed & {home(op.out) for op in running} or _has_moved(recording, changed):
+            raise Refused("it changes a buffer or a weight")
         self.running, self.scratch, self.ends = running, scratch, (example, result)
         starts, size = allocate([Stage(preparing + running, [])], scratch, lasting={home(op.out) for op in preparing})
         used = [example, result, *(x for op in ops for x in (op.out, *op.ins))]
@@ -119,6 +121,10 @@ class OneRow:
         """Whether the function may now compute something else, other than by its tensors' values."""
         with torch._C.DisableTorchFunction():
             return self._watch.changed() is not None or any(map(is_large, self._counters))
+
+
+def _has_moved(recording: Recording, buffers: set[int]) -> bool:
+    return not all(torch.equal(*recording.before[buffer]) for buffer in buffers)
 
 
 def _by_need(ops: list[Op], varying: set[int]) -> tuple[list[Op], list[Op]]:

@@ -126,10 +126,10 @@ def output_size(module: Any, keyword: str, *example: Any) -> int:
 
 
 def call_in_place(module: nn.Module, *inputs: Any) -> Any:
-    """Call a module with inputs that are moved to wherever it lives."""
+    return module(*moved_to(module, inputs))
+
+
+def moved_to(module: nn.Module, inputs: Any) -> Any:
+    """Nested tensors, moved to wherever a module lives. One on `meta` has no values to move, so it becomes zeros."""
     place = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
-
-    def moved(x: Tensor) -> Tensor:
-        return torch.zeros_like(x, device=place) if x.is_meta else x.to(place)  # one on `meta` has no values to move
-
-    return module(*mapped(moved, Tensor, inputs))
+    return mapped(lambda x: torch.zeros_like(x, device=place) if x.is_meta else x.to(place), Tensor, inputs)

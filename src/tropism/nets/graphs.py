@@ -42,3 +42,13 @@ def last_nodes(x: Tensor) -> Iterator[Any]:
 def last_operation(x: Tensor) -> str:
     """What autograd calls the operation that gave it its values, be that a module or a function."""
     return next(map(name_of, last_nodes(x)), "")
+
+
+def beneath(x: Tensor, wrappers: Collection[str]) -> str:
+    """The last operation before any `wrappers` that combine it with constants, as a clamp or a scaling does."""
+    return next((name_of(node) for node in last_nodes(x) if name_of(node) not in wrappers or operands(node) > 1), "")
+
+
+def operands(node: Any) -> int:
+    """How many of its operands come from weights."""
+    return sum(each is not None for each, _ in node.next_functions)

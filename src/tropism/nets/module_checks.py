@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from tropism.capture import users_line
 from tropism.capture.trees import leaves
 from tropism.errors import UsageError
 from tropism.nets.encoder import eval_mode, evaluating, set_training
-from tropism.nets.graphs import WITHOUT_SLOPE, weights_behind
+from tropism.nets.graphs import WITHOUT_SLOPE, beneath, last_nodes, name_of, weights_behind
 from tropism.randomness import Draws
 
 _ROWS = 4
+_GUARDS = ("Clamp", "ClampMin", "Add")
+RETURN_NO_SAMPLE = "Learners draw the actions, so return the distribution or its parameters, and not a sample of it."
 _FREEZE = "If it is not meant to learn, freeze it with requires_grad_(False)."
 
 Trial = Callable[[Tensor], Tensor]
@@ -35,8 +38,8 @@ def check_module(module: nn.Module, keyword: str, trial: Trial, by_gradient: boo
         if has_values:
             _refuse_stray_weights(module, keyword, trial)
             _refuse_mixed_rows(module, keyword, trial)
-        if has_values and by_gradient:
-            _refuse_cut_gradients(module, keyword, trial)
+    if has_values and by_gradient:
+        refuse_cut_gradients(module, keyword, trial)
 
 
 def _outputs(module: nn.Module, trial: Trial, numbers: Tensor) -> Tensor:
@@ -107,8 +110,17 @@ def _holder(module: nn.Module, strays: set[Tensor]) -> str:
     return ""
 
 
-def _refuse_cut_gradients(module: nn.Module, keyword: str, trial: Trial) -> None:
+def refuse_cut_gradients(module: nn.Module, keyword: str, trial: Trial) -> None:
     """A weight that moves the output must get a gradient."""
+    with no_blank_layers(module):
+        if name := _without_gradient(module, trial):
+            raise UsageError(
+                f"In the module given as {keyword}=, {name} moves the output but gets no gradient, so it would never "
+                f"learn. Look for detach, no_grad, .data, torch.tensor, NumPy or rounding. {_FREEZE}"
+            )
+
+
+def _without_gradient(module: nn.Module, trial: Trial) -> str | None:
     rows = torch.arange(_ROWS)
     with with_graph(), as_in_training(module):
         reached = weights_behind(trial(rows), not_through=WITHOUT_SLOPE)
@@ -120,10 +132,8 @@ def _refuse_cut_gradients(module: nn.Module, keyword: str, trial: Trial) -> None
             after = _outputs(module, trial, rows)
             weights.data.copy_(kept)
             if not are_close(before, after):
-                raise UsageError(
-                    f"In the module given as {keyword}=, {_own_name(name)} moves the output but gets no gradient, so "
-                    f"it would never learn. Look for detach, no_grad, .data, torch.tensor, NumPy or rounding. {_FREEZE}"
-                )
+                return name.rpartition("module.")[2]  # without the modules of ours that hold the user's
+    return None
 
 
 def warn_of_unused_weights(module: nn.Module, keyword: str, call: Callable[[], Any]) -> None:
@@ -139,11 +149,6 @@ def warn_of_unused_weights(module: nn.Module, keyword: str, call: Callable[[], A
             f"that will not learn. {_FREEZE}",
             stacklevel=1,
         )
-
-
-def _own_name(name: str) -> str:
-    """Without the modules of ours that hold the user's."""
-    return name.rpartition("module.")[2]
 
 
 @contextmanager
@@ -195,10 +200,14 @@ def largest_input_of_a_layer(module: nn.Module, call: Callable[[], Any]) -> floa
     return max(found)
 
 
-def are_probabilities(outputs: Tensor) -> bool:
-    """Whether every row of [N, K] is within [0, 1] and has the same whole sum, one for each softmax."""
-    if outputs.is_meta:
-        return False
+def are_probabilities(outputs: Tensor, of_bits: bool = False) -> bool:
+    """Whether [N, K] comes from a softmax, perhaps kept away from 0, or else has rows that sum as such rows do.
+
+    With `of_bits`, whether it comes from a sigmoid.
+    """
+    source = beneath(outputs, _GUARDS)
+    if of_bits or source == "Softmax" or outputs.is_meta:
+        return source == ("Sigmoid" if of_bits else "Softmax")
     sums, bounded = outputs.float().sum(1), ((outputs >= 0) & (outputs <= 1)).all()
     return bool(bounded and sums[0] > 0.5 and torch.allclose(sums, sums[0].round(), atol=1e-4))
 
@@ -208,9 +217,19 @@ def random_rows(numbers: Tensor, size: int, device: torch.device) -> Tensor:
     return torch.rand(2 * _ROWS, size, generator=torch.Generator().manual_seed(0))[numbers].to(device) - 0.5
 
 
-def refuse_bounded_outputs(last: str, actions: Actions, squash: bool) -> None:
-    """For outputs that are read as logits or means, and whose `last_operation` is given."""
-    if squash and last == "Tanh":
+def refuse_unfit_outputs(outputs: Tensor, is_random: bool, actions: Actions, squash: bool) -> None:
+    """For outputs, with their graph, that are read as logits or as means."""
+    nodes = list(islice(last_nodes(outputs), 2))
+    is_normalized = bool(nodes) and name_of(nodes[0]) == "Sub" and actions.choices > 0  # by a `Categorical`
+    last = "".join(map(name_of, nodes[is_normalized:][:1]))
+    if is_random and actions.dimensions and beneath(outputs, ("Tanh", "Mul", "Clamp")) in ("Add", "Normal", ""):
+        raise UsageError(f"The module given as network= gives other outputs at each call. {RETURN_NO_SAMPLE}")
+    if last == "Cat" and actions.dimensions and _ends_in_a_deviation(nodes[0]):
+        raise UsageError(
+            "The module given as network= ends its one tensor with standard deviations, where their logarithms are "
+            "read. Return (mean, std) as a tuple."
+        )
+    if squash and beneath(outputs, ("Mul", "Div", "Add", "Sub")) == "Tanh":
         cause = "a tanh, and sac applies one of its own, so actions could not reach their bounds"
     elif actions.dimensions and last in ("Sigmoid", "Relu", "Softmax", "Softplus"):
         cause = f"a {last.lower()}, and -1 to 1 spans an action's range, so it could reach only the upper half"
@@ -219,3 +238,8 @@ def refuse_bounded_outputs(last: str, actions: Actions, squash: bool) -> None:
     else:
         return
     raise UsageError(f"The module given as network= ends in {cause}. Remove its last nonlinearity.")
+
+
+def _ends_in_a_deviation(concatenation: Any) -> bool:
+    node = concatenation.next_functions[-1][0]
+    return node is not None and name_of(node) in ("Exp", "Softplus")

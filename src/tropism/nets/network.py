@@ -13,8 +13,7 @@ from tropism.actions import Actions
 from tropism.errors import UsageError
 from tropism.nets import module_checks as checks
 from tropism.nets.cores import Probe
-from tropism.nets.encoder import Encoder, UserEncoder, call_in_place, eval_mode, output_size
-from tropism.nets.graphs import last_operation
+from tropism.nets.encoder import Encoder, UserEncoder, eval_mode, moved_to, output_size
 from tropism.nets.heads import CategoricalHead, GaussianHead, JointHead, MixedHead
 from tropism.nets.lookup import Lookup
 from tropism.nets.memory import Memory
@@ -22,6 +21,7 @@ from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.nets.user_memory import FlatObservations, UserMemory
 from tropism.nets.user_network import UserNetwork, read_network
+from tropism.randomness import Draws
 from tropism.rollout import Inputs, Rollout
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import MASK
@@ -113,10 +113,8 @@ class PolicyNetwork(nn.Module):
         if network is not None and settings.observer_version > 2 and isinstance(self.head, CategoricalHead):
             self.head.takes_infinities = True
             if not isinstance(network, UserNetwork):
-                tried, bits = self._network_outputs(), self.head.one_logit_per_bit
-                self.head.takes_probabilities = (
-                    last_operation(tried) == "Sigmoid" if bits else checks.are_probabilities(tried)
-                )
+                tried = self._logits_and_means()[0].reshape(2, -1)
+                self.head.takes_probabilities = checks.are_probabilities(tried, self.head.one_logit_per_bit)
 
     def _add_own_memory(self, network: UserNetwork) -> None:
         if self.settings.reward_input:
@@ -161,14 +159,19 @@ class PolicyNetwork(nn.Module):
         modules = {keyword: cast(nn.Module, found[keyword]) for keyword in self.user_modules}
         return {keyword: each.module if isinstance(each, UserNetwork) else each for keyword, each in modules.items()}
 
-    def _network_outputs(self) -> Tensor:
-        """What a `network=` that returns one tensor gives for some random inputs, [N, outputs], with its graph."""
+    def _logits_and_means(self, seed: int = 0) -> list[Tensor]:
+        """What `network=` gives for two random inputs, with its graph."""
         network = cast(nn.Module, self.network)
-        with checks.with_graph(), eval_mode(self):
-            outputs = call_in_place(network, self._network_inputs(torch.arange(2)))
+
+        def call() -> list[Tensor]:
+            x = moved_to(network, self._network_inputs(torch.arange(2)))
+            return network.logits_and_means(x) if isinstance(network, UserNetwork) else [network(x)]
+
+        with checks.with_graph(), Draws(seed), eval_mode(self):
+            outputs = call()
             with torch.no_grad():  # a module that keeps a tensor with a graph cannot be copied
-                call_in_place(network, self._network_inputs(torch.arange(2)))
-        return outputs.reshape(2, -1)
+                call()
+        return outputs
 
     def check_modules(self, by_gradient: bool = False) -> None:
         """Before training, refuse a user's module that would run, but would not mean what it is taken to mean."""
@@ -187,15 +190,14 @@ class PolicyNetwork(nn.Module):
             first, state = network.step(self._network_inputs(rows), None)
             return torch.cat([first, network.step(self._network_inputs(rows), state)[0]], 1)
 
-        checks.check_module(network, "network", trial, by_gradient)
-        if isinstance(network, UserNetwork):
-            if network.is_squashed and not self.squash:
-                raise UsageError("The network's distribution ends in a tanh, as only sac's does. Return its Normal.")
-            for last in network.last_operations:
-                checks.refuse_bounded_outputs(last, self.actions, self.squash)
-        elif not getattr(self.head, "takes_probabilities", False):
-            checks.refuse_bounded_outputs(last_operation(self._network_outputs()), self.actions, self.squash)
+        if isinstance(network, UserNetwork) and network.is_squashed and not self.squash:
+            raise UsageError("The network's distribution ends in a tanh, as only sac's does. Return its Normal.")
+        checks.check_module(network, "network", trial, by_gradient=False)
+        for first, second in zip(self._logits_and_means(), self._logits_and_means(seed=1)):
+            if not getattr(self.head, "takes_probabilities", False) and not first.is_meta:
+                checks.refuse_unfit_outputs(first, not torch.equal(first, second), self.actions, self.squash)
         if by_gradient and self.device.type != "meta":
+            checks.refuse_cut_gradients(network, "network", trial)
             checks.warn_of_unused_weights(self.given_modules()["network"], "network", self._all_that_it_returns)
 
     def _all_that_it_returns(self) -> Any:

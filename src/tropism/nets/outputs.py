@@ -7,16 +7,18 @@ from typing import Any, NamedTuple, get_args
 from gymnasium.spaces import MultiBinary
 from torch import Tensor
 from torch import distributions as kinds
+from torch.nn.functional import softplus
 
 from tropism.actions import Actions
 from tropism.errors import UsageError
-from tropism.nets.graphs import ancestors, last_nodes, last_operation, name_of, weights_behind
+from tropism.nets.graphs import ancestors, last_nodes, last_operation, name_of, operands, weights_behind
 from tropism.nets.heads import log_of
-from tropism.nets.module_checks import are_close, are_probabilities
+from tropism.nets.module_checks import RETURN_NO_SAMPLE, are_close, are_probabilities
 from tropism.settings.policy import Output
 
 *NAMES, SKIP = get_args(Output)
 TRIAL_ROWS = 5
+_SAME_AS = {"probs": "logits", "std": "log_std", "log_probs": "logits"}
 _SLICING = ("Slice", "Select", "Split", "SplitWithSizes", "Unbind")
 
 Reading = tuple[str, ...]
@@ -110,20 +112,28 @@ def _policies(parts: list[Part], tensors: dict[int, Part], actions: Actions) -> 
             chances = rows / rows.sum(1, True) if are_probabilities(rows) else rows.softmax(1)
             if not any(are_close(chances, other) for other in distinct.values()):
                 distinct[k] = chances
-        return [{k: "probs" if gives_probabilities(tensors[k], actions) else "logits"} for k in distinct]
+        heads = [k for k, part in tensors.items() if part.width > 1]
+        choices = [[k] for k in distinct] or [heads] * (tuple(tensors[k].width for k in heads) == actions.groups)
+        return [
+            {k: "probs" if gives_probabilities(tensors[k], actions) else "logits" for k in each} for each in choices
+        ]
     fitting = _sources(tensors, actions.dimensions)
     fitting += [k for k, part in tensors.items() if part.width == 1 and k not in fitting and _as_deviation(part)]
     policies: list[dict[Any, str]] = [{k: "mean"} for k in _sources(tensors, 2 * actions.dimensions)]
     for mean, other in product(fitting, [None, *fitting]):
         if mean != other and not _as_deviation(tensors[mean]):
-            names = [""] if other is None else _as_deviation(tensors[other]) or ["log_std"]
+            names = [""] if other is None else _as_deviation(tensors[other]) or _either(tensors[other])
             policies += [{mean: "mean"} | ({other: name} if name else {}) for name in names]
     return [policy for policy in policies if not fitting or next(iter(policy)) in fitting]
 
 
 def gives_probabilities(part: Part, actions: Actions) -> bool:
-    assert part.rows is not None
-    return last_operation(part.value) == "Sigmoid" if part.width != actions.logits else are_probabilities(part.rows)
+    of_bits = isinstance(actions.space, MultiBinary) and part.width == actions.size
+    return are_probabilities(part.value.reshape(TRIAL_ROWS, -1), of_bits)
+
+
+def _either(part: Part) -> list[str]:
+    return ["log_std", "std"] if (part.value > 0).all() else ["log_std"]
 
 
 def _sources(tensors: dict[int, Part], *widths: int) -> list[int]:
@@ -142,13 +152,16 @@ def _as_deviation(part: Part) -> list[str]:
     for node in last_nodes(part.value):
         name = name_of(node)
         if name in ("Exp", "Softplus"):
+            inner = node._saved_result if name == "Exp" else softplus(node._saved_self, node._saved_beta)
+            if inner.numel() == part.value.numel() and (part.value.flatten() < inner.flatten() - 0.1).all():
+                return ["log_std"]  # a soft lower bound, which is negative
             return ["std"] if (part.value > 0).all() else []
         low, high = (getattr(node, f"_saved_{end}", None) for end in ("min", "max"))
         if name == "Clamp" and isinstance(low, int | float) and isinstance(high, int | float) and low < -abs(high):
             return ["log_std"]
-        if name not in ("Add", "Mul", "Clamp", "ClampMin") or sum(bool(x) for x, _ in node.next_functions) > 1:
+        if name not in ("Add", "Sub", "Mul", "Clamp", "ClampMin") or operands(node) > 1:
             break
-    return [] if not part.is_shared else ["log_std", "std"] if (part.value > 0).all() else ["log_std"]
+    return _either(part) if part.is_shared else []
 
 
 def _is_value(part: Part, parts: list[Part], policy: dict[Any, str]) -> bool:
@@ -162,18 +175,25 @@ def _is_value(part: Part, parts: list[Part], policy: dict[Any, str]) -> bool:
 
 def choose_reading(found: list[Reading], keys: list[str] | None, parts: list[Part], actions: Actions) -> Reading:
     """The one reading, which agrees with any names that the parts have."""
-    if keys and all(key in NAMES for key in keys):
+    keys = keys and [SKIP if _SAME_AS.get(key) in keys else key for key in keys]
+    if keys and all(key in (*NAMES, SKIP) for key in keys):
         return tuple(keys)
-    agreeing = [each for each in found if all(key not in NAMES or key == name for key, name in zip(keys or (), each))]
+    agreeing = [
+        each for each in found if all(key not in (*NAMES, SKIP) or key == name for key, name in zip(keys or (), each))
+    ]
     named = tuple(key if key in NAMES else SKIP for key in keys or ())
     if not agreeing and {"logits", "probs", "mean", "distribution"} & set(named):
         agreeing = [tuple(key if key in NAMES else name for key, name in zip(keys or (), each)) for each in found]
     agreeing = list(dict.fromkeys(agreeing))
     is_guess = any(name not in (key, SKIP, "distribution") for each in agreeing for key, name in zip(keys or (), each))
-    if len(agreeing) == 1 and not is_guess:
+    has_sample = any(part.is_random for part in parts)
+    hides_mean = has_sample and "mean" not in named and any("mean" in each for each in agreeing)  # it may be a value
+    if len(agreeing) == 1 and not (is_guess or hides_mean):
         return agreeing[0]
     shapes = [f"{key}: " * bool(key) + describe(part.value) for key, part in zip(keys or [""] * len(parts), parts)]
     returns = f"The module given as network= returns ({', '.join(shapes)})"
+    if hides_mean or (has_sample and not agreeing):
+        raise UsageError(f"{returns}, some of it drawn at random. {RETURN_NO_SAMPLE} Or name those with outputs=.")
     if not agreeing:
         raise UsageError(
             f"{returns}, and none of those is the logits or the means of {actions.space}. Name the parts with "

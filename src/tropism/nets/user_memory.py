@@ -128,9 +128,18 @@ class UserMemory(nn.Module):
             return
 
         def unrolled(how: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
-            outputs, states = how(features, starts, state)
-            return outputs, states[..., : self.units], states[-1]
+            """With the gradients, which a `detach` of the state would change."""
+            with torch.enable_grad():
+                outputs, states = how(features, starts, state)
+                slopes = torch.autograd.grad(outputs.sin().sum(), weights, materialize_grads=True) if weights else ()
+            return (
+                outputs,
+                states[..., : self.units],
+                states[-1],
+                torch.cat([outputs[0, 0], *map(torch.flatten, slopes)]),
+            )
 
+        weights = [each for each in self.parameters() if each.requires_grad]
         with no_blank_layers(self), evaluating(self):
             with Draws(0):
                 state = self._call(example[:2], None)[1]
@@ -138,7 +147,7 @@ class UserMemory(nn.Module):
                 is_same = self._agree(lambda: unrolled(self.unroll), lambda: unrolled(self._all_steps))
                 with Draws(0), as_in_training(self), _Unrolling(torch.zeros(1, 2, dtype=torch.bool)) as seen:
                     after = self._call(example[2:4], state)[1]
-            except (RuntimeError, TypeError, ValueError):
+            except Exception:  # whatever a module makes of states that are NaN
                 return
         self._at_once = is_same and _same_numbers(seen.before, state) and _same_numbers(seen.after, after)
 

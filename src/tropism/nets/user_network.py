@@ -1,6 +1,7 @@
 """A user's network as they wrote it: how it is called, and its outputs as the one tensor that a head takes."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from tropism.actions import Actions
 from tropism.capture.trees import leaves, mapped
 from tropism.errors import UsageError
 from tropism.nets import outputs
-from tropism.nets.encoder import call_in_place, eval_mode, evaluating
-from tropism.nets.graphs import last_nodes, name_of, weights_behind
+from tropism.nets.encoder import call_in_place, eval_mode, evaluating, moved_to
+from tropism.nets.graphs import weights_behind
 from tropism.nets.module_checks import are_close, no_blank_layers, with_graph
 from tropism.nets.outputs import SKIP, TRIAL_ROWS, Part, Reading
 from tropism.randomness import Draws
@@ -23,18 +24,23 @@ RandomInputs = Callable[[Tensor], Any]
 """From some numbers under 8, each of which stands for one random input, to a batch of those inputs."""
 
 _FEWER_ROWS = 3
+_LIKE_A_STATE = re.compile("state|hid|mem|cache|carry|rnn|past|prev|^[hcsuvz]x?s?[0_]?$", re.IGNORECASE)
+_ONE_STATE = "A state of several parts is one argument, a tuple, and is returned as one."
 
 
 class Convention(NamedTuple):
     """How a module is called."""
 
     takes_state: bool
+    keyword: str | None = None  # of its state, if that has a default, which then begins an episode
     time_axis: int | None = None  # where its input has an axis of one step
 
-    def arguments(self, x: Any, state: Any) -> tuple:
+    def call(self, module: Callable[..., Any], x: Any, state: Any) -> Any:
         if (axis := self.time_axis) is not None:
             x = mapped(lambda leaf: leaf.unsqueeze(axis), Tensor, x)
-        return (x, state) if self.takes_state else (x,)
+        if self.keyword is None:
+            return module(x, state) if self.takes_state else module(x)
+        return module(x) if state is None else module(x, **{self.keyword: state})
 
 
 class StateTensor:
@@ -94,7 +100,6 @@ class UserNetwork(nn.Module):
         self.width = sum(x.shape[1] for group in by_kind.values() for x in group)
         self.value_size = sum(x.shape[1] for x in by_kind["value"])
         self.is_squashed = any(outputs.is_squashed(part.value) for part in trials.parts)
-        self.last_operations = [_last_operation(name, part.value) for name, part in zip(names, trials.parts)]
         of_policy = (weights_behind(x) for kind in by_kind.keys() - {"value"} for x in by_kind[kind])
         of_value = set[Tensor]().union(*map(weights_behind, by_kind["value"])).difference(*of_policy)
         self.value_weights = [name for name, weights in self.module.named_parameters() if weights in of_value]
@@ -107,17 +112,28 @@ class UserNetwork(nn.Module):
         """Its outputs, and its next state [N, size] if it has one. A `state` of None begins an episode."""
         rows = next(leaves(x)).shape[0]
         own_state = None if state is None or self.layout is None else self.layout.nested(state)
-        parts = _flattened(self.module(*self.convention.arguments(x, own_state)), self._nested)
+        parts = _flattened(self.convention.call(self.module, x, own_state), self._nested)
         found = [x for group in self._by_kind(parts, rows).values() for x in group]
         joined = torch.cat(found, 1) if len(found) > 1 else found[0]
         if self.layout is None:
             return joined, None
         return joined, self.layout.flat(parts[self.names.index("state")], rows).to(joined.dtype)
 
+    def logits_and_means(self, x: Any) -> list[Tensor]:
+        """As the module gave them, without those that it gave as probabilities."""
+        found = []
+        for name, part in zip(self.names, _flattened(self.convention.call(self.module, x, None), self._nested)):
+            part = outputs.unwrapped(part) if name == "distribution" else part
+            if name in ("logits", "mean") or (name == "distribution" and hasattr(part, "loc")):
+                found.append(getattr(part, "loc", part))
+            elif name == "distribution" and "probs" not in vars(part):
+                found.append(part.logits)
+        return found
+
     def all_parts(self, x: Any) -> list[Any]:
         """Everything that the module returns in an episode's first two steps, with distributions as their tensors."""
         state = self.layout and self.layout.nested(self.step(x, None)[1])
-        steps = [_flattened(self.module(*self.convention.arguments(x, each)), self._nested) for each in (None, state)]
+        steps = [_flattened(self.convention.call(self.module, x, each), self._nested) for each in (None, state)]
         return [vars(outputs.unwrapped(part)) if isinstance(part, Distribution) else part for part in leaves(steps)]
 
     def _by_kind(self, parts: list[Any], rows: int) -> dict[str, list[Tensor]]:
@@ -127,18 +143,6 @@ class UserNetwork(nn.Module):
                 found[kind].append(x.reshape(1, -1).expand(rows, -1) if is_shared else x.reshape(rows, -1))
         found["log_std"] = [x.expand_as(mean) for x, mean in zip(found["log_std"], found["mean"], strict=False)]
         return found
-
-
-def _last_operation(name: str, part: Any) -> str:
-    """What gave a part's logits or means their values. A `Categorical` subtracts a constant from its logits."""
-    if name == "distribution":
-        part = outputs.unwrapped(part)
-        given, normalizing = getattr(part, "loc", getattr(part, "_param", None)), isinstance(part, Categorical)
-        names = [] if given is None else [name_of(node) for node, _ in zip(last_nodes(given), range(2))]
-        is_logits = not normalizing or names[:1] == ["Sub"]
-        is_probabilities = not normalizing and not hasattr(part, "loc") and given is vars(part).get("probs")
-        return "" if is_probabilities or not is_logits else "".join(names[normalizing:][:1])
-    return next(map(name_of, last_nodes(part)), "") if name in ("logits", "mean") else ""
 
 
 def _flattened(output: Any, nested: Collection[int]) -> list[Any]:
@@ -160,7 +164,9 @@ class _Trials:
         with no_blank_layers(module), evaluating(module):
             first, fewer = self._parts(TRIAL_ROWS), self._parts(_FEWER_ROWS)
             again = self._parts(TRIAL_ROWS, seed=1)
-            top = self._states(first, fewer) if convention.takes_state else {}
+            drawn = [k for k, (x, y) in enumerate(zip(first, again)) if not _are_alike(x, y)]
+            samples = drawn if len(drawn) < sum(bool(_tensors(x)) for x in first) else []
+            top = self._states(first, fewer, samples) if convention.takes_state else {}
 
         values, self.keys = outputs.parts_of(output)
         is_plain = self.keys is None
@@ -179,7 +185,7 @@ class _Trials:
 
     def _part(self, k: int, value: Any, is_random: bool) -> Part:
         if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
-            return Part(value, None)
+            return Part(value, None, is_random=is_random)
         x = self._first[k]
         rows = x.reshape(TRIAL_ROWS, -1) if self.has_rows(k) else x.reshape(1, -1).expand(TRIAL_ROWS, -1)
         is_weight = value.requires_grad and all(weights.ndim < 3 for weights in weights_behind(value))
@@ -188,7 +194,7 @@ class _Trials:
 
     def _call(self, numbers: Tensor, state: Any) -> Any:
         try:
-            return call_in_place(self.module, *self.convention.arguments(self._inputs(numbers), state))
+            return self.convention.call(self.module, *moved_to(self.module, (self._inputs(numbers), state)))
         except Exception as error:
             raise _UnsuitedError(f"it failed with {error!r}") from error
 
@@ -198,34 +204,41 @@ class _Trials:
             output = self._call(torch.arange(first, first + rows), mapped(Tensor.clone, Tensor, state))
         return mapped(Tensor.clone, Tensor, outputs.parts_of(output)[0])
 
-    def _states(self, first: list[Any], fewer: list[Any]) -> dict[int, StateLayout]:
+    def _states(self, first: list[Any], fewer: list[Any], samples: list[int]) -> dict[int, StateLayout]:
         """The parts that it takes back as its state, and that then make a difference."""
         fresh = self._parts(TRIAL_ROWS, first=_FEWER_ROWS)
-        found, carried, without_rows = dict[int, StateLayout](), list[int](), False
+        found, carried, obstacle = dict[int, StateLayout](), list[int](), ""
         for k, part in enumerate(first):
             tensors = [x for x in leaves(part) if x is not None]
-            if not tensors or not all(isinstance(x, Tensor) and x.numel() for x in tensors):
+            is_sample = k in samples and isinstance(part, Tensor) and part.numel() <= TRIAL_ROWS
+            if is_sample or not any(isinstance(x, Tensor) and x.numel() for x in tensors):
                 continue
             try:
                 after = self._parts(TRIAL_ROWS, part, first=_FEWER_ROWS)
             except _UnsuitedError:
                 continue
-            if _shapes(after[k]) != _shapes(part) or _are_alike(after, fresh):
+            if all(_are_alike(x, y) for x, y in zip(after, fresh) if y is not None):
+                continue
+            if _shapes(after[k]) != _shapes(part):
+                obstacle = "its state changes its shape from step to step, and must have a fixed one"
+                continue
+            if strange := [x for x in tensors if not isinstance(x, Tensor)]:
+                obstacle = f"its state holds a Python {type(strange[0]).__name__}, and must hold only tensors with rows"
                 continue
             axes = [
                 [d for d, sizes in enumerate(zip(x, y)) if sizes == (TRIAL_ROWS, _FEWER_ROWS)]
                 for x, y in zip(_shapes(part), _shapes(fewer[k]))
             ]
             if any(len(each) != 1 for each in axes):
-                without_rows = True
+                obstacle = "its state has no row for each observation"
                 continue
             for other in [other for other in found if _are_alike(first[other], part)]:
                 del found[other]
             each_axis = iter(axes)
             found[k] = StateLayout(mapped(lambda x, axis=each_axis: StateTensor(x, next(axis)[0]), Tensor, part))  # type: ignore[misc]
             carried += [k] * (not _are_alike(after[k], fresh[k]))
-        if without_rows and not any(k in carried for k in found):
-            raise _UnsuitedError("its state has no row for each observation")
+        if obstacle and not any(k in carried for k in found):
+            raise _UnsuitedError(obstacle)
         return {k: layout for k, layout in found.items() if k in carried or not carried}
 
 
@@ -245,19 +258,25 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 
 def arguments_of(module: nn.Module) -> tuple[list[str], list[str]]:
-    """The arguments that its `forward` needs, and any after those that are None by default."""
+    """The arguments that its `forward` needs, and those that could be a state although they have a default."""
     forward: Any = getattr(module, "_orig_mod", module).forward  # `torch.compile` wraps it in one that takes anything
     if isinstance(module, torch.jit.ScriptModule):
-        given = forward.schema.arguments[1:]
-        return [each.name for each in given if not each.has_default_value()], []
-    named = [
-        each
-        for each in inspect.signature(forward).parameters.values()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        return [each.name for each in forward.schema.arguments[1:] if not each.has_default_value()], []
+    every = inspect.signature(forward).parameters.values()
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    empty = [
+        each.name
+        for each in named[1:]
+        if each.default is None or (isinstance(each.default, tuple) and not each.default)
     ]
-    needed = [each.name for each in named if each.default is each.empty]
-    following = [each for each in named[len(needed) : len(needed) + 1] if each.kind != each.KEYWORD_ONLY]
-    return needed, [each.name for each in following if each.default is None]
+    likely = [name for name in empty if _LIKE_A_STATE.search(name)]
+    return [each.name for each in named if each.default is each.empty], likely or empty * bool(
+        _recurrent_layers(module)
+    )
+
+
+def _recurrent_layers(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, nn.RNNBase | nn.RNNCellBase)]
 
 
 def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, names: Reading) -> nn.Module:
@@ -266,31 +285,32 @@ def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, name
     if len(needed) > 2:
         raise UsageError(
             f"The forward of the module given as network= needs ({', '.join(needed)}), but is given only the "
-            f"observations and any state. Give {' and '.join(needed[2:])} defaults."
+            f"observations and any state. Give {' and '.join(needed[2:])} defaults. {_ONE_STATE}"
         )
     if len(needed) < 2 and not names and _gives_one_tensor(module, inputs):
         return module
-    ways = [Convention(True, axis) for axis in (None, 1, 0)] if len(needed) == 2 or optional else []
+    keywords = [None] if len(needed) == 2 else optional
+    ways = [Convention(True, keyword, axis) for keyword in keywords for axis in (None, 1, 0)]
+    wants_state = "state" in names if names else len(needed) == 2 or bool(optional and _recurrent_layers(module))
     failures: list[_UnsuitedError] = []
     for convention in ways or [Convention(False)]:
         try:
             trials = _Trials(module, inputs, convention)
-            is_recurrent = any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in module.modules())
-            passes_none_on = any(part.value is None for part in trials.parts)
-            wants_state = "state" in names if names else len(needed) == 2 or (is_recurrent and bool(optional))
-            if wants_state and not trials.layouts and not passes_none_on:
+            if wants_state and not trials.layouts and not any(part.value is None for part in trials.parts):
                 raise _UnsuitedError("it returns no state that it can take back")
         except _UnsuitedError as error:
             failures.append(error)
             continue
-        return UserNetwork(trials, _checked(names or _reading(trials, actions), trials, actions), actions)
-    second = [*needed, *optional][1:2]
-    calls = ["[N, ...]", "[N, 1, ...]", "[1, N, ...]"]
-    advice = (
-        f" Its {second[0]} is None at an episode's start, and after that the state that it returned." if second else ""
-    )
-    causes = "; ".join(f"with observations of {shape}, {error}" for shape, error in zip(calls, failures))
-    raise UsageError(f"The module given as network= cannot be used: {causes}.{advice}") from failures[0].__cause__
+        network = UserNetwork(trials, _checked(names or _reading(trials, actions), trials, actions), actions)
+        has_cells = any(isinstance(part, nn.LSTM | nn.LSTMCell) for part in _recurrent_layers(module))
+        if has_cells and network.layout and network.layout.units == network.layout.size and len(needed + optional) > 2:
+            raise UsageError(f"The module given as network= would get back its LSTM's h, and not its c. {_ONE_STATE}")
+        return network
+    shapes = ["[N, ...]", "[N, 1, ...]", "[1, N, ...]"]
+    causes = "; ".join(f"with observations of {shape}, {error}" for shape, error in zip(shapes, failures))
+    if second := [*needed, *optional][1:2]:
+        causes += f". Its {second[0]} is None at an episode's start, and after that the state that it returned"
+    raise UsageError(f"The module given as network= cannot be used: {causes}.") from failures[0].__cause__
 
 
 def _gives_one_tensor(module: nn.Module, inputs: RandomInputs) -> bool:
@@ -340,6 +360,24 @@ def _checked(names: Reading, trials: _Trials, actions: Actions) -> Reading:
     deviations, means = names.count("log_std") + names.count("std"), names.count("mean")
     if not {"logits", "probs", "mean", "distribution"} & set(names) or deviations not in (0, means):
         raise UsageError(f"{given} needs logits, probs, a distribution, or a mean with at most one deviation.")
-    if trials.layouts and names.count("state") != 1 and len(arguments_of(trials.module)[0]) == 2:
-        raise UsageError(f"The network takes a state, so {given} must name one part as that.")
+    if names.count("state") > 1 or (trials.layouts and "state" not in names and not trials.convention.keyword):
+        raise UsageError(f"The network takes a state, so {given} must name one part as that. {_ONE_STATE}")
+    _refuse_other_groups(
+        [part.value for name, part in zip(names, parts) if name in ("logits", "probs", "distribution")], actions
+    )
     return names
+
+
+def _refuse_other_groups(parts: list[Any], actions: Actions) -> None:
+    """Several heads, or a `Categorical`, say how many options each choice has. One tensor is simply cut up."""
+    parts = [outputs.unwrapped(part) for part in parts]
+    logits = [
+        part.logits if isinstance(part, Categorical) else part
+        for part in parts
+        if isinstance(part, Categorical | Tensor)
+    ]
+    groups = tuple(x.shape[-1] for x in logits for _ in range(x.numel() // x.shape[-1] // TRIAL_ROWS))
+    if (len(logits) > 1 or any(isinstance(part, Categorical) for part in parts)) and groups != tuple(actions.groups):
+        raise UsageError(
+            f"The network's choices have {groups} options, but those of {actions.space} have {tuple(actions.groups)}."
+        )

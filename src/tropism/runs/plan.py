@@ -17,7 +17,7 @@ from tropism.envs.task import Task
 from tropism.errors import FormatError, UsageError, suggest
 from tropism.learners.cem import CEMSettings
 from tropism.learners.gradient_settings import OffPolicySettings
-from tropism.learners.protocol import Learner
+from tropism.learners.protocol import BONUS_WEIGHTS, Learner
 from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit
 from tropism.policy.files import MODULE_NAMES
@@ -262,7 +262,9 @@ def checked_changes(config: Config, learner: Learner, now: Settings, given: Mapp
         if config.algo in LEARNERS and (reason := _why_fixed(name, config)):
             raise UsageError(f"{name} cannot be set. {reason}")
     changed = validate(type(learner), dict(now) | dict(given))
-    if idle := idle_without_a_bonus(changed, given):
+    if "core_lr" in given and not learner.policy.recurrent:
+        raise UsageError("This policy has no core, so setting core_lr would have no effect.")
+    if idle := [] if changed.curiosity else [name for name in given if name in BONUS_WEIGHTS]:
         raise UsageError(f"Without curiosity, setting {', '.join(idle)} would have no effect.")
     return {name: getattr(changed, name) for name in given}
 

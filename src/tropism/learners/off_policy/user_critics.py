@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tropism.capture.trees import leaves
+from tropism.capture.trees import leaves, mapped
 from tropism.errors import UsageError
 from tropism.learners.off_policy.critics import Critics, TwinCritics, features_at
 from tropism.maths.bins import Bins
@@ -74,7 +74,7 @@ class UserCritics(TwinCritics):
 
     def _values(self, twin: nn.Module, arguments: tuple) -> Tensor:
         """[K, N, 1], for the one or two values that it gives."""
-        output, rows = twin(*arguments), len(arguments[-1])
+        output, rows = twin(*mapped(Tensor.clone, Tensor, arguments)), len(arguments[-1])  # it may work in place
         if not isinstance(output, Tensor):
             return torch.stack([part.reshape(rows, 1) for part in leaves(output)])
         return output.reshape(rows, -1).T[..., None] if self._rows_first else output.reshape(-1, rows, 1)
@@ -87,7 +87,8 @@ def _count_values(critics: UserCritics, arguments: Callable[[Tensor], tuple]) ->
             parts = list(leaves(critics.twins[0](*arguments(torch.arange(_ROWS)))))
     except Exception as error:
         raise UsageError(
-            f"The module given as critic= failed on a batch of {_ROWS} observations and actions: {error}"
+            f"The module given as critic= failed on a batch of {_ROWS} observations and actions: {error}. It gets "
+            "the two as forward(obs, action), or if it takes one argument, concatenated."
         ) from error
     sizes = [part.numel() if isinstance(part, Tensor) else 0 for part in parts]
     if sizes not in ([_ROWS], [2 * _ROWS], [_ROWS, _ROWS]):
