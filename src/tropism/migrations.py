@@ -35,7 +35,7 @@ def _upgrade_checkpoint(tree: dict[str, Any]) -> None:
     agent, algo = tree["agent"], tree["config"]["algo"]
     learner = agent["learner"]
     tree["set_env"] = {"values": {}, "waiting": {}} | (tree.get("set_env") or {})
-    _fill(tree, set={})
+    _fill(tree, set={}, horizon=None)
     _fill(agent, statistics={}, context=None, spaces=None, masked=False, fitted=[])
     if agent["bonus"]:
         _fill(agent["bonus"], statistics={})

@@ -54,6 +54,15 @@ def parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     if parser.get_default("settings") != {}:
         return parser.parse_args(words)
     split = _split(parser, words, unknown={str})
+    usual, lone = parser.get_default("usual_algo"), split.algos[0] if len(split.algos) == 1 else ""
+    if usual and not split.whole and lone and lone.lower() not in (*LEARNERS, usual):  # it is the environment
+        with_usual = _split(parser, [usual, *words], unknown={str})
+        as_switches = _split(parser, words, unknown={bool})
+        split = (
+            with_usual
+            if with_usual.whole and (not as_switches.whole or as_switches.algos[0].lower() not in LEARNERS)
+            else split
+        )
     if not split.whole:  # a misspelt switch may have taken ALGO or ENV, and should be refused by its own name
         split = _split(parser, words, unknown={bool})
     learners = [algo for algo in split.algos if algo.lower() in LEARNERS or ":" in algo]

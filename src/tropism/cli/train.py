@@ -27,15 +27,18 @@ _MACHINE = {
 
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "tropism train ALGO ENV [--steps N] [--seed S] [--out DIR] [--stop-at RETURN] [--SETTING VALUE ...]"
+    parser.usage = "tropism train [ALGO] ENV [--steps N | --minutes M] [--seed S] [--out DIR] [--SETTING VALUE ...]"
     parser.epilog = "Every setting is a flag. `tropism train ALGO --help` lists those of an algorithm."
-    parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(LEARNERS)}, or module:Class for your own")
+    parser.add_argument(
+        "algo", metavar="ALGO", help=f"auto (if left out), {', '.join(LEARNERS)}, or module:Class for your own"
+    )
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win over them")
     parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that --out holds, unless it is live")
     flags.accept_settings(parser)
+    parser.set_defaults(usual_algo="auto")
 
 
 def run_train(args: argparse.Namespace) -> None:

@@ -32,7 +32,7 @@ def _warn_of(name: str, obstacle: str) -> None:
     warnings.warn(f"{name} has goals, but is trained without hindsight: {obstacle}. {_OFF}", stacklevel=1)
 
 
-def _has_goals(space: gym.Space) -> bool:
+def has_goals(space: gym.Space) -> bool:
     return isinstance(space, Dict) and {ACHIEVED, DESIRED} <= space.spaces.keys()
 
 
@@ -77,9 +77,9 @@ class Hindsight:
     @classmethod
     def of(cls, task: Task) -> "Hindsight | None":
         """None where it does not apply. An environment that has goals is told why."""
-        if not _has_goals(task.whole_observation_space):
+        if not has_goals(task.whole_observation_space):
             return None
-        if not _has_goals(task.observation_space):
+        if not has_goals(task.observation_space):
             obstacle = f"the policy does not see both {ACHIEVED} and {DESIRED}. Add them to obs_keys"
         elif task.num_envs is not None:
             obstacle = "it is a ready vector environment, and its id or a function that makes one is needed"

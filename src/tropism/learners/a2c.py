@@ -40,7 +40,7 @@ class A2C(ActorCritic):
     def step(self, remaining: float) -> Iteration:
         rate = scheduled(self.settings.lr_schedule, remaining)
         rollout = self.collect()
-        rewards = self.rewards(rollout)
+        rewards = self.rewards(rollout, remaining)
         self.warm_up(rollout, rewards, PolicyGradient())
         targets = self.estimate(rollout, rewards)
         losses, metrics = [], {}

@@ -126,8 +126,9 @@ class BC:
         # Each half has a schedule of its own, or the episodes that come late would be learnt at a rate near 0.
         rate = scheduled(settings.lr_schedule, left if self._held_out is None else min(left / _HELD_UNTIL, 1))
         self.optimizer.schedule(rate)
+        most = math.inf if settings.minutes or settings.pace else max(round(left * settings.steps), 1)
         with learning(self.policy), self.captured.trusting():
-            while len(losses) < _UPDATES and steps < max(round(left * settings.steps), 1):
+            while len(losses) < _UPDATES and steps < most:
                 windows = self._draw(source, settings.minibatch_size)
                 loss, norm = self.captured(self._steps(windows)).tolist()
                 DivergenceError.unless_finite(norm)

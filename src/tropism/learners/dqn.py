@@ -114,7 +114,7 @@ class DQN:
 
     def step(self, remaining: float) -> Iteration:
         rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)
-        collected, reports = self.loop.collect(epsilon), []
+        collected, reports = self.loop.collect(remaining, epsilon), []
         for optimizer, share in zip(self.optimizers, (rate * self.loop.policy_share, rate)):
             optimizer.discard()
             optimizer.schedule(share)

@@ -69,7 +69,7 @@ class PPO(ActorCritic):
         objective = ClippedSurrogate(settings.clip * scheduled(settings.clip_schedule, remaining))
 
         rollout = self.collect()
-        rewards = self.rewards(rollout)
+        rewards = self.rewards(rollout, remaining)
         self.warm_up(rollout, rewards, objective)
         targets = first_targets = self.estimate(rollout, rewards)
         losses, units = list[Losses](), self.units(rollout)

@@ -257,7 +257,10 @@ class SAC:
 
     def step(self, remaining: float) -> Iteration:
         hold_noise = not self._pessimistic() if self.settings.hold_noise is None else self.settings.hold_noise
-        collected, rate = self.loop.collect(hold_noise=hold_noise), scheduled(self.settings.lr_schedule, remaining)
+        collected, rate = (
+            self.loop.collect(remaining, hold_noise=hold_noise),
+            scheduled(self.settings.lr_schedule, remaining),
+        )
         self.critics.pessimistic, actor_rate = self._pessimistic(), rate * self.loop.policy_share
         for optimizer, share in zip(self.optimizers, (actor_rate, rate, actor_rate)):
             optimizer.discard()

@@ -81,7 +81,7 @@ class Agent:
         self.threads = settings.threads or choose_threads(self.policy)
         self._ages: Ages | None = None
         self.guard = PolicyGuard(self.policy)
-        modules = [module for module in (objects.encoder, objects.network, objects.critic) if module is not None]
+        modules = objects.modules()
         self._modules = modules
         self._users_code_draws = bool(may_draw(*modules) or objects.optimizer or config.algo not in LEARNERS)
         self._note(task.masked, start.notes.get("fitted", ()) if start else ())
@@ -98,13 +98,13 @@ class Agent:
                 self.learner.retune()
             self._expect_draws()
 
-    def step(self, steps: int, horizon: int) -> tuple[Iteration, float]:
+    def step(self, steps: int, remaining: float) -> tuple[Iteration, float]:
         """One iteration, and the seconds it took, less any spent on compiling kernels or loading them from disk."""
         with self._sandbox.entered(self.threads):
             began = working_time()
-            iteration = self._contract.step(1 - steps / horizon)
+            iteration = self._contract.step(remaining)
             seconds = working_time() - began
-            if not steps:
+            if steps == self._config.settings.spent_steps:
                 self.policy.warn_of_large_inputs()
         bad_metrics = ((name, value) for name, value in iteration.metrics.items() if not math.isfinite(value))
         if bad := next(bad_metrics, None) or self.guard.first_bad_weight():

@@ -18,7 +18,9 @@ from tropism.runs.paths import RelativePaths
 from tropism.runs.validation import validate, validate_stored
 from tropism.settings import NOT_SAVED, Settings
 
-_HEADER = ("format", "algo", "env", "objects", paths.KEY)
+AUTO = "auto"
+"""In place of a learner's name."""
+_HEADER = ("format", "algo", "env", "objects", "why", paths.KEY)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Objects:
         demonstrations = None if is_a_name else settings.pop("demonstrations")
         return cls(eval_env, optimizer=optimizer, demonstrations=demonstrations, **modules)
 
+    def modules(self) -> list[nn.Module]:
+        return [module for module in (self.encoder, self.network, self.critic) if module is not None]
+
     def given(self) -> tuple[str, ...]:
         return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
 
@@ -66,6 +71,7 @@ class Config:
     objects: tuple[str, ...] = ()  # the keywords that held objects, which must be handed over again to resume
     relative_paths: RelativePaths | None = None
     typed: Mapping[str, Any] = field(default_factory=dict)  # settings as stored, where their paths had to be found
+    why: tuple[str, ...] = ()  # `auto`'s account of its choice
 
     def stored(self) -> dict[str, Any]:
         """The settings as they go into files: with paths as they were typed, so that the run can move again."""
@@ -80,6 +86,8 @@ class Config:
                     "text and lists, or give a function that makes the environment."
                 )
         header: dict[str, Any] = {"algo": self.algo, "env": self.env}
+        if self.why:
+            header["why"] = list(self.why)
         if self.objects:
             header["objects"] = list(self.objects)
         if self.relative_paths:
@@ -101,13 +109,18 @@ class Config:
         """
         file = ConfigFile.read(path)
         algo, env, objects = file.header.get("algo"), file.header.get("env"), file.header.get("objects") or []
+        if algo == AUTO:
+            raise UsageError(
+                f"The run in {path.parent} is still choosing its learner. `tropism resume` goes on with it."
+            )
         whole = "format" in file.header and isinstance(algo, str) and isinstance(env, str | None)
         if not whole or not isinstance(objects, list):
             raise FormatError(f"{path} is cut short, or not a run's config: it needs algo, env and format.")
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
         values = file.values | changes
         settings = validate(learner, values, origins) if learner else validate_stored(str(algo), values, origins)
-        return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed)
+        why = tuple(map(str, file.header.get("why") or ()))
+        return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed, why)
 
 
 @dataclass

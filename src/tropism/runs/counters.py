@@ -84,15 +84,15 @@ class RunCounters:
     def reached(self, mark: float | None) -> bool:
         return mark is not None and self.eval_return is not None and self.eval_return >= mark
 
-    def evaluation_is_due(self, settings: Settings) -> bool:
-        """Steps alone decide this, and never the clock, so that a run stops at the same place on any machine."""
+    def evaluation_is_due(self, settings: Settings, horizon: int) -> bool:
+        """Steps alone decide this, so that a run of `steps` stops at the same place on any machine."""
         every = settings.eval_every
         if every is None and settings.stop_at is None:
-            every = max(settings.steps // 10, 2000)
+            every = max(horizon // 10, 2000)
         elif every is None:  # at each tenth more experience, so that little of it is spent after the mark
-            least = min(settings.steps // 100, 10_000)
-            every = max(min(self.evaluated_at, settings.steps) // 10, least, 500)
-        return every > 0 and (self.steps >= settings.steps or self.steps // every > self.evaluated_at // every)
+            least = min(horizon // 100, 10_000)
+            every = max(min(self.evaluated_at, horizon) // 10, least, 500)
+        return every > 0 and (self.steps >= horizon or self.steps // every > self.evaluated_at // every)
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"recent": [(e.total_reward, e.length, e.metrics) for e in self.recent]}

@@ -13,6 +13,8 @@ from tropism.envs.action_range import find_action_range
 from tropism.envs.once import without_repeats
 from tropism.envs.pixels import image_layout, requested
 from tropism.envs.task import Task
+from tropism.errors import UsageError
+from tropism.experience.hindsight import has_goals
 from tropism.learners.a2c import A2CSettings
 from tropism.learners.dqn import DQNSettings
 from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
@@ -21,8 +23,9 @@ from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings
 from tropism.runs import presets
 from tropism.runs.config import ConfigFile, merge
+from tropism.runs.survey import seconds_per_step
 from tropism.runs.validation import validate
-from tropism.settings import MODULES, Settings
+from tropism.settings import MODULES, UNLIMITED, Settings
 from tropism.spaces import Observations
 
 _LONG_RUN = 1_000_000  # steps
@@ -31,6 +34,7 @@ _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs"
 go together, so none applies if one of them is chosen."""
 _LONG_EPISODES = range(501, 2049)  # time limits that the usual rollout covers little of, and a longer one can cover
 _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made longer
+_TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
@@ -46,11 +50,13 @@ def resolve(
     inherited: Mapping[str, Any] | None = None,
     objects: tuple[str, ...] = (),
     own_memory: bool = False,
+    by_name: bool = True,
 ) -> tuple[Settings, Task]:
     """A new run's settings and task.
 
     Later wins: the defaults that suit the task, presets, what `init_from` brings, the file at `path`, `given`.
     `objects` are the keywords that hold the user's own modules and the like, and with `own_memory` its network has one.
+    Unless `by_name`, no preset for one task applies.
     """
     env_id = env if isinstance(env, str) else None
     arguments = given.get("env_args")
@@ -68,6 +74,9 @@ def resolve(
         given = {"normalize_module_obs": True, **given}
     if "format" in file.header and "init_from" in given and not file.values.get("critic_warmup"):
         file.values.pop("critic_warmup", None)  # that run had no trained policy to protect
+    if "format" in file.header and {"steps", "minutes"} & set(given):  # a budget of its own
+        for name in ("pace", "spent_steps", *["steps"] * ("minutes" in given)):
+            file.values.pop(name, None)
     origins = {name: origin for name, origin in file.origins.items() if name not in given}
     model, done_once = find_learner(algo).Settings, dict[str, Any]()
 
@@ -79,7 +88,11 @@ def resolve(
     stated = merge([inherited or {}, file.values, given])
     objects += tuple(keyword for keyword in MODULES if stated.get(keyword) not in (None, "none", "None"))
     own_modules = bool(set(MODULES) & set(objects))
-    facts = {"algo": name_of(algo), "env": env_id and env_id.rpartition(":")[2], "own_modules": own_modules}
+    facts = {
+        "algo": name_of(algo),
+        "env": env_id.rpartition(":")[2] if env_id and by_name else None,
+        "own_modules": own_modules,
+    }
     draft = settle(facts, {})
     done_once |= without_repeats(env, draft, stated={*(inherited or ()), *file.values, *given})
     if done_once:
@@ -90,20 +103,28 @@ def resolve(
     second_draft = settle(facts, suited)
     found = Traits(second_draft, task, frozenset(), objects)
     facts |= {"recurrent": own_memory or second_draft.core != "none", "curiosity": second_draft.curiosity}
-    facts |= {"images": found.images, "continuous": found.continuous, **task.facts}
+    facts |= {"images": found.images, "continuous": found.continuous, **(task.facts if by_name else {})}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
+    is_timed = second_draft.minutes is not None
+    if is_timed:
+        chosen -= {"steps"} - {*file.values, *given}  # a preset's steps were for a run with no clock
+        timed = settle(facts, suited)
+        done_once |= _for_the_time(Traits(timed, task, chosen, objects), timed, task)
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
     if "action_range" not in chosen and not inherited and draft.observer_version > 2:
         suited["action_range"] = find_action_range(task)
     settings = settle(facts, suited)
+    if settings.spent_steps >= settings.steps and not is_timed:
+        raise UsageError(f"spent_steps is {settings.spent_steps:,}, which leaves none of the {settings.steps:,} steps.")
     if fixed and "num_envs" not in given:
         settings = validate(algo, dict(settings) | fixed)
     if settings != draft:
         task = task.with_settings(env, settings)
-    return settings.model_copy(update={"backend": task.backend}), task
+    unlimited = {"steps": UNLIMITED} if is_timed and "steps" not in chosen else {}
+    return settings.model_copy(update={"backend": task.backend} | unlimited), task
 
 
 class Traits:
@@ -116,15 +137,39 @@ class Traits:
         self.actions = actions.width  # Box dimensions, or logits
         self.combinations = math.prod(actions.groups) if actions.choices > 1 and not actions.dimensions else 0
         self.continuous = actions.continuous  # whether the actions are all Box dimensions
+        self.discrete = not actions.dimensions
+        self.has_goals = has_goals(task.observation_space)
         self.time_limit = task.max_episode_steps
         self.images = len(vectors) < len(leaves)
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
         self.warm_start = settings.init_from is not None
-        self.steps = settings.steps  # of the run
+        self.is_small = self.observations + self.actions <= _SMALL_TASK and not self.images
+        self.steps = settings.steps - settings.spent_steps  # of the run. With `minutes`, it is an estimate
         self.chosen = chosen  # the settings that the user or a preset gave
         self.objects = objects  # the keywords that hold the user's own modules and the like
+
+
+def off_policy_step_seconds(task: Traits) -> float:
+    """What SAC's or DQN's updates add to a step, roughly."""
+    return 1e-2 if task.images else 1e-4 if task.discrete else 2e-4 if task.is_small else 1.5e-3
+
+
+def _for_the_time(traits: Traits, settings: Settings, task: Task) -> dict[str, Any]:
+    """The steps that `minutes` will hold, and iterations that are short enough for schedules and for ending on time."""
+    learning = (
+        off_policy_step_seconds(traits) if isinstance(settings, OffPolicySettings) else 1e-3 * traits.images + 1e-5
+    )
+    steps = max(int(60 * (settings.minutes or 0) / (seconds_per_step(task) + learning)), 1)
+    suited: dict[str, Any] = {"steps": settings.spent_steps + steps}
+    most = max(steps // _TIMED_ITERATIONS, 1)
+    if isinstance(settings, GradientSettings) and settings.num_envs * settings.rollout_steps > most:
+        num_envs = min(settings.num_envs, max(most // 16, 1))
+        suited |= {"num_envs": num_envs, "rollout_steps": max(most // num_envs, 1)}
+    if isinstance(settings, OffPolicySettings) and steps < 10 * settings.warmup_steps:
+        suited["warmup_steps"] = steps // 10
+    return suited
 
 
 def _board_layout(task: Task) -> dict[str, Any]:
@@ -201,7 +246,7 @@ def _sac(task: Traits) -> dict[str, Any]:
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
         suited |= {} if "hidden" in task.chosen else {"critic_hidden": (64, 64)}  # of what a memory adds to its values
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
-    small = task.observations + task.actions <= _SMALL_TASK and not task.images
+    small = task.is_small
     if not task.warm_start and not small:  # it must explore, or the policy commits to the first movement that pays
         suited |= {"warmup_steps": min(max(task.steps // 10, 500), 5_000), "pessimistic": None}
     width = 64 if small else 128

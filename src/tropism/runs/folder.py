@@ -142,8 +142,17 @@ class Folder:
             _finish_taking_over(folder)
         self._logs = Logs(self.path, self._sizes)
 
-    def discard(self) -> None:
-        """Undo `create`, for a run that failed before it had anything to keep."""
+    def adopt(self, inner: "Folder") -> None:
+        """Move a run up from a folder inside this one, in the place of any other. Only this one may be locked."""
+        inner.release()
+        with writing(f"to {self.path}"):
+            inner.path.replace(self.path / _READY)
+            _finish_taking_over(self.path)
+        inner._given, inner._path, inner._made = self._given, self._path, None
+
+    def discard(self, made: list[Path] | None = None) -> None:
+        """Undo `create`, or a `make` that gave `made`, for a run that failed before it had anything to keep."""
+        self._made = self._made if made is None else made
         self._follow()
         ours = self.claim and self.claim.holds_at(self._path)
         self.release()

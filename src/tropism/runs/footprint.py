@@ -123,7 +123,7 @@ class Footprint:
         yield Part(steps * (self.step + 4 * _FLOAT), "a rollout", sizes)
         if not isinstance(settings, OffPolicySettings):
             return  # an on-policy minibatch is part of the rollout, and the kernels take it a few rows at a time
-        rows = least_rows(settings.replay_size, self.envs, settings.steps)
+        rows = least_rows(settings.replay_size, self.envs, 1 if settings.minutes else settings.steps)
         columns = ("num_envs",) if self.envs > settings.replay_size else ()  # each has a few rows at the least
         what = f"the replay, which holds up to {rows * self.envs:,} steps of {self.step:,} bytes"
         yield Part(rows * self.envs * self.step, what, ("replay_size", *columns, *self.core, *_PICTURES))

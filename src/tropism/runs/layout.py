@@ -9,3 +9,4 @@ CHECKPOINT = "checkpoint.safetensors"
 SNAPSHOTS = "snapshots"
 LOCK = ".lock"
 SCORE = "score.json"  # in a run of `compare`
+CHOOSING = "choosing"  # the trials of `auto`, until it has chosen

@@ -170,6 +170,8 @@ class Options(TypedDict, total=False):
     """Gradients longer than this are scaled down to it."""
     minibatch_size: int
     """Steps in a minibatch. A recurrent policy takes whole sequences of `rollout_steps`, at least one."""
+    minutes: float | None
+    """Train for this long by the clock, evaluation included. With `steps` too, whichever comes first ends the run."""
     n_step: int
     """Rewards in a return before it bootstraps."""
     network: nn.Module | str | None
@@ -194,6 +196,9 @@ class Options(TypedDict, total=False):
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
+    pace: Sequence[int] | int
+    """Where a run of `minutes` passed each 32nd of its time, in steps. It writes this, so that its config repeats
+    it."""
     pessimistic: bool | None
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
     most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from` or
@@ -220,6 +225,8 @@ class Options(TypedDict, total=False):
     """The standard deviation of the noise on each weight."""
     snapshots: bool
     """Keep the policy of every iteration, in the run's folder under snapshots/."""
+    spent_steps: int
+    """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""
     steps: float
     """Agent steps to train for, rounded up to a whole iteration."""
     stop_at: float | None

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,9 @@ from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit
 from tropism.policy.files import MODULE_NAMES
 from tropism.policy.fit import Spaces, check_spaces
-from tropism.runs import saved
+from tropism.runs import defaults, saved
 from tropism.runs.config import Config, ConfigFile, Objects
 from tropism.runs.counters import RunCounters
-from tropism.runs.defaults import resolve
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
 from tropism.runs.isolation import Sandbox
@@ -39,17 +39,8 @@ from tropism.spaces import rebuild
 
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
-_EDITABLE: tuple[str, ...] = (
-    *MOVABLE,
-    "steps",
-    "stop_at",
-    "eval_every",
-    "eval_episodes",
-    "snapshots",
-    "init_from",
-    "target_kl",
-)
-_EDITABLE += MODULES  # their code may move, and their weights must still fit
+_EDITABLE: tuple[str, ...] = (*MOVABLE, "steps", "minutes", "pace", "stop_at", "eval_every", "eval_episodes")
+_EDITABLE += ("snapshots", "init_from", "target_kl", *MODULES)  # a module's code may move, but its weights must fit
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,16 @@ class Plan:
         return None
 
 
-def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathLike | None, objects: Objects) -> Plan:
+def plan_new(
+    algo: Algo,
+    env: Any,
+    given: Mapping[str, Any],
+    config: saved.PathLike | None,
+    objects: Objects,
+    by_name: bool = True,
+) -> Plan:
+    """Unless `by_name`, no preset for one task applies."""
+    resolve = partial(defaults.resolve, by_name=by_name)
     path = None if config is None else Path(config).expanduser()
     handed_over, inherited = objects, dict[str, Any]()
     given = {**given, **dict.fromkeys(set(MODULES) & set(objects.given()))}  # a module wins over a file's name for one
@@ -109,7 +109,9 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         warnings.warn(f"Without curiosity (icm, rnd or e3b), setting {', '.join(idle)} has no effect.", stacklevel=1)
     needed = _object_keywords(handed_over, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
     told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
-    unusual = settings.model_dump(exclude_defaults=True, exclude=told | {"backend"})
+    unusual = settings.model_dump(
+        exclude_defaults=True, exclude=told | {"backend", *["steps"] * bool(settings.minutes)}
+    )
     suited = {name: getattr(settings, name) for name in unusual}
     planned = Config(name_of(algo), task.env_id, settings, needed)
     return Plan(planned, find_learner(algo), task, objects, start, suited=suited)
@@ -141,7 +143,7 @@ def plan_resume(
     if checkpoint:
         _check_edits(config, checkpoint["config"], path)
     if steps is not None:
-        counters = RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters()
+        counters = RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters(before.settings.spent_steps)
         config = _extend(config, before.settings.steps, counters)
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
     task = Task(source, config.settings)
@@ -228,7 +230,9 @@ def _extend(config: Config, horizon: int, counters: RunCounters) -> Config:
     settings, reached = config.settings, counters.reached(config.settings.stop_at)
     if reached and settings.steps > counters.steps:
         return replace(config, settings=settings.model_copy(update={"stop_at": None}))
-    if settings.steps < horizon:
+    if settings.steps > horizon and settings.pace:  # its schedules now follow its steps
+        return replace(config, settings=settings.model_copy(update={"pace": ()}))
+    if settings.steps < horizon and not settings.minutes:
         raise UsageError(
             f"steps is the whole run's length, and can only grow: {settings.steps:,} is short of the saved horizon, "
             f"{horizon:,}. The run has taken {counters.steps:,}."

@@ -44,12 +44,15 @@ class Progress:
             self._task = self._bar.add_task("starting", total=horizon, completed=steps)
             self._bar.start()
 
-    def update(self, steps: int, metrics: Mapping[str, float]) -> None:
+    def update(self, steps: int, horizon: int, metrics: Mapping[str, float]) -> None:
+        self._horizon = horizon
         now = self._updated = working_time()
         self._eval_return = metrics.get("eval_return", self._eval_return)
         self._errors = errors_in(metrics, "eval_") or self._errors
         if self._bar:
-            self._bar.update(self._task, completed=steps, description=self._status(steps, metrics["return"], now))
+            self._bar.update(
+                self._task, total=horizon, completed=steps, description=self._status(steps, metrics["return"], now)
+            )
         elif "eval_return" in metrics or now - self._printed >= _LINE_SECONDS:
             self._printed = now
             print(self._status(steps, metrics["return"], now), file=self._out, flush=True)

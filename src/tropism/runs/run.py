@@ -1,5 +1,6 @@
 """The training loop: an iterator that owns the counters, evaluation, logging and checkpoints."""
 
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,13 +20,14 @@ from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.muscles.tasks.verdict import warn_unless_learnt
 from tropism.policy import Policy, check_fit
-from tropism.runs import saved, watch
+from tropism.runs import auto, saved, watch
 from tropism.runs.agent import Agent
 from tropism.runs.compiling import CompilingNotice
-from tropism.runs.config import Objects
+from tropism.runs.config import AUTO, Config, ConfigFile, Objects, merge
 from tropism.runs.counters import RunCounters
 from tropism.runs.evaluations import Evaluations
 from tropism.runs.folder import Folder
+from tropism.runs.horizon import Horizon
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CHECKPOINT, CONFIG
@@ -59,14 +61,18 @@ class Report:
 class Run:
     """A training run. Iterate over it for a `Report` after each iteration.
 
-    `algo` is a built-in learner's name, or your own learner as a class or as "module:Class".
-    `env` is a Gymnasium id, a function that makes one environment, or a vector environment (which `eval_env` then
-    stands in for at evaluation). Any setting is a keyword, and wins over the file `config`. Nothing is written unless
-    `out` names a folder, and a run that is already there is replaced only with `overwrite=True`. `encoder`, `network`
-    and `critic` are your own modules, which are trained in place, or "module:function" for what makes one.
+    `algo` is "auto", which chooses a learner before the run is ready; a built-in learner's name; or your own learner
+    as a class or as "module:Class". `env` is a Gymnasium id, a function that makes one environment, or a vector
+    environment (which `eval_env` then stands in for at evaluation). Any setting is a keyword, and wins over the file
+    `config`. Nothing is written unless `out` names a folder, and a run that is already there is replaced only with
+    `overwrite=True`. `encoder`, `network` and `critic` are your own modules, which are trained in place, or
+    "module:function" for what makes one.
 
     Breaking out of the loop saves a checkpoint, and iterating again goes on from there.
     """
+
+    _config: Config
+    _saver: Saver | None
 
     def __init__(
         self,
@@ -84,21 +90,63 @@ class Run:
         progress: bool = False,
         **settings: Any,
     ) -> None:
-        self._folder = None if out is None else Folder(Path(out))
+        began, folder = time.monotonic(), None if out is None else Folder(Path(out))
         overwrite = bool(settings.pop("overwrite", False))
-        if self._folder and not overwrite:
-            self._folder.refuse_if_used()
+        if folder and not overwrite:
+            folder.refuse_if_used()
         objects = Objects.among(settings, eval_env, optimizer, encoder=encoder, network=network, critic=critic)
-        plan = plan_new(algo, env, settings, config, objects)
-        if plan.config.settings.snapshots and not self._folder:
+        file = ConfigFile.read(Path(config).expanduser()) if config and auto.is_meant(algo) else ConfigFile()
+        if auto.is_meant(algo) and auto.is_meant(algo := file.header.get("algo", AUTO)):
+            request = auto.Request(env, merge([file.values, settings]), objects, display, progress)
+            self._choose(request, folder, overwrite)
+            return
+        self._begin(plan_new(algo, env, settings, config, objects), env, folder, overwrite, display, progress, began)
+
+    def _begin(
+        self,
+        plan: Plan,
+        env: Any,
+        folder: Folder | None,
+        overwrite: bool,
+        display: bool,
+        progress: bool,
+        began: float,
+        home: Folder | None = None,
+    ) -> None:
+        """`home` is where the run will end up, if that is not its `folder`."""
+        self._folder, home = folder, home or folder
+        if plan.config.settings.snapshots and not folder:
             raise UsageError("snapshots are kept in the run's folder, so they need out=.")
-        relative = RelativePaths.note(env, plan.config.settings, self._folder.path if self._folder else None)
+        relative = RelativePaths.note(env, plan.config.settings, home.path if home else None)
         plan = replace(plan, config=replace(plan.config, relative_paths=relative))
-        text = plan.config.text() if self._folder else ""
-        self._build(plan, display, progress)
-        if self._folder:
+        text = plan.config.text() if folder else ""
+        self._build(plan, display, progress, began)
+        if folder:
             with self._closing_on_failure():
-                self._folder.create(text, overwrite)
+                folder.create(text, overwrite)
+
+    def _choose(self, request: auto.Request, folder: Folder | None, overwrite: bool = False) -> None:
+        """Become the run that `auto` chooses."""
+        env, objects, shown = request.env, request.objects, (request.display, request.progress)
+
+        def start(algo: str, settings: dict[str, Any], place: Path | None) -> Run:
+            trial, began = Run.__new__(Run), time.monotonic()
+            if place and (place / CONFIG).is_file():
+                trial._go_on(Folder(place), None, env, None, request.unsaved(), objects, *shown)
+            else:
+                plan = plan_new(algo, env, settings, None, objects, by_name=False)
+                trial._begin(plan, env, Folder(place) if place else None, False, *shown, began, home=folder)
+            return trial
+
+        winner, why = auto.choose(request, folder, overwrite, start)
+        opened = winner._close_learner.detach()[1]
+        vars(self).update(vars(winner))
+        self._close_learner, self._config = weakref.finalize(self, opened), replace(self._config, why=why)
+        if folder:
+            assert self._folder and self._saver
+            with self._closing_on_failure():
+                storage.write_text(self._folder.path / CONFIG, self._config.text())
+                auto.promote(folder, self._folder)
 
     @classmethod
     def resume(
@@ -122,32 +170,50 @@ class Run:
         """
         algo = settings.pop("algo", None)
         run = cls.__new__(cls)
-        run._folder = folder = Folder(Path(path))
+        folder = Folder(Path(path))
         if not (folder.path / CONFIG).is_file():
             saved.refuse_foreign(folder.path)
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
-        folder.lock()
-        try:
-            objects = Objects.among(settings, eval_env, optimizer, encoder=encoder, network=network, critic=critic)
-            plan = plan_resume(folder, algo, env, steps, settings, objects)
-            run._build(plan, display, progress)
-            with run._closing_on_failure():
-                if plan.checkpoint:
-                    run._restore(plan.checkpoint, folder.path / CHECKPOINT)
-                assert run._saver
-                run._saver.resume(plan.checkpoint, run._counters)
-                if plan.checkpoint and (waiting := plan.checkpoint["set_env"]["waiting"]):
-                    run._change_task(waiting)
-                if steps is not None or settings:
-                    storage.write_text(folder.path / CONFIG, plan.config.text())
-        except BaseException:
-            folder.release()
-            raise
+        objects = Objects.among(settings, eval_env, optimizer, encoder=encoder, network=network, critic=critic)
+        changes = settings | ({} if steps is None else {"steps": steps})
+        if request := auto.unfinished_request(folder, env, changes, objects, display, progress):
+            run._choose(request, folder)
+        else:
+            run._go_on(folder, algo, env, steps, settings, objects, display, progress)
         if run.finished:
             run.close()
         return run
 
-    def _build(self, plan: Plan, display: bool, progress: bool) -> None:
+    def _go_on(
+        self,
+        folder: Folder,
+        algo: Algo | None,
+        env: Any,
+        steps: Any,
+        changes: dict[str, Any],
+        objects: Objects,
+        display: bool,
+        progress: bool,
+    ) -> None:
+        self._folder, began = folder, time.monotonic()
+        folder.lock()
+        try:
+            plan = plan_resume(folder, algo, env, steps, changes, objects)
+            self._build(plan, display, progress, began)
+            with self._closing_on_failure():
+                if plan.checkpoint:
+                    self._restore(plan.checkpoint, folder.path / CHECKPOINT)
+                assert self._saver
+                self._saver.resume(plan.checkpoint, self._counters)
+                if plan.checkpoint and (waiting := plan.checkpoint["set_env"]["waiting"]):
+                    self._change_task(waiting)
+                if steps is not None or changes:
+                    storage.write_text(folder.path / CONFIG, plan.config.text())
+        except BaseException:
+            folder.release()
+            raise
+
+    def _build(self, plan: Plan, display: bool, progress: bool, began: float) -> None:
         self._config, self._task, self._eval_task = plan.config, plan.task, plan.evaluation_task()
         self._display, self._shows_progress, self._suited = display, progress, plan.suited
         self._settings = plan.config.settings.model_copy()  # the learner's too, which `set` changes
@@ -160,15 +226,21 @@ class Run:
         self._compiling, self._read = CompilingNotice(progress), EnvReader(self._task)
         with self._compiling.listening():
             self._agent = Agent(plan)
-        self._evaluations = self._eval_task and Evaluations(self._eval_task, self.settings)
+        self._horizon, self._is_on_trial = Horizon(self.settings, began), False
+        self._evaluations = self._eval_task and Evaluations(self._eval_task, self.settings, self._horizon)
         self._waiting: dict[str, Any] = {}  # set after the last step, and so of use only if the run is extended
         self._stale, opened = self._task.stale_copies(), ExitStack()
         for part in filter(None, (self._task, self._agent, self._evaluations, self._stale)):
             opened.callback(part.close)  # type: ignore[attr-defined]
         self._close_learner = weakref.finalize(self, opened.close)
-        self._counters, self._interrupts, self._history = RunCounters(), Interrupts(), History()
+        first = self.settings.spent_steps
+        self._counters, self._interrupts, self._history = (
+            RunCounters(first, evaluated_at=first),
+            Interrupts(),
+            History(),
+        )
         self._progress: Progress | None = None
-        self._saver = Saver(self._folder, self.policy, self.settings.checkpoint_every) if self._folder else None
+        self._saver = Saver(self._folder, self.policy, self.settings.checkpoint_every, first) if self._folder else None
         saved.note_origin(self.policy, plan.config, plan.task)
         if self._eval_task:
             with self._closing_on_failure():
@@ -185,6 +257,7 @@ class Run:
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             raise FormatError(f"{path} does not fit this environment and these modules: {error}") from error
         self._counters = RunCounters.restored(checkpoint["tally"])
+        self._horizon.restore(checkpoint["horizon"])
         unedited = {name for name, value in checkpoint["config"].items() if self._config.stored().get(name) == value}
         self._retune({name: value for name, value in checkpoint["set"].items() if name in unedited})
         self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
@@ -212,13 +285,23 @@ class Run:
     @property
     def finished(self) -> bool:
         """Whether the run has reached its horizon, or `stop_at`."""
-        is_over = self.steps >= self.settings.steps or self._counters.reached(self.settings.stop_at)
+        is_over = self.steps >= self._horizon.steps or self._counters.reached(self.settings.stop_at)
         return is_over and self._counters.unreported is None
 
     @property
     def settings(self) -> Settings:
         """Every setting as an attribute, with presets applied and the backend chosen."""
         return self._settings
+
+    @property
+    def why(self) -> tuple[str, ...]:
+        """If `auto` chose the learner, what it saw, tried and chose, in a few lines."""
+        return self._config.why
+
+    @property
+    def algo(self) -> str:
+        """The learner's name."""
+        return self._config.algo
 
     @property
     def fused(self) -> bool:
@@ -275,7 +358,9 @@ class Run:
     def get_env(self, name: str) -> list[Any]:
         """An attribute of each copy of the environment that training steps, from wherever among the wrappers it is."""
         with own_changes():
-            return self._read(name, is_open=self._close_learner.alive, has_stepped=self.steps > 0)
+            return self._read(
+                name, is_open=self._close_learner.alive, has_stepped=self.steps > self.settings.spent_steps
+            )
 
     def set_env(self, **values: Any) -> None:
         """Set attributes on every copy of the environment, from the next step on. An `eval_env` stays as it is.
@@ -345,6 +430,7 @@ class Run:
             raise UsageError(_CLOSED)
         if self._folder:
             self._folder.reclaim()
+        self._horizon.go_on()
         try:
             if self._stale:
                 self._stale.look(at_once=after_users_code)
@@ -357,6 +443,7 @@ class Run:
                 report = self._iterate()
             if self.finished:
                 self._read.keep_last()
+                self._settle_pace()
                 self.close()
                 warn_unless_learnt(report.metrics)
             elif self._interrupts.pending:
@@ -387,10 +474,15 @@ class Run:
     def _iterate(self) -> Report:
         settings, counters = self.settings, self._counters
         if self._shows_progress and not self._progress:
-            self._progress = Progress(str(self), self.steps, settings.steps, self._suited)
-        metrics = counters.unreported or counters.add(*self._agent.step(self.steps, settings.steps))
+            self._progress = Progress(str(self), self.steps, self._horizon.steps, self._suited)
+            self._suited = {}  # it is said once
+        metrics = counters.unreported or self._learn()
         try:
-            if self._evaluations and (counters.unreported or self._evaluations.is_due(counters)):
+            if (
+                self._evaluations
+                and not self._is_on_trial
+                and (counters.unreported or self._evaluations.is_due(counters))
+            ):
                 metrics = metrics | self._evaluate(self._evaluations)
         except _InterruptedError:  # a resumed run begins with it
             counters.unreported = metrics
@@ -403,8 +495,40 @@ class Run:
             if was_unreported or self._saver.is_due(self.steps):
                 self._checkpoint()
         if self._progress:
-            self._progress.update(self.steps, metrics)
+            self._progress.update(self.steps, self._horizon.steps, metrics)
         return Report(self.steps, self.train_seconds, metrics)
+
+    def _learn(self) -> dict[str, float]:
+        iteration, seconds = self._agent.step(self.steps, self._horizon.remaining(self.steps))
+        metrics = self._counters.add(iteration, seconds)
+        if self._horizon.allowed:
+            reserve = self._evaluations.reserve(self._counters) if self._evaluations else 0.0
+            self._horizon.after_iteration(self.steps, iteration.steps, seconds, reserve)
+        return metrics
+
+    def _settle_pace(self) -> None:
+        """A run of `minutes` that has ended becomes one of steps, which its config repeats."""
+        if self._horizon.allowed:
+            plain = self._horizon.as_plain_settings(self.steps)
+            vars(self._settings).update(plain)
+            self._config = replace(self._config, settings=self._config.settings.model_copy(update=plain))
+            if self._folder:
+                with self._closing_on_failure():
+                    self._checkpoint()
+                    storage.write_text(self._folder.path / CONFIG, self._config.text())
+
+    def _try_out(self, share: float) -> list[float]:
+        """For `auto`: train to a share of the horizon, and pause. Gives the latest episodes' returns."""
+        self._is_on_trial, last = True, 0
+        with self._interrupts:
+            while 1 - self._horizon.remaining(self.steps + last) < share:
+                if self._horizon.steps - self.steps <= 2 * last:
+                    break
+                before = self.steps
+                last = self._next(after_users_code=False).steps - before
+            self._pause()
+        self._is_on_trial = False
+        return [episode.total_reward for episode in self._counters.recent]
 
     def _evaluate(self, evaluations: Evaluations) -> dict[str, float]:
         counters, seed = self._counters, evaluations.seed
@@ -438,6 +562,7 @@ class Run:
             "tally": self._counters.state(),
             "agent": self._agent.state(),
             "set": self._set,
+            "horizon": self._horizon.state(),
             "set_env": {"values": self._task.changes.values, "waiting": self._waiting},
         }
         self._saver.checkpoint(state, self._counters, self.finished)
@@ -450,6 +575,7 @@ class Run:
             self._release()
 
     def _release(self) -> None:
+        self._horizon.pause()
         if self._progress:
             self._progress.close()
             self._progress = None
@@ -462,7 +588,7 @@ class Run:
         try:
             yield
         except BaseException as error:
-            if self._folder and (self.steps == 0 or self._folder.incoming):
+            if self._folder and (self.steps == self.settings.spent_steps or self._folder.incoming):
                 self._folder.discard()
             elif self._saver and self._close_learner.alive and isinstance(error, Exception) and self._agent.is_finite:
                 self._saver.rescue(self.steps, error)

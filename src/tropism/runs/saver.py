@@ -17,9 +17,9 @@ _SAVING_SHARE = 0.05  # of the time, at most: a large replay takes many seconds 
 
 
 class Saver:
-    def __init__(self, folder: Folder, policy: Policy, every: int | None) -> None:
+    def __init__(self, folder: Folder, policy: Policy, every: int | None, first_step: int) -> None:
         self._folder, self._policy, self._every = folder, policy, every
-        self.steps = 0  # of the last checkpoint
+        self.steps = first_step  # of the last checkpoint
         self._policy_steps = 0  # of the policy on disk, which a failure may have left ahead
         self._unscored = False
         self._save_by = time.monotonic() + _CHECKPOINT_SECONDS

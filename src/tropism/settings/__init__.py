@@ -19,6 +19,12 @@ NOT_SAVED = "(an object)"
 class RunSettings(Group):
     steps: Count = 200_000
     """Agent steps to train for, rounded up to a whole iteration."""
+    minutes: Positive | None = None
+    """Train for this long by the clock, evaluation included. With `steps` too, whichever comes first ends the run."""
+    pace: Indices = ()
+    """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
+    spent_steps: Natural = 0
+    """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""
     seed: Natural = 0
     """The seed that every random stream derives from."""
     stop_at: Real | None = None
@@ -39,6 +45,10 @@ class RunSettings(Group):
     """Threads for arithmetic. None: chosen from the network's size."""
     fused: bool = True
     """Record the networks and the loss, and replay them in compiled kernels. False: plain PyTorch, for a debugger."""
+
+
+UNLIMITED = 10**15
+"""The `steps` of a run that only its `minutes` end."""
 
 
 class EnvSettings(Group):

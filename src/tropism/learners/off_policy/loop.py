@@ -65,6 +65,7 @@ class OffPolicyLoop:
             warnings.warn(_FROZEN_TARGETS, stacklevel=1)
         columns = task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
+        horizon = 1 if settings.minutes or settings.pace else horizon  # nobody knows, so it grows as it fills
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
         self.rewards = Rewards(settings, columns, self.bonus, plain=supplies.critic is not None)
         self._changes = task.changes
@@ -106,7 +107,7 @@ class OffPolicyLoop:
         """Whether more episodes so far have terminated than were cut short by a time limit."""
         return self._terminated > self._truncated
 
-    def collect(self, epsilon: float | None = None, hold_noise: bool = False) -> Collected:
+    def collect(self, remaining: float, epsilon: float | None = None, hold_noise: bool = False) -> Collected:
         """Add a rollout to the replay, and to the statistics of observations and rewards.
 
         Actions are sampled from the policy, or are epsilon-greedy if `epsilon` is given.
@@ -125,7 +126,7 @@ class OffPolicyLoop:
         if self.demonstrations and not self._has_caught_up:
             returns = [episode.total_reward for episode in rollout.episodes]
             self._recent_returns = [*self._recent_returns, *returns][-_RECENT_EPISODES:]
-        metrics = self.rewards.observe(rollout, self.steps / settings.steps)
+        metrics = self.rewards.observe(rollout, 1 - remaining)
         return Collected(rollout, self._updates_due(rollout.steps), metrics)
 
     @property

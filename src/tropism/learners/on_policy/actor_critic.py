@@ -82,12 +82,12 @@ class ActorCritic:
                 rollout.log_probs[:] = self.policy.head.log_prob_and_entropy(params, actions)[0].cpu().numpy()
         return rollout
 
-    def rewards(self, rollout: Rollout) -> Rewards:
+    def rewards(self, rollout: Rollout, remaining: float) -> Rewards:
         """Scale the rewards and score any bonus. Call it once for each rollout, since both learn from it."""
         # With no weight the reward must not even train the critic, whose encoder the policy may share.
         extrinsic = rollout.rewards * (self.settings.extrinsic_weight > 0)
         if self.settings.normalize_reward and self.settings.extrinsic_weight:
-            if self.conditioner.observe(rollout, self._steps / self.settings.steps):
+            if self.conditioner.observe(rollout, 1 - remaining):
                 self._reward_scale = RewardScale(self.collector.size, self.settings.gamma)
             extrinsic = self.conditioner(extrinsic) * rollout.live
             self._reward_scale.update(extrinsic, rollout.starts)

@@ -1,0 +1,268 @@
+"""`auto`: survey a task, try what `choice.py` proposes, and go on with the learner that learns.
+
+Each trial is a plain run that was planned for all the steps that are left, so the winner loses nothing by its trial.
+With a folder, trials keep theirs inside it, and the winner's files are then moved up.
+"""
+
+import copy
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol, TextIO, cast
+
+from tropism import storage
+from tropism.capture.trees import leaves
+from tropism.envs.task import Task
+from tropism.errors import UsageError
+from tropism.learners.registry import find_learner
+from tropism.runs import choice, saved, yaml_file
+from tropism.runs.choice import Candidate
+from tropism.runs.config import AUTO, ConfigFile, Objects
+from tropism.runs.console import Forgiving
+from tropism.runs.defaults import Traits
+from tropism.runs.folder import Folder, settled
+from tropism.runs.layout import CHECKPOINT, CHOOSING, CONFIG
+from tropism.runs.plan import MOVABLE
+from tropism.runs.survey import Survey, survey
+from tropism.runs.validation import validate, validate_common
+from tropism.settings import MODULES, Settings
+
+_SURVEY_STEPS, _SURVEY_SHARE, _SURVEY_SECONDS = 2_000, 0.04, 10.0  # the most that it takes
+_TRIAL_SHARE, _PATIENT_SHARE, _RACE_SHARE = 0.25, 0.5, 0.15  # of what is left: usually, for a rare reward, and each
+_FEWEST_LEFT = 0.3  # of the budget, for another round to be worth beginning
+_OWN_LEARNERS = ("ppo", "sac", "dqn")
+
+
+class Trial(Protocol):
+    """What this needs of a `Run`."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def _try_out(self, share: float) -> list[float]:
+        """Train to a share of the horizon, with no evaluation, and pause. Gives the latest episodes' returns."""
+
+    def close(self) -> None: ...
+
+
+Start = Callable[[str, dict[str, Any], Path | None], Any]
+"""Begins a `Trial` of a learner with some settings, or goes on with the one that is in its folder."""
+
+
+@dataclass
+class Request:
+    env: Any
+    given: dict[str, Any]  # the user's settings
+    objects: Objects
+    display: bool
+    progress: bool
+
+    def unsaved(self) -> dict[str, Any]:
+        """The settings that no file holds, and that a trial is given again when it goes on."""
+        return (
+            {"wrappers": self.given["wrappers"]} if not yaml_file.survives(_plain(self.given.get("wrappers"))) else {}
+        )
+
+
+def is_meant(algo: Any) -> bool:
+    return isinstance(algo, str) and algo.lower() == AUTO
+
+
+def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, tuple[str, ...]]:
+    """The winner, paused, and the account of the choice. The folder stays locked, for `promote`."""
+    chooser = _Chooser(request, folder, start)
+    if folder is None:
+        return chooser.choose(), tuple(chooser.why)
+    made = folder.make()
+    folder.lock()
+    is_new = not (folder.path / CONFIG).exists()
+    try:
+        if is_new or overwrite:
+            shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
+        if is_new:
+            storage.write_text(folder.path / CONFIG, _request_text(request))
+        return chooser.choose(), tuple(chooser.why)
+    except BaseException as error:
+        if (
+            isinstance(error, Exception)
+            and (is_new or overwrite)
+            and not any(folder.path.glob(f"{CHOOSING}/*/{CHECKPOINT}"))
+        ):
+            shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
+            folder.discard(made if is_new else None)
+        folder.release()
+        raise
+
+
+def unfinished_request(
+    folder: Folder, env: Any, changes: Mapping[str, Any], objects: Objects, display: bool, progress: bool
+) -> Request | None:
+    """What a run was asked to do, if it was stopped while it was choosing."""
+    file = ConfigFile.read(settled(folder.path) / CONFIG)
+    if not is_meant(file.header.get("algo")):
+        return None
+    if missing := [f"{name}=" for name in file.header.get("objects") or () if name not in (*objects.given(), *changes)]:
+        raise UsageError(f"This run was given {', '.join(missing)} in Python. Hand them over again to tropism.resume.")
+    if refused := changes.keys() - {*MOVABLE, "wrappers"}:
+        raise UsageError(f"This run is still choosing its learner, so {min(refused)} cannot be given yet.")
+    saved.refuse_code_from(folder.path, *leaves([file.values.get(name) for name in (*MODULES, "wrappers")]))
+    if file.values.get("ray_address") and "ray_address" not in changes:
+        raise UsageError(
+            "This run used a Ray cluster, and Tropism joins none that a file names: give ray_address again."
+        )
+    env = saved.trusted(file.header.get("env"), file.values.get("env_args") or {}, folder.path) if env is None else env
+    return Request(env, file.values | dict(changes), objects, display, progress)
+
+
+class _Chooser:
+    def __init__(self, request: Request, folder: Folder | None, start: Start) -> None:
+        self._request, self._folder, self._start, self._began = request, folder, start, time.monotonic()
+        self._place = folder.path / CHOOSING if folder else None
+        self.why: list[str] = []
+        given = request.given
+        common = validate_common({name: value for name, value in given.items() if name in Settings.model_fields})
+        if request.objects.critic is not None or common.critic:
+            raise UsageError("What a critic must give depends on the learner, so name one: ppo, a2c or sac.")
+        self._takers = [algo for algo in _OWN_LEARNERS if _takes(algo, given, request.objects)]
+        if not self._takers:
+            validate("ppo", given)
+            raise UsageError("No one of ppo, sac and dqn takes all of these settings. Name a learner.")
+        self._common, self._seconds = common, common.minutes and 60 * common.minutes
+        self._steps = common.steps if "steps" in given else None
+
+    def choose(self) -> Any:
+        task = Task(
+            self._request.env,
+            self._common.model_copy(update={"backend": "envpool" if self._common.backend == "envpool" else "auto"}),
+        )
+        traits = Traits(self._common, task, frozenset(self._request.given), self._request.objects.given())
+        seen = self._survey(task)
+        if self._steps is None and not self._seconds:
+            self._steps, reason = choice.budget(traits, seen)
+            self._say(f"It trains for {self._steps:,} steps, since {reason}.")
+        rounds = self._possible(list(choice.candidates(traits, seen, self._steps, self._seconds)), traits)
+        spent, modules = seen.steps, self._request.objects.modules()
+        weights = [copy.deepcopy(module.state_dict()) for module in modules]
+        for number, group in enumerate(rounds):
+            for module, first in zip(modules, weights if number else ()):
+                module.load_state_dict(first)
+            is_last = number == len(rounds) - 1
+            winner, spent = self._round(number, group, spent, seen, is_last)
+            if winner is not None:
+                return winner
+        raise AssertionError("The last round always has a winner.")
+
+    def _survey(self, task: Task) -> Survey:
+        file = self._place and self._place / "survey.json"
+        if file and file.is_file():
+            seen = Survey(**json.loads(file.read_text(encoding="utf-8")))
+        else:
+            steps = min(_SURVEY_STEPS, max(int(_SURVEY_SHARE * (self._steps or 10**9)), 1))
+            seconds = min(_SURVEY_SECONDS, _SURVEY_SHARE * (self._seconds or 10**9))
+            seen = survey(task, self._common, steps, seconds)
+            if file:
+                file.parent.mkdir(exist_ok=True)
+                storage.write_text(file, json.dumps(asdict(seen)))
+        score = f", and scores {fmean(seen.returns):.4g}" if seen.returns else ""
+        self._say(f"Random play took {seen.steps:,} steps of {1e6 * seen.step_seconds:,.0f} microseconds{score}.")
+        return seen
+
+    def _possible(self, rounds: list[list[Candidate]], task: Traits) -> list[list[Candidate]]:
+        """Without repeats, and without those that would go against what the user gave."""
+        given, objects = self._request.given, self._request.objects
+        fixed = set(given) | (
+            {"core"} if objects.network is not None or {"network", "init_from"} & set(given) else set()
+        )
+        suits = {"ppo": True, "sac": task.continuous, "dqn": task.discrete}
+        takers = [algo for algo in self._takers if suits[algo]]
+        if not takers:
+            raise UsageError(f"The settings are those of {' or '.join(self._takers)}, which cannot take these actions.")
+        found: list[list[Candidate]] = []
+        for group in rounds:
+            kept: list[Candidate] = []
+            for each in group:
+                if each.algo not in takers:
+                    each = Candidate(takers[0], {}, "the settings that were given are its own")
+                each = each._replace(
+                    settings={name: value for name, value in each.settings.items() if name not in fixed}
+                )
+                if each.name not in [other.name for some in (*found, kept) for other in some]:
+                    kept.append(each)
+            found += [kept[: 1 if objects.modules() else None]] if kept else []  # modules are trained in place
+        return found
+
+    def _round(self, number: int, group: list[Candidate], spent: int, seen: Survey, is_last: bool) -> tuple[Any, int]:
+        """The winner, if there is one, and all the steps that have been spent by the end."""
+        share = _RACE_SHARE if len(group) > 1 else _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE
+        others = (len(group) - 1) * int(share * (self._steps - spent)) if self._steps else 0
+        left = (self._steps - spent) / self._steps if self._steps else 1.0
+        budget: dict[str, Any] = {"spent_steps": spent + others}
+        if self._steps:
+            budget["steps"] = max(self._steps, spent + others + 1)
+        if self._seconds:
+            seconds = max(self._seconds - (time.monotonic() - self._began), 0.1)
+            budget["minutes"], left = seconds / 60, min(left, seconds / self._seconds)
+        is_last |= left * (1 - share) < _FEWEST_LEFT
+        with ExitStack() as losers:
+            tried = []
+            for k, each in enumerate(group):
+                place = self._place and self._place / f"{number + 1}-{k + 1}-{each.algo}"
+                trial = self._start(each.algo, each.settings | self._request.given | budget, place)
+                losers.callback(trial.close)
+                tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
+            returns, best, winner = max(tried, key=lambda each: fmean(each[0] or [0.0]))
+            for scores, each, _ in tried:
+                is_chosen = each is best and (is_last or choice.is_learning(scores, seen))
+                self._say(_verdict(each, scores, is_chosen))
+            if not (is_last or choice.is_learning(returns, seen)):
+                return None, spent + sum(trial.steps - spent - others for _, _, trial in tried)
+            losers.pop_all()
+        for _, _, trial in tried:
+            if trial is not winner:
+                trial.close()
+        return winner, winner.steps
+
+    def _say(self, line: str) -> None:
+        self.why.append(line)
+        if self._request.progress:
+            print(line, file=cast(TextIO, Forgiving(sys.stdout)), flush=True)
+
+
+def _verdict(candidate: Candidate, returns: list[float], is_chosen: bool) -> str:
+    score = f" Its trial scored {fmean(returns):.4g}." if returns else ""
+    if is_chosen:
+        return f"Chose {candidate.name}: {candidate.why}.{score}"
+    return f"Tried and dropped {candidate.name}.{score}"
+
+
+def _takes(algo: str, given: Mapping[str, Any], objects: Objects) -> bool:
+    learner: Any = find_learner(algo)
+    return given.keys() <= learner.Settings.model_fields.keys() and (
+        objects.demonstrations is None or "demonstrations" in learner.uses
+    )
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
+
+
+def _request_text(request: Request) -> str:
+    """The `config.yaml` of a run that is still choosing."""
+    values = {name: _plain(value) for name, value in request.given.items()}
+    unsaved = [name for name, value in values.items() if not yaml_file.survives(value)]
+    env, objects = request.env if isinstance(request.env, str) else None, [*request.objects.given(), *unsaved]
+    kept = {name: value for name, value in values.items() if name not in unsaved}
+    return yaml_file.dump({"algo": AUTO, "env": env, "objects": objects} | kept)
+
+
+def promote(folder: Folder, winner: Folder) -> None:
+    """Make the winner, which is paused, the run of the folder that `choose` locked."""
+    folder.adopt(winner)
+    shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
+    folder.release()

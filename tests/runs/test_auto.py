@@ -1,0 +1,128 @@
+"""`auto`: what it measures, what it chooses, and that its run is a plain one."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from torch import nn
+from torch.testing import assert_close
+
+import tropism as tp
+from tropism.cli.main import main
+from tropism.envs.task import Task
+from tropism.runs import choice
+from tropism.runs.choice import Candidate
+from tropism.runs.config import Config
+from tropism.runs.defaults import Traits
+from tropism.runs.run import Run
+from tropism.runs.survey import survey
+from tropism.settings import Settings
+
+
+def first_round(env, steps):
+    task = Task(env, Settings())
+    seen = survey(task, Settings(), 1200, seconds=60)
+    return [each.name for each in next(choice.candidates(Traits(Settings(), task, frozenset(), ()), seen, steps, None))]
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "expected"),
+    [
+        ("CartPole-v1", 20_000, ["dqn"]),
+        ("CartPole-v1", 500_000, ["ppo"]),
+        ("Pendulum-v1", 20_000, ["sac"]),
+        ("tropism/PendulumNoVel-v0", 20_000, ["sac core=gru"]),
+        ("tropism/CartPoleNoVel-v0", 500_000, ["ppo core=gru"]),
+        ("MountainCarContinuous-v0", 100_000, ["sac hold_noise=True"]),
+        ("tropism/Maze-v0", 800_000, ["ppo curiosity=e3b"]),
+        (partial(gym.make, "tropism/DelayedCue-v0", discrete=True), 20_000, ["dqn", "dqn core=gru"]),
+    ],
+)
+def test_the_first_choice_follows_from_what_random_play_shows(env, steps, expected):
+    assert first_round(env, steps) == expected
+
+
+class Counted(gym.Wrapper):
+    def __init__(self, counts):
+        super().__init__(gym.make("CartPole-v1"))
+        self.count = counts.append
+
+    def step(self, action):
+        self.count(1)
+        return super().step(action)
+
+
+@pytest.fixture
+def stubborn(monkeypatch):
+    """The first round never learns, and the second is a race."""
+    small = {"hidden": (8,), "rollout_steps": 20, "num_envs": 1}
+    rounds = [
+        [Candidate("dqn", small | {"warmup_steps": 50}, "first")],
+        [Candidate("ppo", small | {"epochs": n}, "next") for n in (1, 2)],
+    ]
+    monkeypatch.setattr(choice, "candidates", lambda *_: rounds)
+    monkeypatch.setattr(choice, "is_learning", lambda *_: False)
+
+
+def test_it_changes_a_choice_that_does_not_learn_counts_every_step_and_leaves_a_plain_run(stubborn, tmp_path):
+    counts = []
+    run = tp.train("auto", env := partial(Counted, counts), steps=2_000, eval_every=0, backend="sync", out=tmp_path)
+    assert run.algo == "ppo" and [line.split()[0] for line in run.why[1:]].count("Tried") == 2
+    assert 2_000 <= run.steps < 2_020 and 1_900 < len(counts) < 2_020 + 200  # checks of the environment take a few
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == []
+    assert Config.read(tmp_path / "config.yaml").why == run.why
+    for again in (
+        tp.train("ppo", env, config=tmp_path / "config.yaml"),
+        tp.train("auto", env, config=tmp_path / "config.yaml"),
+    ):
+        assert again.steps == run.steps
+        assert_close(again.policy.state_dict(), tp.load(tmp_path).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("iterations", [0, 10, 30, 40])
+def test_a_run_that_is_stopped_while_it_chooses_ends_as_an_unbroken_one(iterations, stubborn, tmp_path, monkeypatch):
+    unbroken, left, learn = tp.train("auto", "CartPole-v1", steps=2_000), [iterations], Run._learn
+
+    def failing(self):
+        left[0] -= 1
+        if left[0] == -1:
+            raise KeyboardInterrupt
+        return learn(self)
+
+    monkeypatch.setattr(Run, "_learn", failing)
+    with pytest.raises(KeyboardInterrupt):
+        tp.train("auto", "CartPole-v1", steps=2_000, checkpoint_every=100, out=tmp_path)
+    with pytest.raises(tp.UsageError, match="still choosing"):
+        tp.make_env(tmp_path)
+    assert_close(tp.resume(tmp_path).policy.state_dict(), unbroken.policy.state_dict(), atol=0, rtol=0)
+
+
+def test_it_uses_no_preset_and_keeps_to_what_is_given():
+    with tp.Run("auto", "CartPole-v1", steps=4_000, clip=0.1, network=nn.Linear(4, 2)) as run:
+        assert (run.algo, run.settings.clip, run.settings.lr) == ("ppo", 0.1, 1e-3)
+    for given, cause in [
+        ({"clpi": 0.1}, "Did you mean"),
+        ({"clip": 0.1, "tau": 0.1}, "tau"),
+        ({"temperature": 1}, "actions"),
+    ]:
+        with pytest.raises(tp.UsageError, match=cause):
+            tp.Run("auto", "CartPole-v1", steps=1_000, **given)
+
+
+def test_the_command_needs_no_learner_and_says_what_it_chose(tmp_path, capfd):
+    assert main(["train", "CartPole-v1", "--steps", "1500", "--out", str(tmp_path / "run")]) == 0
+    assert "Chose dqn" in capfd.readouterr().out
+    assert main(["eval", str(tmp_path / "run"), "--episodes", "1"]) == 0
+    assert (
+        main(["train", "--seed", "1", "CartPole-v1", "--steps", "1500", "--out", str(tmp_path / "run"), "--overwrite"])
+        == 0
+    )
+    assert Config.read(tmp_path / "run/config.yaml").settings.seed == 1
+    assert main(["train", "Nonesuch-v0", "--out", str(tmp_path / "none")]) == 2 and not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize(("returns", "expected"), [([10, 12, 11], False), ([30, 35, 40], True), ([5], True)])
+def test_learning_is_judged_against_random_play(returns, expected):
+    seen = survey(Task("CartPole-v1", Settings()), Settings(), 600, seconds=60)
+    assert 15 < np.mean(seen.returns) < 28 and choice.is_learning(returns, seen) == expected

@@ -1,0 +1,74 @@
+"""Runs of `minutes`, on a clock that the environment moves."""
+
+from functools import partial
+
+import gymnasium as gym
+import pytest
+from torch.testing import assert_close
+
+import tropism as tp
+from tropism.runs import evaluations, horizon, survey
+from tropism.runs.config import Config
+
+
+class Clock:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    perf_counter = monotonic
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in ("tropism.runs.run", "tropism.runs.auto", horizon.__name__, survey.__name__):
+        monkeypatch.setattr(f"{module}.time", clock)
+    for module in ("tropism.runs.agent", evaluations.__name__):
+        monkeypatch.setattr(f"{module}.working_time", clock.monotonic)
+    return clock
+
+
+def slow(env_id, clock, seconds):
+    class Slow(gym.Wrapper):
+        def __deepcopy__(self, memo):
+            raise TypeError
+
+        def step(self, action):
+            Slow.tick()
+            return super().step(action)
+
+    Slow.tick = partial(lambda: setattr(clock, "now", clock.now + seconds))
+    return lambda: Slow(gym.make(env_id, max_episode_steps=50))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("algo", "seconds"), [("ppo", 0.01), ("ppo", 0.1), ("sac", 0.1), ("dqn", 0.1), ("es", 0.004), ("auto", 0.1)]
+)
+def test_a_run_ends_on_time_with_its_schedule_run_out_and_its_config_repeats_it(
+    algo, seconds, clock, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tropism.envs.sharing.Sharing.watch", lambda *_: lambda: None)  # the copies share the clock
+    env = slow("Pendulum-v1" if algo == "sac" else "CartPole-v1", clock, seconds)
+    run = tp.train(algo, env, minutes=2, backend="sync", out=tmp_path)
+    assert 112 < clock.now < 125 and run.eval_return is not None
+    rates = [row["lr"] for row in run.history if "lr" in row]
+    assert algo == "es" or rates[-1] < 0.1 * run.settings.lr
+    stored = Config.read(tmp_path / "config.yaml")
+    assert (stored.settings.minutes, stored.settings.steps) == (None, run.steps)
+    again = tp.train(stored.algo, env, config=tmp_path / "config.yaml")
+    assert_close(again.policy.state_dict(), run.policy.state_dict(), atol=0, rtol=0)
+
+
+def test_the_clock_stands_while_a_run_is_stopped_and_steps_may_end_it_first(clock, tmp_path):
+    env = slow("CartPole-v1", clock, 0.05)
+    for report in tp.Run("ppo", env, minutes=1, num_envs=1, out=tmp_path):
+        if report.train_seconds > 30:
+            break
+    clock.now += 1000
+    finished = tp.resume(tmp_path, env=env)
+    assert 1054 < clock.now < 1063
+    assert tp.resume(tmp_path, env=env, steps=finished.steps + 100).settings.pace == ()
+    assert 200 <= tp.train("ppo", env, minutes=1, steps=200, num_envs=1).steps < 300
