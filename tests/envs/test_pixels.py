@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from pydantic import ValidationError
 
 from tropism.envs.pixels import image_layout, preprocess
@@ -106,7 +106,7 @@ def test_the_crop_comes_before_a_resize_that_averages():
     np.testing.assert_array_equal(env.reset()[0], np.full((1, 16, 8), 50))
 
 
-def test_nested_pictures_are_resized_symbols_are_only_stacked_and_the_rest_passes():
+def test_nested_pictures_are_resized_and_symbols_and_vectors_are_only_stacked():
     space = Dict(view=Tuple([image(32, 32, 3), image(7, 7, 20)]), speed=Box(-9, 9, (2,)))
     space.seed(0)
     sample = space.sample()
@@ -116,7 +116,34 @@ def test_nested_pictures_are_resized_symbols_are_only_stacked_and_the_rest_passe
     assert obs in env.observation_space
     assert obs["view"][0].shape == (2, 16, 16)
     np.testing.assert_array_equal(obs["view"][1][20:], sample["view"][1].transpose(2, 0, 1))
-    np.testing.assert_array_equal(obs["speed"], sample["speed"])
+    np.testing.assert_array_equal(obs["speed"], np.tile(sample["speed"], 2))
+
+
+def test_a_policy_of_an_earlier_format_has_only_its_images_stacked():
+    space = Dict(view=image(16, 16), speed=Box(-9, 9, (2,)))
+    stacked = preprocess(Film(space), Settings(frame_stack=2, observer_version=2)).observation_space
+    assert (stacked["view"].shape, stacked["speed"].shape) == ((2, 16, 16), (2,))
+
+
+@pytest.mark.parametrize(("fill", "before"), [("first", [1, -1]), ("zeros", [0, 0])])
+def test_vectors_are_stacked_oldest_first_and_forget_the_last_episode(fill, before):
+    film = Film(Box(-9, 9, (2,)), lambda frame: np.float32([frame + 1, -frame - 1]))
+    env = preprocess(film, Settings(frame_stack=3, frame_fill=fill))
+    seen = [obs.tolist() for obs in (env.reset()[0], *(env.step(0)[0] for _ in range(3)), env.reset()[0])]
+    assert seen[0] == seen[4] == [*before, *before, 1, -1]
+    assert seen[1:4] == [[*before, 1, -1, 2, -2], [1, -1, 2, -2, 3, -3], [2, -2, 3, -3, 4, -4]]
+
+
+@pytest.mark.parametrize("fill", ["first", "zeros"])
+def test_every_kind_of_part_is_stacked_but_for_a_mask(fill):
+    parts = {"cell": Discrete(3, start=2), "bits": MultiBinary(2), "table": Box(1, 2, (16, 8)), "one": Box(1, 2, ())}
+    space = Dict(parts | {"action_mask": MultiBinary(2), "view": image(16, 16)}, seed=0)
+    env = preprocess(Film(space, lambda _: space.sample()), Settings(frame_stack=2, frame_fill=fill))
+    obs = env.reset()[0]
+    assert obs in env.observation_space
+    shapes = {"cell": (2,), "bits": (4,), "table": (256,), "one": (2,), "action_mask": (2,), "view": (2, 16, 16)}
+    assert {key: part.shape for key, part in obs.items()} == shapes
+    assert obs["view"][0].any() == (fill == "first")
 
 
 def test_a_stated_layout_holds_for_the_output_too():
@@ -133,7 +160,8 @@ def test_a_time_limit_counts_agent_steps():
 @pytest.mark.parametrize(
     ("space", "settings", "message"),
     [
-        (Box(0, 1, (4,)), {"frame_stack": 4}, "frame_stack needs images"),
+        (Box(0, 1, (4,)), {"greyscale": True}, "greyscale needs images"),
+        (Box(0, 1, (4,)), {"frame_fill": "zeros"}, "needs a frame_stack"),
         (image(7, 7, 20), {"image_size": 84}, "image_size needs a picture"),
         (image(16, 16), {"crop": (8, 8, 0, 0)}, "leaves nothing"),
         (image(8, 8, 2), {"frame_stack": 4}, "Set image_layout"),

@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
 from tropism import headroom
+from tropism.actions import MASK_KEYS
 from tropism.envs.batch import flatten_exactly
+from tropism.envs.stacks import VectorFrames
 from tropism.errors import UsageError, require
 from tropism.settings import PixelSettings
 from tropism.spaces import Obs, Observations
@@ -17,6 +19,7 @@ Layout = Literal["chw", "hwc", "hw"]
 _SMALLEST_GRID = 5  # a smaller board gains nothing from convolution
 _SMALLEST_PLANE = 16  # a smaller matrix is more often a table of features than a picture
 _PICTURE_CHANNELS = 4  # more channels than RGBA hold symbols, which blending would corrupt
+_NEVER_STACKED = (*MASK_KEYS, "achieved_goal", "desired_goal")  # masks and hindsight read these as they are
 
 
 def image_layout(space: gym.Space, setting: str = "auto") -> Layout | None:
@@ -67,6 +70,7 @@ class _Frames:
 
     def __init__(self, path: str, space: Box, layout: Layout, settings: PixelSettings, channels_last: bool) -> None:
         self.layout, self.channels_last, self.depth = layout, channels_last, settings.frame_stack
+        self.fill = settings.frame_fill
         height, width, channels = self._hwc(space.low).shape
         self.picture = channels <= _PICTURE_CHANNELS and space.dtype in (np.uint8, np.float32, np.float64)
         self.grey = self.picture and settings.greyscale and channels == 3
@@ -103,15 +107,19 @@ class _Frames:
         return np.atleast_3d(frame).transpose(2, 0, 1)
 
     def push(self, image: np.ndarray, first: bool) -> np.ndarray:
-        """Add a frame and return the stack. An episode's first frame fills it."""
+        """Add a frame and return the stack."""
         frame = self._convert(image)
-        older = [frame] * (self.depth - 1) if first else [self.stack[len(frame) :]]
+        if first:
+            older = [frame if self.fill == "first" else np.zeros_like(frame)] * (self.depth - 1)
+        else:
+            older = [self.stack[len(frame) :]]
         self.stack = np.concatenate([*older, frame], dtype=self.stack.dtype)
         return (self.stack.transpose(1, 2, 0) if self.channels_last else self.stack).copy()
 
 
 class Pixels(gym.Wrapper):
-    """Action repeat, greyscale, crop, area resize and frame stack, for every image in an observation.
+    """Action repeat, greyscale, crop, area resize and frame stack, for every image in an observation. Its other
+    parts are only stacked.
 
     Images keep their dtype. Those that hold symbols are stacked, but never blended, cropped or resized. For the
     frames that an action repeat passes over, the environment's class may have a cheaper `step_unseen`, whose
@@ -129,14 +137,30 @@ class Pixels(gym.Wrapper):
             for path, leaf in self._observations.leaves.items()
             if (layout := image_layout(leaf, stated))
         }
+        self._stacks = self._frames | self._vector_stacks(settings, stated)
         self._check(settings, stated)
-        leaves = self._observations.leaves | {path: frames.space for path, frames in self._frames.items()}
+        leaves = self._observations.leaves | {path: frames.space for path, frames in self._stacks.items()}
         self.observation_space = _space(self._observations.nest(leaves))
         if fps := env.metadata.get("render_fps"):
             self.metadata = {**env.metadata, "render_fps": fps / self._repeat}
 
+    def _vector_stacks(self, settings: PixelSettings, stated: str) -> dict[str, VectorFrames]:
+        only_images = self._frames and getattr(settings, "observer_version", 3) < 3  # as such a policy was trained
+        if settings.frame_stack == 1 or only_images:
+            return {}
+        stacks = {}
+        for path, leaf in self._observations.leaves.items():
+            if path not in self._frames and not any(key in _NEVER_STACKED for key in self._observations.routes[path]):
+                stacks[path] = VectorFrames(leaf, settings.frame_stack, settings.frame_fill)
+                if image_layout(stacks[path].space, stated):  # a table has grown to the size of a picture
+                    stacks[path].flatten()
+        return stacks
+
     def _check(self, settings: PixelSettings, stated: str) -> None:
-        usable = ("action_repeat", "frame_stack") if self._frames else ()
+        if settings.frame_fill != "first" and settings.frame_stack == 1:
+            raise UsageError(f"frame_fill={settings.frame_fill!r} needs a frame_stack above 1.")
+        usable = ["frame_stack", "frame_fill"] if self._stacks else []
+        usable += ["action_repeat"] if self._frames else []
         idle = [name for name in requested(settings) if name not in usable]
         if idle and not any(frames.picture for frames in self._frames.values()):
             needs = f"a picture (uint8 or float, at most {_PICTURE_CHANNELS} channels)" if self._frames else "images"
@@ -172,7 +196,7 @@ class Pixels(gym.Wrapper):
         return self._observe(flat, first=False), total, terminated, truncated, info
 
     def _observe(self, flat: Obs, first: bool) -> Any:
-        stacks = {path: frames.push(flat[path], first) for path, frames in self._frames.items()}
+        stacks = {path: frames.push(flat[path], first) for path, frames in self._stacks.items()}
         return self._observations.nest(flat | stacks)
 
 

@@ -101,6 +101,7 @@ def evaluate(
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
     if saved.is_run(env):
         return saved.open_task(env, **given)
+    given = given | {"observer_version": policy.settings.observer_version}
     trained = validate_common(saved.preprocessing(policy, env) | given)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError("evaluate seeds each episode itself, so it needs single environments, not a vector of them.")

@@ -91,7 +91,9 @@ class PixelSettings(Group):
     image_size: Sizes | None = None
     """The height and width to resize pictures to, or one number for both."""
     frame_stack: Count = 1
-    """How many of the latest frames make up an observation."""
+    """How many of the latest frames make up an observation, of images or of vectors."""
+    frame_fill: Literal["first", "zeros"] = "first"
+    """What stands for the frames before an episode's start: its first frame, or zeros as in Stable-Baselines3."""
 
     @field_validator("crop")
     @classmethod

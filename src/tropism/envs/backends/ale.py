@@ -23,6 +23,8 @@ def obstacle(game: EnvSpec, settings: Settings) -> str | None:
     usual = settings.action_repeat > 1 and settings.greyscale and settings.image_size and not settings.crop
     if not usual or settings.image_layout == "hwc":
         return "it needs action_repeat, greyscale and image_size, with no crop and the channels first"
+    if settings.frame_fill != "first":
+        return "it fills a stack with an episode's first frame"
     return None
 
 
