@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tropism import analysis, learners, search
     from tropism.envs.compiled.env import compiled_env
     from tropism.experiments.export import export
+    from tropism.importing.sb3 import import_sb3
     from tropism.policy import Policy
     from tropism.runs.api import evaluate, load, make_env, resume, train
     from tropism.runs.run import Report, Run
@@ -30,6 +31,7 @@ __all__ = [
     "compiled_env",
     "evaluate",
     "export",
+    "import_sb3",
     "learners",
     "load",
     "make_env",
@@ -46,6 +48,7 @@ _HOMES = {
     "compiled_env": "envs.compiled.env",
     "evaluate": "runs.api",
     "export": "experiments.export",
+    "import_sb3": "importing.sb3",
     "load": "runs.api",
     "make_env": "runs.api",
     "maximize": "search",

@@ -15,7 +15,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tropism.cli import check, compare, flags, policy, train
+from tropism.cli import check, compare, flags, importing, policy, train
 from tropism.errors import TropismError, UsageError, suggest
 from tropism.runs.console import Forgiving
 from tropism.runs.layout import BEST, CHECKPOINT, METRICS, POLICY
@@ -39,6 +39,7 @@ COMMANDS = {
     "report": Command("put runs' curves and settings on one HTML page", compare.report_arguments, compare.run_report),
     "export": Command("write a policy as ONNX or as a C header", policy.export_arguments, policy.run_export),
     "analyze": Command("open a policy up to show how it works", policy.analyze_arguments, policy.run_analyze),
+    "import": Command("carry a Stable-Baselines3 model over", importing.import_arguments, importing.run_import),
     "compare": Command("train several algorithms over several seeds", compare.compare_arguments, compare.run_compare),
     "tune": Command("search for good settings", compare.tune_arguments, compare.run_tune),
 }

@@ -13,6 +13,7 @@ from tropism.settings import Settings
 
 ENTRY_POINT = f"{__name__}:make"
 _CONSOLE_FPS = 60
+_MOST_IDLE, _HELD = 30, 4  # frames
 
 
 def matches(env_id: str) -> bool:
@@ -50,3 +51,34 @@ class _PlainSeeds(gym.Wrapper):
             game.ale.setInt("random_seed", seed % 2**31)
             game.load_game()
         return self.env.reset(options=options)
+
+
+class FireToStart(gym.Wrapper):
+    """What Stable-Baselines3's `AtariWrapper` does on a policy's behalf, and such a policy has never learnt to do.
+
+    A game begins with up to 30 idle frames, and each life with a press of FIRE. Imported policies name this class.
+    """
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.env.reset(seed=seed, options=options)
+        obs, _, _, _, info = self._begin_life(idle=int(self.np_random.integers(1, _MOST_IDLE + 1)))
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        more = 0.0
+        if 0 < info["lives"] < self._lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self._begin_life(idle=_HELD)
+        self._lives = info["lives"]
+        return obs, float(reward) + more, terminated, truncated, info
+
+    def _begin_life(self, idle: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        presses = [1] * _HELD + [2] * _HELD if "FIRE" in self.get_wrapper_attr("get_action_meanings")() else []
+        total = 0.0
+        for action in [0] * idle + presses:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        self._lives = info["lives"]
+        return obs, total, terminated, truncated, info

@@ -148,18 +148,28 @@ class Pixels(gym.Wrapper):
         only_images = self._frames and getattr(settings, "observer_version", 3) < 3  # as such a policy was trained
         if settings.frame_stack == 1 or only_images:
             return {}
-        stacks = {}
+        stacks, blanks = {}, self._blanks(settings)
         for path, leaf in self._observations.leaves.items():
             if path not in self._frames and not any(key in _NEVER_STACKED for key in self._observations.routes[path]):
-                stacks[path] = VectorFrames(leaf, settings.frame_stack, settings.frame_fill)
+                stacks[path] = VectorFrames(leaf, settings.frame_stack, settings.frame_fill, blanks.get(path))
                 if image_layout(stacks[path].space, stated):  # a table has grown to the size of a picture
                     stacks[path].flatten()
         return stacks
 
+    def _blanks(self, settings: PixelSettings) -> dict[str, np.ndarray]:
+        """`blank_frame`, leaf by leaf."""
+        if not settings.blank_frame:
+            return {}
+        leaves = self._observations.by_name()
+        sizes = {path: int(np.prod(leaf.shape)) for path, leaf in leaves.items() if path not in self._frames}
+        if len(settings.blank_frame) != sum(sizes.values()) or settings.frame_fill != "zeros":
+            raise UsageError(f"blank_frame needs frame_fill='zeros', and a frame's {sum(sizes.values())} numbers.")
+        return dict(zip(sizes, np.split(np.array(settings.blank_frame), np.cumsum([*sizes.values()]))))
+
     def _check(self, settings: PixelSettings, stated: str) -> None:
         if settings.frame_fill != "first" and settings.frame_stack == 1:
             raise UsageError(f"frame_fill={settings.frame_fill!r} needs a frame_stack above 1.")
-        usable = ["frame_stack", "frame_fill"] if self._stacks else []
+        usable = ["frame_stack", "frame_fill", "blank_frame"] if self._stacks else []
         usable += ["action_repeat"] if self._frames else []
         idle = [name for name in requested(settings) if name not in usable]
         if idle and not any(frames.picture for frames in self._frames.values()):

@@ -12,7 +12,8 @@ from tropism import headroom
 class VectorFrames:
     """The latest values of one leaf, oldest first, joined on the last axis. A Discrete becomes a MultiDiscrete."""
 
-    def __init__(self, space: Any, depth: int, fill: str) -> None:
+    def __init__(self, space: Any, depth: int, fill: str, blank: np.ndarray | None = None) -> None:
+        """`blank` is a frame to take the place of zeros."""
         needed = depth * int(np.prod(space.shape)) * (3 * space.dtype.itemsize + 2)  # with the space's bounds and masks
         headroom.ensure(needed, f"With frame_stack={depth}, one environment", "Lower frame_stack.")
         self._frames: deque[np.ndarray] = deque(maxlen=depth)
@@ -20,6 +21,7 @@ class VectorFrames:
         self._blank = None
         if fill == "zeros":  # of a category, its first value
             self._blank = np.zeros(space.shape or (1,), space.dtype) + getattr(space, "start", 0)
+            self._blank = self._blank if blank is None else blank.astype(space.dtype).reshape(self._blank.shape)
 
         def repeated(values: Any) -> np.ndarray:
             return np.tile(np.atleast_1d(values), depth)
@@ -27,8 +29,8 @@ class VectorFrames:
         self.space: Any
         if isinstance(space, Box):
             low, high = space.low, space.high
-            if fill == "zeros":
-                low, high = np.minimum(low, 0), np.maximum(high, 0)
+            if self._blank is not None:
+                low, high = np.minimum(low, self._blank), np.maximum(high, self._blank)
             self.space = Box(repeated(low), repeated(high), dtype=space.dtype.type)
         elif isinstance(space, MultiBinary):
             self.space = MultiBinary([*space.shape[:-1], space.shape[-1] * depth])

@@ -19,6 +19,7 @@ from tropism.runs.folder import settled
 from tropism.runs.layout import CONFIG, METRICS, SCORE
 from tropism.runs.logs import read_metrics
 from tropism.runs.plan import MOVABLE
+from tropism.runs.saved import refuse_lone_policy
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def gather(paths: Iterable[Path]) -> list[RunGroup]:
         if not path.is_dir():
             raise UsageError(f"There is no folder at {path}.")
         if not (found := list(_runs_under(path.resolve()))):
+            refuse_lone_policy(path)
             raise UsageError(f"There is no run in or under {path}: a run's folder has {CONFIG} and {METRICS}.")
         folders |= dict.fromkeys(found)
     kinds: dict[str, list[list[Result]]] = defaultdict(list)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tropism.kernels.acting import Statistics
 from tropism.kernels.player import ObsLayout
-from tropism.nets.normalizer import CLIP, KNEE
+from tropism.nets.normalizer import KNEE
 from tropism.nets.observer import VECTOR, Observer
 from tropism.spaces import Obs
 
@@ -30,8 +30,9 @@ class FusedObserver:
             reward = tuple(each.item() for each in self._rewards.mean_and_scale())
         if raw or not self._normalizer.enabled:
             return Statistics(self._zeros, self._ones, self._ones, KNEE, np.inf, reward)
-        mean, scale = self._normalizer.mean_and_scale()
-        return Statistics(mean, scale, self._normalizer.tail.numpy(force=True).copy(), KNEE, CLIP, reward)
+        normalizer = self._normalizer
+        tail = normalizer.tail.numpy(force=True).copy()
+        return Statistics(*normalizer.mean_and_scale(), tail, normalizer.knee, normalizer.clip, reward)
 
     def prepared(self, obs: Obs, statistics: Statistics | None = None) -> Obs:
         """Leaves as a tape reads them best: of few dtypes, and with their vector, which needs float64, worked out."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism.capture import OneRow, Refused, is_opaque
+from tropism.fused.built_in import kind_of
 from tropism.fused.choice import Chooser, head_of
 from tropism.fused.members import Places
 from tropism.fused.observer import FusedObserver
@@ -19,6 +20,7 @@ from tropism.kernels.operations import PROGRAM
 from tropism.kernels.player import RECORDED, CoreSpec, ObsLayout, Player, PolicySpec
 from tropism.kernels.vectors import aligned
 from tropism.nets.encoder import eval_mode
+from tropism.nets.mlp import ACTIVATIONS
 from tropism.nets.network import PolicyNetwork
 from tropism.nets.observer import NORMALIZED, Observer
 from tropism.rollout import Inputs
@@ -26,6 +28,11 @@ from tropism.search.population import Population
 from tropism.spaces import MASK, Obs
 
 _MOST_WEIGHTS = 300_000  # beyond which they no longer stay in the cache from row to row, and a batch is faster
+
+
+def needs_recording(policy: PolicyNetwork) -> bool:
+    """Whether it was made with a part that kernels have no operation for: a user's module, or a rarer nonlinearity."""
+    return bool(policy.user_modules) or kind_of(ACTIVATIONS[policy.settings.activation]()) is None
 
 
 def leaf_sizes(observer: Observer) -> dict[str, int]:
@@ -129,7 +136,7 @@ class RecordedMirror:
     def of(cls, policy: PolicyNetwork, rows: int, warn: bool = False) -> "RecordedMirror | None":
         tables = {part.weight for part in policy.modules() if isinstance(part, nn.Embedding)}
         size = sum(weights.numel() for weights in policy.parameters() if weights not in tables)
-        recorded = Recorded.of(policy, warn) if policy.user_modules and size <= _MOST_WEIGHTS else None
+        recorded = Recorded.of(policy, warn) if needs_recording(policy) and size <= _MOST_WEIGHTS else None
         return cls(recorded, rows) if recorded else None
 
     def catch_up(self, only: Obs | None = None) -> bool:

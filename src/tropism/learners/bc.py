@@ -5,7 +5,7 @@ It never steps the environment, which serves only for evaluation. `steps` counts
 
 import math
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from tropism.policy import Inputs, Policy
 from tropism.seeding import stream
 from tropism.settings.demonstrations import DemonstrationSettings
 from tropism.settings.fields import Count, Fraction, Positive, Sizes
+from tropism.settings.policy import Activation
 
 _UPDATES = 32  # in an iteration
 _HELD_UNTIL = 0.5  # of the run is left. From then on it learns from every episode
@@ -37,7 +38,7 @@ class BCSettings(DemonstrationSettings, OptimizerSettings):
     steps: Count = 1_000_000
     """Demonstration steps to learn from, counting each as often as it is drawn."""
     hidden: Sizes = (128, 128)
-    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
+    activation: Activation = "relu"
     action_input: bool = False
     """Give a recurrent policy its previous action. A clone that has it tends to learn only to repeat it."""
     lr: Positive = 3e-3

@@ -6,12 +6,13 @@ from tropism import search
 from tropism.learners.evolution import Evolution, EvolutionSettings, PopulationSize
 from tropism.learners.evolution.genome import Genome
 from tropism.settings.fields import Count, NonNegative, Positive, Sizes
+from tropism.settings.policy import Activation
 
 
 class ESSettings(EvolutionSettings):
     steps: Count = 2_000_000
     hidden: Sizes = (32, 32)
-    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
+    activation: Activation = "relu"
     population: PopulationSize = 32
     lr: Positive = 0.04
     """Adam's step size."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from tropism.settings import Settings
 from tropism.settings.demonstrations import DemonstrationSettings
 from tropism.settings.fields import Count, Fraction, Natural, NonNegative, Positive, Sizes
+from tropism.settings.policy import Activation
 
 
 class OptimizerSettings(Settings):
@@ -62,7 +63,7 @@ class OffPolicySettings(DemonstrationSettings, GradientSettings):
     normalize_reward: bool = True
     """Scale rewards by the size of their discounted sum. Without it the critic is a plain one, with no bins."""
     hidden: Sizes = (128, 128)
-    activation: Literal["tanh", "relu", "leaky_relu"] = "relu"
+    activation: Activation = "relu"
     layer_norm: bool = True
     max_grad_norm: Positive | None = None
     value_bins: Annotated[Count, Field(le=4096)] = 64

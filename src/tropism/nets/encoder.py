@@ -25,7 +25,7 @@ class Encoder(nn.Module):
         self.ids = observer.ids if with_ids else ()
         example = observer.example(1)
         shapes = [_channels_first(example[path], layout).shape[1:] for path, layout in observer.images.items()]
-        cnns = [ImageEncoder((c, h, w), settings.cnn, settings.bfloat16) for c, h, w in shapes]
+        cnns = [ImageEncoder((c, h, w), settings.cnn, settings.bfloat16, settings.cnn_features) for c, h, w in shapes]
         self.cnns = nn.ModuleList(cnns)
         size = observer.vector_size if with_ids else observer.one_hot_size
         self.features = size + sum(cnn.features for cnn in cnns)

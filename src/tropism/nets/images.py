@@ -13,12 +13,12 @@ _SHORTEST_HALVED = 6
 class ImageEncoder(nn.Module):
     """Float images [N, C, H, W] in [0, 1] to features [N, self.features].
 
-    "nature" is the network of Mnih et al. (2015), ending in 512 units. "small" is the four 3x3 stride-2 layers of 32
+    "nature" is the network of Mnih et al. (2015), ending in `units`. "small" is the four 3x3 stride-2 layers of 32
     filters of Pathak et al. (2017), flattened. On images too small for Nature's strides, it too uses 3x3 layers,
     and such layers stop striding once the image is down to a few pixels.
     """
 
-    def __init__(self, shape_chw: tuple[int, ...], kind: str, bfloat16: bool = False) -> None:
+    def __init__(self, shape_chw: tuple[int, ...], kind: str, bfloat16: bool = False, units: int = 512) -> None:
         super().__init__()
         channels, height, width = shape_chw
         strided = kind == "nature" and min(height, width) >= _NATURE_NEEDS
@@ -34,8 +34,8 @@ class ImageEncoder(nn.Module):
         self.features = channels * height * width
         self.dense = nn.Sequential()
         if kind == "nature":
-            self.dense.extend([nn.Linear(self.features, 512), nn.ReLU()])
-            self.features = 512
+            self.dense.extend([nn.Linear(self.features, units), nn.ReLU()])
+            self.features = units
         self.bfloat16_inside = bfloat16  # `bfloat16` is a method of every module
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):

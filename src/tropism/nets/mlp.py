@@ -10,7 +10,14 @@ from tropism.nets.batch_norm import BatchNorm
 from tropism.nets.lookup import Id, Lookup
 from tropism.settings.policy import PolicySettings
 
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
+ACTIVATIONS = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
 
 
 class MLP(nn.Sequential):
@@ -48,7 +55,7 @@ class MLP(nn.Sequential):
             if hidden and (batch_norm or settings.layer_norm):
                 self.append(BatchNorm(outputs) if batch_norm else nn.LayerNorm(outputs))
             if hidden:
-                self.append(_ACTIVATIONS[settings.activation]())
+                self.append(ACTIVATIONS[settings.activation]())
 
     @property
     def lookup(self) -> Lookup | None:

@@ -12,6 +12,7 @@ from tropism.maths.moments import FLOAT64_NOISE, NO_MOMENTS, Moments, RobustMome
 CLIP = 10.0
 KNEE = 4.0
 """Beyond this many deviations, a feature with outliers is compressed by its `tail`."""
+NO_CLIP = 1e38  # finite, even as a float32, so that an export can spell it
 _TINY = 1e-300
 
 
@@ -43,10 +44,16 @@ class Normalizer(nn.Module):
     tail: Tensor
     tiny: Tensor
 
-    def __init__(self, rounding: np.ndarray, enabled: bool, version: int) -> None:
-        """`rounding` has an entry for each feature, from `rounding_of`."""
+    def __init__(self, rounding: np.ndarray, enabled: bool, version: int, fixed_clip: float | None = None) -> None:
+        """`rounding` has an entry for each feature, from `rounding_of`.
+
+        With `fixed_clip` nothing moves the statistics. A feature whose `tail` is 0 is clipped there, and one whose
+        `tail` is 1 is not clipped at all.
+        """
         super().__init__()
         self.enabled, self.version, self._rounding = enabled, version, rounding
+        self.fixed = fixed_clip is not None
+        self.knee, self.clip = (KNEE, CLIP) if fixed_clip is None else (fixed_clip, NO_CLIP)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(len(rounding), dtype=torch.float64))
         self.register_buffer("var", torch.ones(len(rounding), dtype=torch.float64))
@@ -63,8 +70,8 @@ class Normalizer(nn.Module):
         if not self.enabled:
             return x
         scores = (x.double() - self.mean) / self.deviation()
-        near = scores.clamp(-KNEE, KNEE)
-        return (near + self.tail * (scores - near)).clamp(-CLIP, CLIP)
+        near = scores.clamp(-self.knee, self.knee)
+        return (near + self.tail * (scores - near)).clamp(-self.clip, self.clip)
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """A copy of the mean, and 1 over the deviation."""
@@ -73,7 +80,7 @@ class Normalizer(nn.Module):
 
     def update(self, fresh: Moments) -> None:
         """Add some observations' moments."""
-        if not self.enabled or not fresh.n:
+        if not self.enabled or self.fixed or not fresh.n:
             return
         mean, var = self.mean.numpy(force=True), self.var.numpy(force=True)
         if self._moments is None or self._written != mean.tobytes() + var.tobytes():  # they were loaded, or set

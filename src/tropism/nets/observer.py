@@ -57,12 +57,12 @@ class Observer(nn.Module):
         self._ranges = {path: intensity_range(self.observations.leaves[path]) for path in self.images}
         leaves, version = self.observations.leaves, settings.observer_version
         rounding = np.concatenate([[], *(rounding_of(leaves[path].dtype, n) for path, n in self.numbers.items())])
-        self.normalizer = Normalizer(rounding, settings.normalize_obs, version)
+        self.normalizer = Normalizer(rounding, settings.normalize_obs, version, settings.fixed_obs_clip)
         self.raw_for_modules = not (settings.normalize_obs and settings.normalize_module_obs)
         # Images of measurements, as opposed to bytes. Their bounds need not say how large their values are.
         self._measured = [path for path in self.images if version > 2 and leaves[path].dtype not in (np.uint8, bool)]
         self.channel_normalizers: nn.ModuleList | None = None  # one for each of those
-        if self._measured and settings.normalize_obs and not settings.normalize_images:
+        if self._measured and settings.normalize_obs and not (settings.normalize_images or self.normalizer.fixed):
             channels = [(leaves[path].dtype, self._pixels(path, leaves[path].low).shape[1]) for path in self._measured]
             self.channel_normalizers = nn.ModuleList(Normalizer(rounding_of(*each), True, version) for each in channels)
         self.reward_normalizer: Normalizer | None = None

@@ -54,7 +54,7 @@ class Policy(PolicyNetwork):
         Between SAC's head and the others' the means carry over, and the standard deviations stay as they are.
         """
         reading = "normalize_obs", "normalize_images", "observer_version", "action_range", "joint_actions"
-        for name in ("hidden", "activation", "layer_norm", "core", *reading):
+        for name in ("hidden", "activation", "layer_norm", "core", "cnn_features", "fixed_obs_clip", *reading):
             mine, theirs = getattr(self.settings, name), getattr(other.settings, name)
             if mine != theirs and not (name == "hidden" and "network" in self.user_modules):
                 raise UsageError(f"The saved policy has {name}={theirs!r}, and cannot start one with {name}={mine!r}.")

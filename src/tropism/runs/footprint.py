@@ -159,8 +159,8 @@ class Footprint:
             shape = self.observer.observations.leaves[path].shape
             height, width = shape[:2] if layout == "hwc" else shape[-2:]
             if self.settings.cnn == "nature":
-                features += 512
-                weights += 512 * 64 * max(0, (height - 28) // 8) * max(0, (width - 28) // 8)
+                features += self.settings.cnn_features
+                weights += self.settings.cnn_features * 64 * max(0, (height - 28) // 8) * max(0, (width - 28) // 8)
             else:
                 features += 32 * (height // 16) * (width // 16)
         return features, weights

@@ -123,6 +123,7 @@ class Run:
         run = cls.__new__(cls)
         run._folder = folder = Folder(Path(path))
         if not (folder.path / CONFIG).is_file():
+            saved.refuse_lone_policy(folder.path)
             saved.refuse_foreign(folder.path)
             raise UsageError(f"There is no run to resume in {path}: it has no {CONFIG}.")
         folder.lock()

@@ -208,6 +208,15 @@ def _came_with(folder: Path, module: str) -> Path | None:
     return None
 
 
+def refuse_lone_policy(folder: Path) -> None:
+    """For what needs a whole run: say so if the folder holds only a policy, as one that was imported does."""
+    if (folder / POLICY).is_file() and not (folder / CONFIG).exists():
+        raise UsageError(
+            f"{folder} holds a policy, but no run: it has no {CONFIG}. Score it with `tropism eval`, or train on from "
+            f"it with `tropism train ALGO ENV --init-from {folder}`."
+        )
+
+
 def refuse_foreign(path: Path) -> None:
     """Say what a file is if another library wrote it. A folder is judged by its files, and `model` by `model.zip`."""
     found = None
@@ -233,7 +242,10 @@ def _identify(file: Path) -> tuple[str, str] | None:
         with zipfile.ZipFile(file) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
         if names & {"_stable_baselines3_version", "policy.pth"}:
-            return "a Stable-Baselines3 model", "docs/stable-baselines3.md shows how to move over."
+            return (
+                "a Stable-Baselines3 model",
+                f"Convert it: `tropism import {file} --env ID --out DIR`. See docs/stable-baselines3.md.",
+            )
         if "data.pkl" in names:
             return "a PyTorch file, from torch.save or TorchScript", _OWN_MODULE
         return "a zip archive", "If it holds a run, unpack it and give the run's folder."

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tropism.settings.fields import Count, Fraction, Group, Indices, Natural, NonNegative, Positive, Real, Sizes
+from tropism.settings.fields import Count, Fraction, Group, Indices, Natural, NonNegative, Positive, Real, Reals, Sizes
 from tropism.settings.policy import PolicySettings
 
 NOT_SAVED = "(an object)"
@@ -94,6 +94,8 @@ class PixelSettings(Group):
     """How many of the latest frames make up an observation, of images or of vectors."""
     frame_fill: Literal["first", "zeros"] = "first"
     """What stands for the frames before an episode's start: its first frame, or zeros as in Stable-Baselines3."""
+    blank_frame: Reals = ()
+    """Set by `tropism import`: numbers to take the place of those zeros, for all but images, with parts by name."""
 
     @field_validator("crop")
     @classmethod

@@ -6,11 +6,13 @@ from pydantic import Field, field_validator
 
 from tropism.settings.fields import Count, Group, Positive, Reals, Sizes
 
+Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
+
 
 class PolicySettings(Group):
     hidden: Sizes = (64, 64)
     """Layer sizes; none gives a linear policy. A recurrent core sits after the first."""
-    activation: Literal["tanh", "relu", "leaky_relu"] = "tanh"
+    activation: Activation = "tanh"
     """The nonlinearity of the hidden layers."""
     layer_norm: bool = False
     """Put a LayerNorm before each nonlinearity."""
@@ -37,10 +39,14 @@ class PolicySettings(Group):
     """Standardise them for your own modules too. Giving `normalize_obs=True` turns this on."""
     normalize_images: bool = False
     """For the built-in encoder, take each pixel's running mean from images, and scale what is left."""
+    fixed_obs_clip: Positive | None = None
+    """Set by `tropism import`: the observation statistics never move, and what they standardise is clipped here."""
     observer_version: Annotated[Count, Field(le=3)] = 3
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
     cnn: Literal["nature", "small"] = "nature"
-    """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
+    """The image encoder: 32-64-64 and a dense layer, or four 3x3 layers of 32."""
+    cnn_features: Count = 512
+    """Units in that dense layer."""
     image_layout: Literal["auto", "chw", "hwc", "flat"] = "auto"
     """Where an image's channels are. `flat` treats it as a vector."""
     bfloat16: bool = False

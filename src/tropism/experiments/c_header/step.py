@@ -13,7 +13,6 @@ from tropism.capture.c_source import CSource, literal, table
 from tropism.errors import UsageError
 from tropism.experiments.c_header.layout import Layout
 from tropism.fused import example_row, leaf_sizes, step_on_row
-from tropism.nets.normalizer import CLIP, KNEE
 from tropism.policy import Policy
 
 ROUTINES = """
@@ -72,13 +71,14 @@ class Step:
         if normalised := observer.normalizer.enabled and observer.numbers and not self.policy.reads_raw_numbers:
             mean, deviation = self._table("mean", layout.mean), self._table("deviation", layout.deviation)
             tail = self._table("tail", observer.normalizer.tail)
+            knee, clip = observer.normalizer.knee, observer.normalizer.clip
         filled = 0
         for path, size in leaf_sizes(observer).items():
             value, place = f"obs[{layout.obs[path].start} + i]", f"{filled} + i"
             if path in observer.numbers and normalised:
                 value = f"(double)(float){value}" if layout.leaves[path].dtype == np.float32 else value
                 score = f"({value} - {mean}[{place}]) / {deviation}[{place}]"
-                value = f"$name_clip($name_compress({score}, {KNEE}, {tail}[{place}]), {-CLIP}, {CLIP})"
+                value = f"$name_clip($name_compress({score}, {knee}, {tail}[{place}]), {-clip}, {clip})"
             elif path in observer.categories and path in layout.too_fine and not self.policy.user_modules:
                 starts, counts = zip(*observer.categories[path])  # a float holds them only if they count from 0
                 observer.categories[path] = [(0, n) for n in counts]
