@@ -69,3 +69,16 @@ def test_training_on_keeps_its_statistics_and_resumes_exactly(algo, moved, tmp_p
     with tiny.start(algo, "Pendulum-v1", **options, out=tmp_path / "cut") as run:
         next(run)
     assert tiny.differences(tiny.learned(tp.resume(tmp_path / "cut").out), tiny.learned(whole.out)) == []
+
+
+def test_a_dqn_trains_on_gently_and_with_a_value_of_its_own(tmp_path):
+    make_model(tmp_path, "DQN", "CartPole-v1", net_arch=[8])
+    tp.import_sb3(tmp_path / "model.zip", "CartPole-v1", out=tmp_path / "moved")
+
+    def moved_by(**options):
+        options |= {"init_from": tmp_path / "moved", "critic_warmup": 0, "cnn": "nature"}
+        run = tiny.train("dqn", "CartPole-v1", **options)
+        assert run.settings.separate_value
+        return (run.policy.mlp[0].weight - tp.load(tmp_path / "moved").mlp[0].weight).norm().item()
+
+    assert 0 < moved_by() < moved_by(policy_lr_share=1) / 10

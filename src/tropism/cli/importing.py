@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from tropism.cli import flags
+from tropism.errors import UsageError
 
 
 def import_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +30,12 @@ def import_arguments(parser: argparse.ArgumentParser) -> None:
 def run_import(args: argparse.Namespace) -> None:
     from tropism.importing.sb3 import import_sb3
 
+    if "model" in args.settings:
+        raise UsageError("The model's file comes first, with no --model before it.")
     policy = import_sb3(args.model, args.env, out=args.out, vec_normalize=args.vec_normalize, **args.settings)
     depth, out = policy.notes["task"]["frame_stack"], shlex.quote(str(args.out))
     print(f"Wrote the policy to {out}" + (f", with a stack of {depth} frames." if depth > 1 else "."))
     print(f"  Score it:  tropism eval {out}")
     print(f"  Train on:  tropism train {policy.notes['algo']} {shlex.quote(args.env)} --init-from {out}")
+    if args.settings.keys() & {"env_args", "max_episode_steps"}:
+        print("             with the same --env-arg and --max-episode-steps")

@@ -28,7 +28,7 @@ def spec(env_id: str, settings: Settings) -> EnvSpec:
     keywords = dict(found.kwargs)
     if settings.action_repeat > 1:
         keywords["frameskip"] = 1
-    if settings.greyscale:
+    if settings.greyscale and f"{__name__}:FireToStart" not in settings.wrappers:  # such a policy knows OpenCV's greys
         keywords["obs_type"] = "grayscale"
     return dataclasses.replace(found, entry_point=ENTRY_POINT, kwargs=keywords)
 
@@ -58,6 +58,8 @@ class FireToStart(gym.Wrapper):
 
     A game begins with up to 30 idle frames, and each life with a press of FIRE. Imported policies name this class.
     """
+
+    _lives = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)

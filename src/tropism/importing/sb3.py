@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any, Literal
 
 import numpy as np
@@ -131,8 +131,8 @@ def _warn_if_worse(policy: Policy, model: Model, task: Task) -> None:
     if task.max_episode_steps is None or task.vector is not None:  # an episode might never end
         return
     with Sandbox.to_play(policy, 0).entered(threads=1):
-        score, before = evaluate(policy, task, _EPISODES, 0).mean_return, model.returns[-_EPISODES:]
-    if score < min(before):
+        score, before = float(np.median(evaluate(policy, task, _EPISODES, 0).returns)), model.returns[-_EPISODES:]
+    if score < min(before) - pstdev(before):
         warnings.warn(
             f"The policy scores {score:.4g} here, and scored {fmean(before):.4g} at the end of its training. It may "
             f"have had other wrappers, or a VecNormalize, which its file cannot show. {_SAY_WHICH}.",

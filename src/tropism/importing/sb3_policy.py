@@ -166,6 +166,7 @@ def _output_layer(policy: Policy, actor: Actor, last: Layer, log_std: Layer | Te
     if actor.squash:
         spread = log_std if isinstance(log_std, Layer) else Layer(torch.zeros_like(last.weight), log_std)
         return Layer(*map(torch.cat, zip(last, spread)))
+    assert isinstance(log_std, Tensor)
     scale, offset = torch.as_tensor(np.where(actions.scale > 0, actions.scale, 1)), torch.as_tensor(actions.offset)
     policy.head.load_state_dict({"log_std": log_std - scale.log()})
     return Layer(last.weight / scale[:, None], (last.bias - offset) / scale)

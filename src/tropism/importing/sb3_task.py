@@ -21,7 +21,6 @@ from tropism.errors import UsageError
 from tropism.importing.sb3_actor import refuse
 from tropism.importing.sb3_files import Model, Statistics
 from tropism.policy.fit import Spaces, check_spaces
-from tropism.runs.config import merge
 from tropism.runs.validation import validate_common
 from tropism.spaces import Observations
 
@@ -33,7 +32,7 @@ def find_task(model: Model, images: Collection[str], env: Any, given: dict[str, 
     _refuse_unlike_spaces(model)
     seen = Observations(model.observation_space).leaves
     if isinstance(env, str) and atari.matches(env) and images and not given.get("wrappers"):
-        given = merge([_atari_wrapper(model, env, given), given])
+        given = _atari_wrapper(model, env, given) | {name: value for name, value in given.items() if name != "wrappers"}
     bare = Task(env, validate_common(given))
     leaves = Observations(bare.observation_space).leaves
     if leaves.keys() != seen.keys():
@@ -89,8 +88,7 @@ def _atari_wrapper(model: Model, env: str, given: dict[str, Any]) -> dict[str, A
             "--env-arg frameskip=1 if only the wrapper did, --action-repeat 1 if only the game did, or "
             f"--env-arg frameskip={skip} if both did, as they do by default",
         )
-    pixels = {"action_repeat": _ATARI_SKIP, "greyscale": True, "image_size": size}
-    return pixels | {"env_args": {"obs_type": "rgb"}, "wrappers": [atari.FireToStart]}  # it made its own greys
+    return {"action_repeat": _ATARI_SKIP, "greyscale": True, "image_size": size, "wrappers": [atari.FireToStart]}
 
 
 def _depth(seen: dict[str, Any], leaves: dict[str, Any]) -> int:

@@ -35,6 +35,11 @@ class DQNSettings(OffPolicySettings):
     minibatch_size: Count = 64
     critic_hidden: Sizes | None = ()
     """Layers between the policy's last hidden layer and the state's value. None: the same as `hidden`."""
+    separate_value: bool = False
+    """Give the state's value a network of its own, with LayerNorms. Unless given, it is on where `init_from` brings
+    layers with neither LayerNorm nor tanh, as an imported DQN has, except with images or memory."""
+    policy_lr_share: Positive = 1.0
+    """The share of `lr` at which the policy's own layers learn. Unless given, it is 0.03 for such layers."""
     epsilon: Fraction = 0.15
     """The chance of a random choice, in each group of actions. Unless given, it is 0.01 for large observations, and 0.2
     with `init_from`."""
@@ -94,11 +99,14 @@ class DQN:
             )
         if not settings.critic_memory:
             raise UsageError("dqn cannot have critic_memory=False: its critic is its policy, memory and all.")
+        if settings.separate_value and settings.core != "none":
+            raise UsageError("separate_value would leave the state's value without the core. Turn one of them off.")
         self.settings = settings
         self.policy = policy = context.make_policy()
         self.loop = OffPolicyLoop("dqn", settings, context, policy)
         self.conditioner = self.loop.rewards.conditioner
-        self.values = values = ActionValues(policy, settings, self.loop.rewards.bins).to(policy.device).eval()
+        self.values = values = ActionValues(policy, settings, self.loop.rewards.bins, settings.separate_value)
+        values.to(policy.device).eval()
         self.targets = target_network(values, policy)
         self.optimizers = [
             make_optimizer([part], settings, epsilon=1e-8, factory=supplies.optimizer)
@@ -110,7 +118,8 @@ class DQN:
     def step(self, remaining: float) -> Iteration:
         rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)
         collected, reports = self.loop.collect(epsilon), []
-        for optimizer, share in zip(self.optimizers, (rate * self.loop.policy_share, rate)):
+        policy_rate = rate * self.loop.policy_share * self.settings.policy_lr_share
+        for optimizer, share in zip(self.optimizers, (policy_rate, rate)):
             optimizer.discard()
             optimizer.schedule(share)
         with learning(self.policy, self.values), self.captured.trusting():

@@ -119,6 +119,7 @@ class Traits:
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
         self.warm_start = settings.init_from is not None
+        self.unbounded_layers = settings.activation != "tanh" and not settings.layer_norm and settings.core == "none"
         self.steps = settings.steps  # of the run
         self.chosen = chosen  # the settings that the user or a preset gave
         self.objects = objects  # the keywords that hold the user's own modules and the like
@@ -214,6 +215,10 @@ def _dqn(task: Traits) -> dict[str, Any]:
         suited["joint_actions"] = True  # where advantages add up, no choice can be good only with another
     if task.warm_start:  # a good policy makes too few mistakes for a fresh critic to learn what they cost
         suited |= {"epsilon": 0.2, "epsilon_schedule": "constant"}
+    if task.warm_start and task.unbounded_layers and not {"encoder", "network"} & set(task.objects):
+        # An advantage is then a small difference between large activities, which a step at the full rate upsets.
+        suited["policy_lr_share"] = 0.03
+        suited |= {} if task.images else {"separate_value": True, "critic_hidden": (128, 128)}
     return suited
 
 

@@ -39,18 +39,22 @@ class Dueling(NamedTuple):
 
 
 class StateValue(nn.Module):
-    """It reads the policy's last hidden layer. A user's `network=` shows none, and then it reads the observations."""
+    """It reads the policy's last hidden layer. A user's `network=` shows none, and then it reads the observations.
 
-    def __init__(self, policy: Policy, settings: OffPolicySettings, outputs: int) -> None:
+    So it does if `separate`: fitting it would otherwise reshape a trained policy's layers, and its choices with them.
+    """
+
+    def __init__(self, policy: Policy, settings: OffPolicySettings, outputs: int, separate: bool) -> None:
         super().__init__()
         self.encoder: Encoder | None = None
-        if isinstance(policy.mlp, MLP) and "network" not in policy.user_modules:
+        if isinstance(policy.mlp, MLP) and "network" not in policy.user_modules and not separate:
             sizes = [policy.mlp.sizes[-2], *settings.for_critic().hidden]
         else:
             self.encoder = Encoder(policy.observer, settings)
             sizes = [self.encoder.features, *(settings.critic_hidden or settings.hidden)]
         ids = self.encoder.ids if self.encoder else ()
-        self.mlp = MLP([*sizes, outputs], settings, gain=0.1, orthogonal=False, ids=ids)
+        layers = settings.model_copy(update={"layer_norm": True}) if separate else settings
+        self.mlp = MLP([*sizes, outputs], layers, gain=0.1, orthogonal=False, ids=ids)
 
 
 class ActionValues(nn.Module):
@@ -58,10 +62,10 @@ class ActionValues(nn.Module):
 
     slopes: Tensor
 
-    def __init__(self, policy: Policy, settings: OffPolicySettings, bins: Bins) -> None:
+    def __init__(self, policy: Policy, settings: OffPolicySettings, bins: Bins, separate: bool = False) -> None:
         super().__init__()
         self.encoder, self.memory, self.mlp = policy.encoder, policy.memory, policy.mlp
-        self.state_value, self.bins = StateValue(policy, settings, bins.size), bins
+        self.state_value, self.bins = StateValue(policy, settings, bins.size, separate), bins
         self.joint = policy.head if isinstance(policy.head, JointHead) else None  # then combinations are one group
         self.groups = [math.prod(policy.actions.groups)] if self.joint else list(policy.actions.groups)
         self.shared = _SHAPE_SHARE if bins.size > 1 else 1.0
