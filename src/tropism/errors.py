@@ -32,6 +32,10 @@ class UsageError(TropismError, ValueError):
     """A wrong call, setting or input file, refused before any work. The command line exits with status 2."""
 
 
+class TooManyItemsError(UsageError):
+    """A Sequence or a Graph does not fit in `max_items`. A run that meets one is saved, and can go on with more."""
+
+
 class RunError(TropismError, RuntimeError):
     """A failure while running: a broken environment, a lost worker, a diverging loss, a full disk."""
 

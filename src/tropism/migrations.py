@@ -18,7 +18,7 @@ _MEANT_IF_LACKING: dict[str, dict[str, Any]] = {
 def upgrade_settings(values: dict[str, Any], version: int, algo: str = "") -> dict[str, Any]:
     """With each setting that is newer than the file at the value that does what was done without it."""
     meant = {"observer_version": 1} if version == 1 else {}
-    return meant | {"normalize_module_obs": True} | _MEANT_IF_LACKING.get(algo, {}) | values
+    return meant | {"normalize_module_obs": True, "max_items": 0} | _MEANT_IF_LACKING.get(algo, {}) | values
 
 
 def upgrade(kind: str, tree: Any, version: int) -> Any:

@@ -129,7 +129,17 @@ class ActivityEditor:
         for perturbation in perturbations:
             entries = _entries(perturbation, sites)
             place = perturbation.site if perturbation.site in NEURAL_SITES else ROOT
+            if place == ROOT and policy.observer.items and not self._is_plain(policy, entries):
+                raise UsageError(
+                    f"{perturbation} would change a Sequence or a Graph, whose items have no fixed places. Name a site "
+                    "outside it, or change the items with a wrapper."
+                )
             self._edits.setdefault(place, []).append((perturbation, entries, []))
+
+    @staticmethod
+    def _is_plain(policy: Policy, entries: np.ndarray) -> bool:
+        """The leaves of sets come after all the others."""
+        return bool(np.all(entries < sum(np.prod(leaf.shape) for leaf in policy.observer.observations.plain.values())))
 
     def sense(self, obs: Obs) -> Obs:
         if ROOT not in self._edits:

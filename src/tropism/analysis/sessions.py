@@ -212,7 +212,8 @@ def _episode(
         return raw[0].cpu().numpy(), state.cpu().numpy()
 
     name = trial.unwrapped.spec.id if trial.unwrapped.spec else "The environment"
-    for move in play(BorrowedBatch([trial], name), name, policy, act, np.array([seed]), max_steps):
+    batch = BorrowedBatch([trial], name, max_items=policy.observer.observations.max_items)
+    for move in play(batch, name, policy, act, np.array([seed]), max_steps):
         steps["actions"].append(policy.actions.decode(move.actions)[0, ...])
         steps["rewards"].append(move.step.reward[0, ...])
         for key, value in trial.info.items():

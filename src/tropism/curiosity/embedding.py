@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from tropism.envs.pixels import image_layout
+from tropism.errors import UsageError
 from tropism.maths.moments import Moments
 from tropism.nets.images import ImageEncoder
 from tropism.nets.normalizer import Normalizer, RunningMoments, rounding_of, safe_variance
@@ -44,7 +45,13 @@ class Whitener(nn.Module):
 
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__()
-        self._leaves, self._version = ordered_leaves(Observations(space), settings), settings.observer_version
+        observations = Observations(space)
+        for path, padded in observations.sets.items():
+            raise UsageError(
+                f"curiosity cannot measure what is new in the {type(padded.space).__name__} at {path}. Train without "
+                "it, or leave that part out with obs_keys."
+            )
+        self._leaves, self._version = ordered_leaves(observations, settings), settings.observer_version
         self._settings = settings
         self._layouts = {path: image_layout(leaf, settings.image_layout) for path, leaf in self._leaves.items()}
         blank = {path: np.zeros((0, *leaf.shape), leaf.dtype) for path, leaf in self._leaves.items()}

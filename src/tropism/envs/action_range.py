@@ -38,7 +38,11 @@ def find_action_range(task: Task) -> tuple[float, ...]:
     middle = np.where(huge, np.clip(0, actions.low + 1, actions.high - 1), actions.offset)
     half = np.where(huge, 1, actions.scale)
     ranges = np.stack([middle - half, middle + half], 1)
-    batch = SyncBatch(task.recipe, 1, task.name) if task.vector is None else VectorBatch(task.vector, task.name)
+    batch = (
+        SyncBatch(task.recipe, 1, task.name)
+        if task.vector is None
+        else VectorBatch(task.vector, task.name, task.max_items)
+    )
     with closing(batch), suppress(TropismError), np.errstate(all="ignore"):  # it may not take the actions tried
         search = _Search(batch, actions, middle, half)
         search.run(doubtful, budget=max(_LEAST_BUDGET, _BUDGET_SHARE * task.settings.steps))

@@ -70,11 +70,13 @@ def episode_metrics(info: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(x.item()) for name, x in numbers.items() if x.size == 1 and x.dtype.kind in "biuf"}
 
 
-def flatten_exactly(observations: Observations, obs: Any, batch: tuple[int, ...] = ()) -> Obs:
+def flatten_exactly(observations: Observations, obs: Any, batch: tuple[int, ...] = (), with_sets: bool = True) -> Obs:
     """Refuses an observation that would be rounded or wrapped on its way into its space's dtype."""
-    flat = observations.flatten(obs, batch)
+    flat = observations.flatten(obs, batch) if with_sets else observations.flatten_plain(obs, batch)
     for path, kept in flat.items():
         if kept.dtype.kind == "f":  # it rounds only the last digits, and an overflow is caught as infinity
+            continue
+        if path not in observations.plain:  # padding has checked it
             continue
         given = np.asarray(reduce(getitem, observations.routes[path], obs))
         if given.dtype != kept.dtype and (lost := given.ravel() != kept.ravel()).any():

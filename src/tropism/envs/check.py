@@ -64,9 +64,9 @@ class Diagnosis:
 
 def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     diagnosis = Diagnosis([], [], None, _unfit(Actions(task.action_space)))
-    findings, episodes, watched = diagnosis.findings, diagnosis.episodes, _Watched(task.make())
+    findings, episodes, watched = diagnosis.findings, diagnosis.episodes, _Watched(task.make(), task.max_items)
     try:
-        with closing(SyncBatch(lambda: watched, 1, task.name)) as batch:
+        with closing(SyncBatch(lambda: watched, 1, task.name, max_items=task.max_items)) as batch:
             _play(batch, episodes, steps, seed)
         findings += _scales(task, watched, episodes)
         findings += _endings(task, episodes)
@@ -89,10 +89,10 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
 class _Watched(gym.Wrapper):
     """Sees what the environment returns before a batch has cast and copied it. Keeps the first of each fault."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, max_items: int) -> None:
         super().__init__(env)
         self.findings: dict[tuple[str, str], Finding] = {}
-        self.observations, self.masked = Observations(env.observation_space), False
+        self.observations, self.masked = Observations(env.observation_space, max_items), False
         self.largest = dict.fromkeys(self.observations.leaves, 0.0)  # in magnitude, by leaf
         self._previous: dict[str, Any] = {}
         self._episode = self._step = 0
@@ -113,7 +113,8 @@ class _Watched(gym.Wrapper):
             return result  # the batch says what is wrong with it
         self.masked |= mask_in(result[-1], nested=False) is not None
         for path, value in self.observations.flatten(result[0]).items():
-            given = reduce(getitem, self.observations.routes[path], result[0])
+            is_plain = path in self.observations.plain
+            given = reduce(getitem, self.observations.routes[path], result[0]) if is_plain else value
             self._watch_leaf(path, self.observations.leaves[path], given, value)
         reward = np.asarray(result[1] if length == 5 else 0.0)
         if reward.dtype.kind == "f" and not np.isfinite(reward).all():
@@ -126,7 +127,9 @@ class _Watched(gym.Wrapper):
             self._note("finite", path, "error", text)
         elif not space.contains(value):
             where = _entry(path, value, (value < space.low) | (value > space.high)) if isinstance(space, Box) else ""
-            text = f"{where or f'{path} is {value}'} {self._when()}, which is outside its space, {space}."
+            text = (
+                f"{where or f'{path} is {value}'} {self._when()}, which is outside its space, {self._declared(path)}."
+            )
             if isinstance(space, Box):
                 text += " Tropism trains on it all the same, but other code may not."
                 self._note("space", path, "warning", text)
@@ -138,6 +141,11 @@ class _Watched(gym.Wrapper):
             text = f"{path} is a reused array: each step writes over the last. Tropism copies it, but wrappers and "
             self._note("reuse", path, "warning", text + "other code that keep observations will not. Return a copy.")
         self._previous[path] = given
+
+    def _declared(self, path: str) -> Any:
+        """The space of a leaf, or of one item of it."""
+        items = (table.columns[path].space for table in self.observations.tables if path in table.columns)
+        return next(items, self.observations.leaves[path])
 
     def _note(self, fault: str, path: str, level: Literal["error", "warning"], text: str) -> None:
         self.findings.setdefault((fault, path), Finding(level, text))

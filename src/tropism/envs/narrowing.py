@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from tropism.errors import UsageError, suggest
-from tropism.spaces import READABLE, children
+from tropism.spaces import READABLE, children, is_set
 
 
 def _parts(space: Space, path: str = "") -> Iterator[tuple[str, Space]]:
@@ -21,13 +21,15 @@ def _parts(space: Space, path: str = "") -> Iterator[tuple[str, Space]]:
         yield from _parts(part, f"{path}{key}.")
 
 
-def unreadable(space: Space) -> dict[str, Space]:
-    return {name: part for name, part in _parts(space) if children(part) is None and not isinstance(part, READABLE)}
+def unreadable(space: Space, max_items: int | None = None) -> dict[str, Space]:
+    """With `max_items=0`, as in runs from before they could be read, these include every Sequence and Graph."""
+    ends = {name: part for name, part in _parts(space) if children(part) is None and not isinstance(part, READABLE)}
+    return {name: part for name, part in ends.items() if max_items == 0 or not is_set(part)}
 
 
-def narrowed(space: Space, keys: Sequence[str] = ()) -> Space:
+def narrowed(space: Space, keys: Sequence[str] = (), max_items: int | None = None) -> Space:
     """The space itself if nothing is left out. A Tuple that loses a part becomes a Dict, keyed by position."""
-    parts, left_out = dict(_parts(space)), unreadable(space)
+    parts, left_out = dict(_parts(space)), unreadable(space, max_items)
     for key in keys:
         if key not in parts:
             known = f"It has {', '.join(parts)}." if parts else f"It is a {type(space).__name__}, which has no parts."
@@ -49,8 +51,8 @@ def narrowed(space: Space, keys: Sequence[str] = ()) -> Space:
     return space if result is None else result  # with nothing to read, it is refused by the kind of its parts
 
 
-def narrow(env: gym.Env, keys: Sequence[str] = ()) -> gym.Env:
-    space = narrowed(env.observation_space, keys)
+def narrow(env: gym.Env, keys: Sequence[str] = (), max_items: int | None = None) -> gym.Env:
+    space = narrowed(env.observation_space, keys, max_items)
     return env if space is env.observation_space else Narrowed(env, space)
 
 

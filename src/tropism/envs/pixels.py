@@ -134,12 +134,13 @@ class Pixels(gym.Wrapper):
         self._observations = Observations(env.observation_space)
         self._frames = {
             path: _Frames(path, leaf, layout, settings, channels_last=stated == "hwc")
-            for path, leaf in self._observations.leaves.items()
+            for path, leaf in self._observations.plain.items()
             if (layout := image_layout(leaf, stated))
         }
         self._stacks = self._frames | self._vector_stacks(settings, stated)
         self._check(settings, stated)
         leaves = self._observations.leaves | {path: frames.space for path, frames in self._stacks.items()}
+        leaves |= {path: padded.space for path, padded in self._observations.sets.items()}
         self.observation_space = _space(self._observations.nest(leaves))
         if fps := env.metadata.get("render_fps"):
             self.metadata = {**env.metadata, "render_fps": fps / self._repeat}
@@ -148,8 +149,12 @@ class Pixels(gym.Wrapper):
         only_images = self._frames and getattr(settings, "observer_version", 3) < 3  # as such a policy was trained
         if settings.frame_stack == 1 or only_images:
             return {}
+        for path, padded in self._observations.sets.items():
+            raise UsageError(
+                f"frame_stack cannot stack the {type(padded.space).__name__} at {path}. For memory, give core='gru'."
+            )
         stacks = {}
-        for path, leaf in self._observations.leaves.items():
+        for path, leaf in self._observations.plain.items():
             if path not in self._frames and not any(key in _NEVER_STACKED for key in self._observations.routes[path]):
                 stacks[path] = VectorFrames(leaf, settings.frame_stack, settings.frame_fill)
                 if image_layout(stacks[path].space, stated):  # a table has grown to the size of a picture
@@ -177,7 +182,7 @@ class Pixels(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        return self._observe(flatten_exactly(self._observations, obs), first=True), info
+        return self._observe(self._flatten(obs), first=True), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total, previous = 0.0, None
@@ -187,13 +192,18 @@ class Pixels(gym.Wrapper):
             if terminated or truncated:
                 break
             if left == 1:
-                previous = flatten_exactly(self._observations, obs)  # a copy: emulators draw every frame into one array
-        flat = flatten_exactly(self._observations, obs)
+                previous = self._flatten(obs)  # a copy: emulators draw every frame into one array
+        flat = self._flatten(obs)
         if previous is not None:
             for path, frames in self._frames.items():
                 if frames.picture:
                     np.maximum(flat[path], previous[path], out=flat[path])
         return self._observe(flat, first=False), total, terminated, truncated, info
+
+    def _flatten(self, obs: Any) -> Obs:
+        """A Sequence or a Graph passes through as it is."""
+        sets = {path: padded.part_of(obs) for path, padded in self._observations.sets.items()}
+        return flatten_exactly(self._observations, obs, with_sets=False) | sets
 
     def _observe(self, flat: Obs, first: bool) -> Any:
         stacks = {path: frames.push(flat[path], first) for path, frames in self._stacks.items()}

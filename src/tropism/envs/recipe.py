@@ -158,6 +158,10 @@ class Recipe:
         self.__dict__.update(state)
         gym.registry.update({spec.id: spec for spec in self.registered})
 
+    @property
+    def max_items(self) -> int | None:
+        return self.settings.max_items
+
     def __call__(self, render_mode: str | None = None) -> gym.Env:
         try:
             with as_it_was_read(self.settings.observer_version):
@@ -179,9 +183,9 @@ class Recipe:
             env, limit = TimeLimit(env, limit), None
         env = wrap(env, settings.wrappers)
         if layer_that_observes_masks(env):  # before `obs_keys` can leave the mask out
-            env = preprocess(narrow(with_masks_in_info(env), settings.obs_keys), settings)
+            env = preprocess(narrow(with_masks_in_info(env), settings.obs_keys, settings.max_items), settings)
         else:
-            env = with_masks_in_info(preprocess(narrow(env, settings.obs_keys), settings))
+            env = with_masks_in_info(preprocess(narrow(env, settings.obs_keys, settings.max_items), settings))
         return TimeLimit(env, limit) if limit else env
 
     def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:

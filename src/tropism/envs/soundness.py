@@ -18,11 +18,12 @@ from tropism.errors import TropismError, UsageError
 from tropism.spaces import Observations
 
 _STEPS = 8
+_ROOM = 4096  # for the items of a Sequence or a Graph
 _LEARNING = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}  # Gymnasium's: ours
 
 
 def refuse_unsound(task: Task) -> None:
-    for path, leaf in Observations(task.observation_space).leaves.items():
+    for path, leaf in Observations(task.observation_space).plain.items():
         refuse_contradicted_layout(path, leaf, task.settings.image_layout)
     if getattr(task.recipe.source, "unheeded_masks", False):
         raise UsageError(
@@ -143,7 +144,7 @@ def _last_episode(make: Callable[[], gym.Env], name: str, seeds: list[int], step
         recorders = [_Recorded(layer) for layer in found]
         for wrapper, recorder in zip(found, recorders[1:]):
             wrapper.env = recorder  # type: ignore[attr-defined]
-        batch, actions = BorrowedBatch(recorders[:1], name), Actions(env.action_space)
+        batch, actions = BorrowedBatch(recorders[:1], name, max_items=_ROOM), Actions(env.action_space)
         for number, seed in enumerate(seeds, 1):
             for recorder in recorders:
                 recorder.observations, recorder.rewards = [], []

@@ -23,6 +23,7 @@ from tropism.envs.batch import Batch, unwatched
 from tropism.envs.changes import Changes, Values, owners, same, set_on
 from tropism.envs.journal import Resumable, resumable
 from tropism.envs.masks import gives_masks, observes_masks, vector_method
+from tropism.envs.max_items import find_max_items
 from tropism.envs.narrowing import Narrowed, narrowed, unreadable
 from tropism.envs.outside import Named, kinds, layers
 from tropism.envs.recipe import Factory, Recipe, added_layers, look_up, portable, registrations, time_limit
@@ -35,7 +36,7 @@ from tropism.threads import cores
 
 Source = str | Factory | VectorEnv
 
-_SHAPING = ["env_args", "wrappers", "obs_keys", "max_episode_steps", "backend", "image_layout"]
+_SHAPING = ["env_args", "wrappers", "obs_keys", "max_episode_steps", "backend", "image_layout", "max_items"]
 _SHAPING += PixelSettings.model_fields
 _MAZE = "tropism.tasks.maze:Maze"
 _CLASSIC = "gymnasium.envs.classic_control"
@@ -90,13 +91,35 @@ class Task:
                 self.masked: bool = pools.masked if isinstance(pools, Pools) else gives_masks(env)
         else:
             whole = self.vector.single_observation_space
-            self.observation_space = narrowed(whole, settings.obs_keys)
+            self.observation_space = narrowed(whole, settings.obs_keys, settings.max_items)
             self.action_space, self.num_envs = self.vector.single_action_space, self.vector.num_envs
             has_method = not Actions(self.action_space).continuous and vector_method(self.vector) is not None
             self.masked = has_method or observes_masks(whole, self.action_space)
-        Observations(self.observation_space), Actions(self.action_space)  # each refuses a space it cannot take
+        observations, actions = Observations(self.observation_space), Actions(self.action_space)  # each may refuse
+        self._has_sets = bool(observations.sets)
+        if self._has_sets and settings.max_items == 0:
+            raise UsageError(f"max_items=0 leaves out every Sequence and Graph, and {self.name} observes nothing else.")
+        if self._has_sets and settings.max_items is None:
+            found = find_max_items(lambda room: self.padded_to(room)._open_for_trial(), observations, actions)
+            vars(self).update(vars(self.padded_to(found)))
         self.whole_observation_space = whole  # with what the policy does not see
-        self._unread = {} if settings.obs_keys else unreadable(whole)
+        self._unread = {} if settings.obs_keys else unreadable(whole, settings.max_items)
+
+    @property
+    def max_items(self) -> int:
+        """What its batches pad each Sequence and Graph to. 0 if the policy sees none."""
+        return (self.settings.max_items or 0) if self._has_sets else 0
+
+    def padded_to(self, max_items: int) -> "Task":
+        """The same task, with another `max_items` if it has a use for one."""
+        if not (self._has_sets and max_items):
+            return self
+        return self._under(self.settings.model_copy(update={"max_items": max_items}))
+
+    def _open_for_trial(self) -> Batch:
+        if self.vector is not None:
+            return open_vector(self.vector, self.name, self.max_items)
+        return SyncBatch(self.recipe, 1, self.name)
 
     def note_on_unread(self) -> str:
         """What to tell the user of any parts of the observation that are left out without their asking."""
@@ -185,7 +208,7 @@ class Task:
     def _open(self, size: int, evaluation: bool) -> Batch:
         source: Any = self.recipe.source
         if self.vector is not None:
-            return open_vector(self.vector, self.name)
+            return open_vector(self.vector, self.name, self.max_items)
         recipe = dataclasses.replace(self.recipe, for_training=not evaluation)
         watch = partial(self._sharing.watch, self.recipe) if size > 1 else unwatched
         match self.evaluation_backend if evaluation else self.backend:

@@ -12,7 +12,7 @@ from tropism.envs.backends.share import RolloutRequest, RolloutWorkers, WorkerPo
 from tropism.envs.journal import Journal
 from tropism.envs.stepping import WORTH_HANDING_OVER, Act, Ongoing, Stepper
 from tropism.envs.task import Task
-from tropism.errors import RunError, UsageError
+from tropism.errors import RunError, TooManyItemsError, UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.episodes import note_masks
 from tropism.fused import Player
@@ -48,6 +48,7 @@ class Collector:
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._held = HeldNoise(size, policy.actions.size)
         self._next: Inputs | None = None  # [B]: what the policy sees next
+        self._overflowed = False  # a set had too many items in mid-step, so the episodes under way cannot go on
 
     @cached_property
     def _actor(self) -> Actor:
@@ -91,11 +92,15 @@ class Collector:
                 return choice._replace(actions=self._rng.uniform(-1, 1, noise[t].shape).astype(np.float32))
             return choice
 
-        with actor.acting():
-            if uniform or choose or actor.player is None:
-                self._fill(rollout, act)
-            else:
-                self._play(rollout, actor.player, noise)
+        try:
+            with actor.acting():
+                if uniform or choose or actor.player is None:
+                    self._fill(rollout, act)
+                else:
+                    self._play(rollout, actor.player, noise)
+        except TooManyItemsError:
+            self._overflowed = True
+            raise
         if uniform:
             rollout.explored = rollout.live
         elif epsilon is None and not self.policy.actions.dimensions:
@@ -151,7 +156,7 @@ class Collector:
             "state": self._state,
             "held_noise": self._held.state(),
             "next": None if self._next is None else tuple(self._next),
-            "envs": None if self._next is None else self.batch.state(),
+            "envs": None if self._next is None or self._overflowed else self.batch.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> bool:
@@ -162,8 +167,9 @@ class Collector:
         self._state, self._next = state["state"], None
         if state["held_noise"]:
             self._held.restore(state["held_noise"])
+        repadded = state["next"] is not None and (state["envs"] is None or self._has_other_padding(state["next"][0]))
         with callers_own():
-            restored = state["next"] is not None and self.batch.restore(state["envs"])
+            restored = state["next"] is not None and not repadded and self.batch.restore(state["envs"])
             if self._changes.values and not restored:
                 self.batch.set_env(self._changes.values)
         if state["next"] is None:
@@ -171,12 +177,17 @@ class Collector:
         if restored:
             self._next = Inputs(*state["next"])
             return True
+        if repadded:
+            return False
         warnings.warn(
             f"The episodes under way in {self._check.name} could not be restored, because its environments do not "
             "repeat from a seed. Training goes on from fresh episodes, so it will differ from an unbroken run.",
             stacklevel=1,
         )
         return False
+
+    def _has_other_padding(self, obs: Obs) -> bool:
+        return any(obs[table.mask].shape[1] != table.rows for table in self.policy.observer.observations.tables)
 
     def close(self) -> None:
         self.batch.close()

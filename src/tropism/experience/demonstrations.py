@@ -15,6 +15,7 @@ from tropism.errors import UsageError
 from tropism.experience.hindsight import Hindsight
 from tropism.experience.provenance import LOG_WRAPPED, refuse_unwrapped
 from tropism.experience.replay import Replay
+from tropism.padding import Padded
 from tropism.policy import Inputs, Policy
 from tropism.rollout import Ends, Rollout
 from tropism.spaces import MASK, Obs, Observations
@@ -220,13 +221,28 @@ def _leaves(given: Any, observations: Observations) -> Obs:
         else:
             _refuse(field, values, np.abs(values) > np.finfo(leaf.dtype).max, f"which is too large for {leaf.dtype}")
         obs[path] = values.astype(leaf.dtype)
+    for padded in observations.sets.values():
+        obs |= _set_leaves(given, padded)
     return obs
+
+
+def _set_leaves(given: Any, padded: Padded) -> Obs:
+    """A Sequence or a Graph over time: as the environment gave it at each step, or padded, as a recording has it."""
+    names = {path: path.removeprefix("obs.") for path in padded.leaves}
+    if isinstance(given, Mapping) and all(name in given for name in names.values()):
+        leaves = padded.repad({path: np.asarray(given[name]) for path, name in names.items()})
+    else:
+        steps = [padded.part_of(step) for step in given] if isinstance(given, list) else padded.part_of(given)
+        leaves = padded.pad(steps, (len(steps),))
+    for path, leaf in leaves.items():
+        _refuse(path.replace("obs", "observations", 1), leaf, ~np.isfinite(leaf), "which is not finite")
+    return leaves
 
 
 def _columns(given: Any, observations: Observations) -> Iterator[tuple[str, Any]]:
     """Each leaf over time. Nested observations come as a nest of arrays, by leaf, or as a list of steps."""
-    for path, route in observations.routes.items():
-        name = path.removeprefix("obs.")
+    for path in observations.plain:
+        name, route = path.removeprefix("obs."), observations.routes[path]
         try:
             if isinstance(given, Mapping) and name in given:
                 yield path, given[name]

@@ -117,6 +117,7 @@ class Replay:
         self.rows, self.columns = least_rows(capacity, columns, capacity), columns
         leaves = policy.observer.observations.leaves
         self._paths = list(leaves)
+        self._masks = {path: table.mask for table in policy.observer.observations.tables for path in table.paths}
         self._optional: dict[str, tuple[tuple[int, ...], type]] = {
             _FORBIDDEN: ((policy.actions.logits,), bool),
             _BEYOND[0]: ((), np.float32),
@@ -332,7 +333,10 @@ class Replay:
         """Of all that it holds. Demonstrations are not saved with a run, and are known again by this."""
         total, filled = 0, self._cursor.max()
         for name in sorted(self._data.keys() - {"state", *_BEYOND}):
-            total = zlib.crc32(self._data[name][:filled].data, total)
+            values = self._data[name][:filled]
+            if name in self._masks:  # without the padding, which may grow
+                values = values[self._data[self._masks[name]][:filled]]
+            total = zlib.crc32(values.data, total)
         return total
 
     def refuse_other(self, checksum: int) -> None:
@@ -351,6 +355,11 @@ class Replay:
             self._data = {name: array[:0].copy() for name, array in self._data.items()}
             self._reserve(state["cursor"].max())
         for name, saved in state["data"].items():
-            storage.fill(self._field(name)[: len(saved)], saved)
+            target = self._field(name)[: len(saved)]
+            if name in self._masks and saved.shape[2] < target.shape[2]:  # `max_items` has grown
+                storage.fill(narrower := np.empty(saved.shape, target.dtype), saved)
+                target[:, :, : saved.shape[2]] = narrower
+            else:
+                storage.fill(target, saved)
         self._cursor = state["cursor"].copy()
         self._steps, self._episodes, self._longest = state["counts"]

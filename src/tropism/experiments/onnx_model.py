@@ -53,10 +53,12 @@ class _Step(nn.Module):
     def example(self, batch: int) -> dict[str, np.ndarray]:
         """Random inputs, by name."""
         policy, rng, inputs = self.policy, np.random.default_rng(batch), {}
-        for path, leaf in copy.deepcopy(policy.observer.observations.leaves).items():
+        for path, leaf in copy.deepcopy(policy.observer.observations.plain).items():
             leaf.seed(batch)
             values = np.array([leaf.sample() for _ in range(batch)], leaf.dtype)
             inputs[path] = values.clip(-10, 10) if values.dtype.kind == "f" else values
+        for padded in policy.observer.observations.sets.values():
+            inputs |= padded.random(batch)
         if not policy.actions.continuous:
             inputs[MASK] = np.ones((batch, policy.actions.logits), bool)
         if policy.recurrent:
@@ -157,6 +159,8 @@ def _describe(model: Any, policy: Policy) -> None:
         value.doc_string = _MEANINGS.get(
             value.name.partition(".")[0], "An observation, as the environment gave it in training."
         )
+        if any(value.name in padded.leaves for padded in policy.observer.observations.sets.values()):
+            value.doc_string = "Part of a Sequence or a Graph: its items, then zeros. A mask is true for the items."
     facts = {
         "format": storage.FORMAT,
         **{name: policy.notes.get(name) for name in ("algo", "env", "steps", "task")},

@@ -47,7 +47,7 @@ def layers_of(mlp: nn.Module) -> list[Layer]:
 
 
 def applies(policy: nn.Module, wanted: bool = True) -> bool:
-    """Not with a user's module, an image, a layer with no operation, a hook, or weights that are tied or elsewhere."""
+    """Not with a user's module, an image or a set, a layer with no operation, a hook, or tied or distant weights."""
     return (
         wanted
         and all(map(_is_built_in, policy.children()))
@@ -64,7 +64,7 @@ def _is_built_in(part: nn.Module) -> bool:
         in_order = kinds[:1] in ([], [nn.Linear], [Lookup]) and Lookup not in kinds[1:]
         return in_order and all(kind_of(layer) is not None for layer in part)
     if type(part) is Observer:
-        return not part.images
+        return not (part.images or part.items)
     if type(part) in (Encoder, Memory, MixedHead, nn.ModuleList):
         return all(map(_is_built_in, part.children()))
     return type(part) in (Core, CategoricalHead, GaussianHead)

@@ -1,7 +1,9 @@
 """A policy recorded for one row, so that kernels act for a user's modules as they do for the built-in layers."""
 
+import math
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from tropism.capture import OneRow, Refused, is_opaque
 from tropism.fused.choice import Chooser, head_of
 from tropism.fused.members import Places
-from tropism.fused.observer import FusedObserver
+from tropism.fused.observer import FusedObserver, statistics_of
 from tropism.kernels import members, row_programs
 from tropism.kernels.acting import Statistics
 from tropism.kernels.interpreter import EXACT
@@ -26,11 +28,21 @@ from tropism.search.population import Population
 from tropism.spaces import MASK, Obs
 
 _MOST_WEIGHTS = 300_000  # beyond which they no longer stay in the cache from row to row, and a batch is faster
+_MOST_PADDED_ROWS = 512  # in all of an observation's sets. PyTorch is then the faster, since it is spared the padding
 
 
 def leaf_sizes(observer: Observer) -> dict[str, int]:
     """How many numbers each leaf takes in a row, in the row's order."""
-    return observer.numbers | observer.bits | {path: len(entries) for path, entries in observer.categories.items()}
+    sizes = _number_sizes(observer) | observer.bits
+    sizes |= {path: len(entries) for path, entries in observer.categories.items()}
+    leaves = observer.observations.leaves
+    return sizes | {path: math.prod(leaves[path].shape) for items in observer.items for path in items.table.paths}
+
+
+def _number_sizes(observer: Observer) -> dict[str, int]:
+    """The same for the leaves that are normalised, which come first."""
+    of_items = {path: size * items.table.rows for items in observer.items for path, size in items.numbers.items()}
+    return observer.numbers | of_items
 
 
 def example_row(policy: PolicyNetwork) -> Tensor:
@@ -50,6 +62,9 @@ def step_on_row(policy: PolicyNetwork, row: Tensor, mask: Tensor | None = None) 
     *leaves, history = row.split([*sizes.values(), row.shape[1] - sum(sizes.values())], 1)
     obs = {path: leaf.reshape(1, 1, *observer.observations.leaves[path].shape) for path, leaf in zip(sizes, leaves)}
     obs[NORMALIZED] = row[None, :, : len(observer.normalizer.mean)]
+    for items in observer.items:
+        if parts := [obs[path].reshape(1, 1, -1, size) for path, size in items.numbers.items()]:
+            obs[items.normalized_key] = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
     if mask is not None:
         obs[MASK] = mask[None]
     if not policy.recurrent:
@@ -68,7 +83,7 @@ class Recorded:
     """Its program takes a row, as `example_row` describes one, to the distribution's parameters and the next state."""
 
     def __init__(self, policy: PolicyNetwork) -> None:
-        numbers, sizes = policy.observer.numbers, leaf_sizes(policy.observer)
+        numbers, sizes = _number_sizes(policy.observer), leaf_sizes(policy.observer)
         self.policy, self._observer, self.features = policy, FusedObserver(policy.observer), sum(sizes.values())
         self.layout = ObsLayout(numbers, {path: size for path, size in sizes.items() if path not in numbers}, {})
         with eval_mode(policy):
@@ -78,6 +93,7 @@ class Recorded:
     def of(cls, policy: PolicyNetwork, warn: bool = False) -> "Recorded | None":
         """None if PyTorch must act. With `warn` it says why, where that is something in the user's code."""
         entries = [abs(start) + n for each in policy.observer.categories.values() for start, n in each]
+        entries += [abs(start) + n for items in policy.observer.items for *_, start, n in items.categories]
         if policy.observer.images or policy.settings.joint_actions or max(entries, default=0) > EXACT:
             return None
         if (
@@ -100,7 +116,16 @@ class Recorded:
             return self.program.changed()
 
     def statistics(self) -> Statistics:
-        return self._observer.statistics(raw=self.policy.reads_raw_numbers)
+        """For a row's numbers. Those of a set's items are repeated for each of its rows."""
+        raw = self.policy.reads_raw_numbers
+        found = self._observer.statistics(raw)
+        for items in self.policy.observer.items:
+            edges = np.cumsum([0, *items.numbers.values()])
+            places = [place for ends in pairwise(edges) for place in [*range(*ends)] * items.table.rows]
+            own = statistics_of(items.normalizer, raw)
+            joined = [np.append(before, more[places]) for before, more in zip(found[:3], own[:3])]
+            found = Statistics._make([*joined, *found[3:]])
+        return found
 
 
 def _stays_in_pytorch(part: nn.Module) -> bool:
@@ -129,7 +154,9 @@ class RecordedMirror:
     def of(cls, policy: PolicyNetwork, rows: int, warn: bool = False) -> "RecordedMirror | None":
         tables = {part.weight for part in policy.modules() if isinstance(part, nn.Embedding)}
         size = sum(weights.numel() for weights in policy.parameters() if weights not in tables)
-        recorded = Recorded.of(policy, warn) if policy.user_modules and size <= _MOST_WEIGHTS else None
+        padded_rows = sum(table.rows for table in policy.observer.observations.tables)
+        pays = size <= _MOST_WEIGHTS and (policy.user_modules or 0 < padded_rows <= _MOST_PADDED_ROWS)
+        recorded = Recorded.of(policy, warn) if pays else None
         return cls(recorded, rows) if recorded else None
 
     def catch_up(self, only: Obs | None = None) -> bool:

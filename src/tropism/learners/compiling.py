@@ -28,6 +28,6 @@ def captured(
     has_opaque_parts = hides_draws(policy, *critics) or any(map(is_opaque, parts))
     if not settings.fused or policy.device.type != "cpu" or has_pictures or has_opaque_parts:
         found.refusal = "it is not wanted"
-    elif threads > 1 and not policy.user_modules:  # those act by a tape, and need it at once
+    elif threads > 1 and not (policy.user_modules or policy.observer.items):  # those act by a tape, and need it at once
         start_precompiling()
     return found

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from tropism.errors import UsageError
 from tropism.nets.images import ImageEncoder
+from tropism.nets.items import ItemObserver
 from tropism.nets.lookup import Id
 from tropism.nets.observer import Observer
+from tropism.nets.sets import SetEncoder
 from tropism.settings.policy import PolicySettings
 
 
 class Encoder(nn.Module):
-    """The built-in encoder: the observer's vector beside a convolutional network's features for each image.
+    """The built-in encoder: the observer's vector beside the features of each image, Sequence and Graph.
 
     The features begin with its `ids`, which only a `Lookup` can read. Without them, every category is one-hot.
     """
@@ -28,10 +30,14 @@ class Encoder(nn.Module):
         cnns = [ImageEncoder((c, h, w), settings.cnn, settings.bfloat16) for c, h, w in shapes]
         self.cnns = nn.ModuleList(cnns)
         size = observer.vector_size if with_ids else observer.one_hot_size
-        self.features = size + sum(cnn.features for cnn in cnns)
+        self.sets = nn.ModuleList(SetEncoder(tables, size - len(self.ids)) for tables in _tables_by_set(observer))
+        self.features = size + sum(cnn.features for cnn in cnns) + len(self.sets) * SetEncoder.features
 
     def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
         parts = [observer.vector(obs, with_ids=bool(self.ids))] if observer.vector_size else []
+        if self.sets:
+            context = parts[0][:, len(self.ids) :] if parts else None
+            parts += [encode(tables, obs, context) for encode, tables in zip(self.sets, _tables_by_set(observer))]
         for cnn, images, layout in zip(self.cnns, observer.normalized_images(obs), observer.images.values()):
             parts.append(cnn(_channels_first(images, layout)))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -50,6 +56,11 @@ class UserEncoder(nn.Module):
     def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
         features = self.module(observer.nested(obs))
         return features.reshape(-1, self.features)
+
+
+def _tables_by_set(observer: Observer) -> list[list[ItemObserver]]:
+    items = iter(observer.items)
+    return [[next(items) for _ in padded.tables] for padded in observer.observations.sets.values()]
 
 
 def _channels_first(images: Tensor, layout: str) -> Tensor:

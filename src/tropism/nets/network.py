@@ -201,6 +201,8 @@ class PolicyNetwork(nn.Module):
         """
         sequences = (inputs if inputs.starts.ndim == 2 else inputs.select(None)).tensors(self.device)
         if list(self.user_modules) == ["network"]:
+            if self.observer.items:
+                raise UsageError("A Sequence or a Graph has features only by an encoder. Pass encoder= with network=.")
             obs = {path: leaf.flatten(0, 1) for path, leaf in sequences.obs.items()}
             parts = [self.observer.vector(obs, with_ids=False)] if self.observer.vector_size else []
             parts += [images.flatten(1) for images in self.observer.normalized_images(obs)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any, cast
 
 import numpy as np
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 
 from tropism.envs.pixels import image_layout
 from tropism.maths.moments import Moments
+from tropism.nets.items import MOST_ONE_HOT, ItemObserver
 from tropism.nets.lookup import Id
 from tropism.nets.normalizer import ImageNormalizer, Normalizer, rounding_of
+from tropism.padding import moderate_samples
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
 
@@ -24,7 +25,6 @@ VECTOR, NORMALIZED = "(vector)", "(normalized)"
 With the latter, the last reward has been normalised too.
 """
 
-_MOST_ONE_HOT = 1000  # values of a category
 _IMAGES_COUNTED = 64  # in an update of their statistics. Neighbouring frames are much alike
 _FARTHEST_PIXEL = 100.0  # deviations. Small things on a plain background lie far out, and must still differ
 
@@ -32,14 +32,15 @@ _FARTHEST_PIXEL = 100.0  # deviations. Small things on a plain background lie fa
 class Observer(nn.Module):
     """Sorts a space's leaves into numbers (normalised), bits, categories (one-hot) and images (scaled to [0, 1]).
 
-    A large category is an id: it is passed on as the number of a row, for a `Lookup`.
+    A large category is an id: it is passed on as the number of a row, for a `Lookup`. Each table of a Sequence or a
+    Graph has an observer of its own, in `items`.
     """
 
     like: Tensor
 
     def __init__(self, space: Space, settings: PolicySettings) -> None:
         super().__init__()
-        self.observations = Observations(space)
+        self.observations = Observations(space, settings.max_items)
         self.numbers: dict[str, int] = {}  # path: size
         self.bits: dict[str, int] = {}  # path: size
         self.categories: dict[str, list[tuple[int, int]]] = {}  # path: (start, n) of each entry
@@ -72,6 +73,9 @@ class Observer(nn.Module):
         if settings.normalize_images and self.images:
             shapes = [self.observations.leaves[path].shape for path in self.images]
             self.image_normalizers = nn.ModuleList(ImageNormalizer(shape) for shape in shapes)
+        self.items: list[ItemObserver] = [ItemObserver(table, settings) for table in self.observations.tables]
+        for number, items in enumerate(self.items):
+            self.add_module(f"items_{number}", items)
         self.register_buffer("like", torch.zeros(0), persistent=False)  # it has the dtype that networks are given
         self.ids = _ids_among(self.categories, settings)
         one_hot = sum(n for entries in self.categories.values() for _, n in entries)
@@ -91,7 +95,7 @@ class Observer(nn.Module):
         parts += [obs[path].reshape(-1, size).to(self.like.dtype) for path, size in self.bits.items()]
         for path, entries in self.categories.items():
             for column, (start, n) in zip(obs[path].reshape(-1, len(entries)).long().unbind(1), entries):
-                if n <= _MOST_ONE_HOT or not ids:
+                if n <= MOST_ONE_HOT or not ids:
                     values = torch.arange(start, start + n, device=column.device)
                     parts.append((column[:, None] == values).to(self.like.dtype))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -132,6 +136,8 @@ class Observer(nn.Module):
             numbers = self._normalized(obs).clone()
             parts = numbers.split(list(self.numbers.values()), 1) if len(self.numbers) > 1 else [numbers]
             leaves |= {path: part.reshape(obs[path].shape) for path, part in zip(self.numbers, parts)}
+        for items in self.items:
+            leaves |= items.for_module(obs, self.like.dtype, self.raw_for_modules)
         return self.observations.nest(leaves)
 
     def raw_numbers(self, obs: Obs) -> np.ndarray:
@@ -144,6 +150,8 @@ class Observer(nn.Module):
         """Whether it standardises observations, and has yet to be given any."""
         if self.numbers and self.normalizer.enabled:
             return not self.normalizer.count
+        if in_use := [items.normalizer for items in self.items if items.normalizer.enabled]:
+            return not any(normalizer.count for normalizer in in_use)
         return self.channel_normalizers is not None and not self.channel_normalizers[0].count
 
     def samples(self, obs: Obs, rewards: np.ndarray | None = None) -> dict[str, np.ndarray]:
@@ -151,6 +159,9 @@ class Observer(nn.Module):
         found = {"normalizer": self.raw_numbers(obs)} if self.numbers and self.normalizer.enabled else {}
         for number, path in enumerate(self._measured if self.channel_normalizers else ()):
             found[f"channel_normalizers.{number}"] = self._pixels(path, self._some_frames(obs, path))
+        for number, items in enumerate(self.items):
+            if items.normalizer.enabled:
+                found[f"items_{number}.normalizer"] = items.raw_numbers(obs)[obs[items.table.mask]]
         if self.reward_normalizer is not None and rewards is not None:
             found["reward_normalizer"] = rewards.reshape(-1, 1)
         return {name: rows for name, rows in found.items() if len(rows)}
@@ -182,17 +193,10 @@ class Observer(nn.Module):
 
     def random_obs(self, numbers: Tensor) -> dict[str, Tensor]:
         """An observation of moderate size for each of some numbers under 16, and always the same one."""
-        obs = {}
-        for path, leaf in self.observations.leaves.items():
-            space = deepcopy(leaf)
-            space.seed(0)
-            if leaf.dtype.kind == "f":
-                middle = np.clip(0, leaf.low, leaf.high)
-                values = np.clip(middle + space.np_random.normal(size=(16, *leaf.shape)), leaf.low, leaf.high)
-            else:
-                values = np.array([space.sample() for _ in range(16)])
-            obs[path] = torch.as_tensor(values.astype(leaf.dtype)[numbers.numpy()], device=self.like.device)
-        return obs
+        found = {path: moderate_samples(leaf, 16) for path, leaf in self.observations.plain.items()}
+        for padded in self.observations.sets.values():
+            found |= padded.random(16)
+        return {path: torch.as_tensor(leaf[numbers.numpy()], device=self.like.device) for path, leaf in found.items()}
 
     def _rows(self, obs: Mapping[str, Tensor], which: Id) -> Tensor:
         """An id's rows of the table, [N, 1]."""
@@ -212,7 +216,7 @@ class Observer(nn.Module):
 
 def is_id(n: Any, settings: PolicySettings) -> Any:
     """Whether a category with `n` values is too large to be one-hot. `n` may be an array."""
-    return (n > _MOST_ONE_HOT) & (settings.observer_version > 1)
+    return (n > MOST_ONE_HOT) & (settings.observer_version > 1)
 
 
 def _ids_among(categories: Mapping[str, list[tuple[int, int]]], settings: PolicySettings) -> tuple[Id, ...]:
@@ -226,8 +230,8 @@ def _ids_among(categories: Mapping[str, list[tuple[int, int]]], settings: Policy
 
 
 def ordered_leaves(observations: Observations, settings: PolicySettings) -> dict[str, Any]:
-    """The leaves in the order in which networks read them."""
-    return observations.leaves if settings.observer_version == 1 else observations.by_name()
+    """The plain leaves in the order in which networks read them."""
+    return observations.plain if settings.observer_version == 1 else observations.by_name()
 
 
 def intensity_range(space: Box) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """A policy in use: observations in the environment's own form go in, and actions in its own units come out."""
 
 import threading
+from collections.abc import Sized
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ _threads_own = threading.local()
 
 
 class Recordings(threading.local):
-    """Each thread's recording of a policy with a user's modules. A copy of the policy starts with none."""
+    """Each thread's recording of a policy with a user's modules or a set. A copy of the policy starts with none."""
 
     def __init__(self) -> None:
         self._mirror: fused.RecordedMirror | None = None
@@ -126,6 +127,10 @@ def distribution(policy: PolicyNetwork, obs: Any, state: Any, mask: Any, reward:
 def _count(policy: PolicyNetwork, obs: Any) -> int:
     """The length of a batch's leading axis."""
     observations = policy.observer.observations
+    for padded in observations.sets.values():
+        if not (isinstance(members := padded.part_of(obs), Sized) and len(members)) or hasattr(members, "nodes"):
+            raise UsageError(f"act_batch needs a list with a member of {padded.space} for each row at {padded.path}.")
+        return len(members)
     path, route = next(iter(observations.routes.items()))
     try:
         shape = np.shape(reduce(getitem, route, obs))
@@ -164,6 +169,7 @@ def _step(
         noise = fused.GREEDY if greedy else _noise(policy, len(hidden))
         raw, _, after = player(*inputs, hidden.numpy(force=True), noise)
         return ActingState(torch.from_numpy(after), raw)
+    inputs = inputs._replace(obs=policy.observer.observations.trimmed(inputs.obs))
     with evaluating(policy):
         params, _, hidden = policy(inputs.select(None).tensors(policy.device), hidden)
         chosen = policy.head.mode(params) if greedy else policy.head.sample(params)
@@ -192,7 +198,7 @@ def _player_of(policy: PolicyNetwork, rows: int, only: Obs | None = None) -> fus
     """The kernels that act for a policy on this thread, if any do. One of format 1 keeps to its exact bits."""
     if policy.settings.observer_version == 1:
         return None
-    if policy.user_modules:
+    if policy.user_modules or policy._modules["observer"].items:  # type: ignore[union-attr]
         if "_recordings" not in vars(policy):  # they refer to the policy, and so must go with it
             vars(policy)["_recordings"] = Recordings()
         return vars(policy)["_recordings"].player(policy, rows)

@@ -61,6 +61,7 @@ class Actor:
         if self._mirror and (outputs := self._mirror.player.parameters(inputs.obs, len(state))) is not None:
             return outputs, state
         device = self.policy.device
+        inputs = inputs._replace(obs=self.policy.observer.observations.trimmed(inputs.obs))
         with torch.no_grad() if self._mirror is None else evaluating(self.policy):
             params, _, hidden = self.policy(inputs.tensors(device), torch.as_tensor(state, device=device))
         return np.ascontiguousarray(params[0].float().cpu().numpy()), hidden.float().cpu().numpy()

@@ -28,7 +28,9 @@ def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
     storage.save(Path(path), "policy", tree)
 
 
-def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module | None = None) -> Policy:
+def load_policy(
+    path: Path, encoder: nn.Module | None = None, network: nn.Module | None = None, max_items: int | None = None
+) -> Policy:
     """Read a policy onto the CPU, in eval mode. A user's own modules are supplied again, and get the saved weights."""
     tree = storage.load(Path(path), "policy")
     for name, module in (("encoder", encoder), ("network", network)):
@@ -43,6 +45,8 @@ def load_policy(path: Path, encoder: nn.Module | None = None, network: nn.Module
         settings = PolicySettings(**tree["settings"])
     except ValidationError as error:
         raise FormatError(f"{path} has settings that this release does not know. Upgrade Tropism. {error}") from error
+    if max_items is not None and settings.max_items != 0:
+        settings = settings.model_copy(update={"max_items": max_items})
     with Draws(0):  # initial weights must not use up the caller's random numbers
         policy = Policy(
             spaces.rebuild(tree["observation_space"]),

@@ -51,6 +51,7 @@ def load(
     path: saved.PathLike,
     *,
     best: bool = False,
+    max_items: int | None = None,
     encoder: nn.Module | None = None,
     network: nn.Module | None = None,
     critic: nn.Module | None = None,
@@ -61,9 +62,12 @@ def load(
     """The latest or the best evaluated policy of a run's folder, or the one in a policy file. It imports nothing.
 
     Your own `encoder` or `network` is given the saved weights. A policy needs none of the other objects, which are
-    accepted so that one set of keywords serves `train`, `resume` and `load`.
+    accepted so that one set of keywords serves `train`, `resume` and `load`. `max_items` makes room for a larger
+    Sequence or Graph than training had.
     """
-    return load_policy(saved.policy_file(path, best), encoder, network)
+    if max_items is not None and not (isinstance(max_items, Integral) and max_items > 0):
+        raise UsageError(f"max_items must be a whole number of at least 1, not {max_items!r}.")
+    return load_policy(saved.policy_file(path, best), encoder, network, max_items and int(max_items))
 
 
 def make_env(path: saved.PathLike, *, env: Any = None, render_mode: str | None = None) -> gym.Env:
@@ -99,6 +103,7 @@ def evaluate(
 
 
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
+    given = given | {"max_items": policy.observer.observations.max_items}
     if saved.is_run(env):
         return saved.open_task(env, **given)
     given = given | {"observer_version": policy.settings.observer_version}
@@ -117,7 +122,7 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
         made = wrap_if_bare(made, trained.wrappers, policy.notes.get("wrapper_layers", ()))
         saved.refuse_if_unwrapped(policy, dict(kinds(made)))
         made = with_masks_in_info(made) if layer_that_observes_masks(made) else made
-        return preprocess(narrow(made, trained.obs_keys), trained)
+        return preprocess(narrow(made, trained.obs_keys, trained.max_items), trained)
 
     prepared.__name__ = "the environment"
     return (_OneAtATime if isinstance(env, gym.Env) else Task)(prepared, validate_common(given))

@@ -34,6 +34,7 @@ _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made l
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
+_TYPICAL_ITEMS = 4  # of a Sequence or a Graph, in that count
 _LARGEST_BOARD = 32 * 32  # cells
 _MOST_SYMBOLS = 32
 
@@ -59,7 +60,7 @@ def resolve(
         given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
-        for name in ("backend", "action_range", "joint_actions"):  # they were chosen for another task
+        for name in ("backend", "action_range", "joint_actions", "max_items"):  # they were chosen for another task
             file.values.pop(name, None)
     if "format" not in file.header and file.values.get("normalize_obs"):
         file.values.setdefault("normalize_module_obs", True)
@@ -98,23 +99,34 @@ def resolve(
     settings = settle(facts, suited)
     if fixed and "num_envs" not in given:
         settings = validate(algo, dict(settings) | fixed)
+    settings = settings.model_copy(update={"max_items": task.settings.max_items})  # which a task finds for itself
     if settings != draft:
         task = task.with_settings(env, settings)
     return settings.model_copy(update={"backend": task.backend}), task
+
+
+def enough_items(settings: Settings, task: Task, start: int | None, eval_env: Any) -> int:
+    """The `max_items` that also suits the policy that a run starts from, and any `eval_env`."""
+    if not task.max_items:
+        return 0
+    unsettled = settings.model_copy(update={"max_items": None, "backend": "auto"})
+    return max(task.max_items, start or 0, 0 if eval_env is None else Task(eval_env, unsettled).max_items)
 
 
 class Traits:
     """What defaults may depend on: what a task is, and never what it is called."""
 
     def __init__(self, settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> None:
-        leaves, actions = Observations(task.observation_space).leaves.values(), Actions(task.action_space)
-        vectors = [leaf for leaf in leaves if not image_layout(leaf, settings.image_layout)]
+        observations, actions = Observations(task.observation_space, _TYPICAL_ITEMS), Actions(task.action_space)
+        leaves = observations.leaves.values()
+        images = [path for path, leaf in observations.plain.items() if image_layout(leaf, settings.image_layout)]
+        vectors = [leaf for path, leaf in observations.leaves.items() if path not in images]
         self.observations = sum(map(flatdim, vectors))  # the numbers in one, without any images
         self.actions = actions.width  # Box dimensions, or logits
         self.combinations = math.prod(actions.groups) if actions.choices > 1 and not actions.dimensions else 0
         self.continuous = actions.continuous  # whether the actions are all Box dimensions
         self.time_limit = task.max_episode_steps
-        self.images = len(vectors) < len(leaves)
+        self.images = bool(images)
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
@@ -130,13 +142,13 @@ def _board_layout(task: Task) -> dict[str, Any]:
     As a picture, a code of 5 in a space that goes to 255 would be all but black, and each step would cost far more.
     """
     observations = Observations(task.observation_space)
-    images = {path: leaf for path, leaf in observations.leaves.items() if image_layout(leaf)}
+    images = {path: leaf for path, leaf in observations.plain.items() if image_layout(leaf)}
     if not images or requested(task.settings) or not all(map(_is_small_and_whole, images.values())):
         return {}
     greatest = max(leaf.high.max() for leaf in images.values())
     if greatest >= _MOST_SYMBOLS and task.num_envs is None:  # MiniGrid declares 255, and uses 10
         with suppress(Exception), closing(task.make()) as env:  # training will meet any fault, and say where
-            first = observations.flatten(env.reset(seed=0)[0])
+            first = observations.flatten_plain(env.reset(seed=0)[0])
             greatest = max(first[path].max() for path in images) or greatest  # all black may yet be a picture
     return {"image_layout": "flat"} if greatest < _MOST_SYMBOLS else {}
 

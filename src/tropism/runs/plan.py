@@ -23,7 +23,7 @@ from tropism.policy.fit import Spaces, check_spaces
 from tropism.runs import saved
 from tropism.runs.config import Config, ConfigFile, Objects
 from tropism.runs.counters import RunCounters
-from tropism.runs.defaults import resolve
+from tropism.runs.defaults import enough_items, resolve
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
 from tropism.runs.layout import CONFIG, POLICY
@@ -34,6 +34,7 @@ from tropism.spaces import rebuild
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
 _EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
+_EDITABLE += ("max_items",)  # but it can only grow
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,16 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
     start, inherited = _start(settings, objects), {}
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
+        if start.observer.items:  # the new task may need more
+            del inherited["max_items"]
         inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
         settings, task = resolve(algo, env, given, path, inherited, objects.given())
         check_fit(start, task)
         if task.vector is None and "wrappers" not in given:
             saved.refuse_if_unwrapped(start, dict(task.kinds))
+    if task.max_items and given.get("max_items") is None:
+        room = enough_items(settings, task, start and start.settings.max_items, objects.eval_env)
+        settings, task = settings.model_copy(update={"max_items": room}), task.padded_to(room)
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
     check_memory(settings, task, objects)
@@ -92,9 +98,10 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - {*MOVABLE, "wrappers"}:
+    for name in changes.keys() - {*MOVABLE, "wrappers", "max_items"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
+            "max_items, "
             f"{', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
         )
     path = folder.path / CONFIG
@@ -194,6 +201,9 @@ def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
     Rates and weights may be edited, say after a divergence. What shapes the state, or is part of it, may not.
     """
     now = {"algo": config.algo, **config.stored()}
+    before, room = written.get("max_items"), config.settings.max_items
+    if (before or 0) > (room or 0) or (before == 0 and room != 0):
+        raise UsageError(f"This run has max_items={before}, and cannot go on with {room}: only one above 0 can grow.")
     for name, value in written.items():
         if name in _EDITABLE or now.get(name, value) == value:
             continue

@@ -13,7 +13,7 @@ from tropism import storage
 from tropism.capture import Captured
 from tropism.envs.changes import storable
 from tropism.envs.stale import own_changes
-from tropism.errors import FormatError, TropismError, UsageError
+from tropism.errors import FormatError, TooManyItemsError, TropismError, UsageError
 from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.muscles.tasks.verdict import warn_unless_learnt
@@ -360,6 +360,9 @@ class Run:
         except _InterruptedError:  # a resumed run begins with it
             counters.unreported = metrics
             return Report(self.steps, self.train_seconds, metrics)
+        except TooManyItemsError:
+            counters.unreported = metrics
+            raise
         was_unreported, counters.unreported = counters.unreported is not None, None
         (self._folder or self._history).log({"steps": self.steps, "train_seconds": self.train_seconds} | metrics)
         if self._saver:
@@ -428,6 +431,8 @@ class Run:
         except BaseException as error:
             if self._folder and (self.steps == 0 or self._folder.incoming):
                 self._folder.discard()
+            elif self._saver and self._close_learner.alive and isinstance(error, TooManyItemsError):
+                self._checkpoint()  # it is met in playing, and so never in the middle of an update
             elif self._saver and self._close_learner.alive and isinstance(error, Exception) and self._agent.is_finite:
                 self._saver.rescue(self.steps, error)
             self._release()

@@ -129,12 +129,12 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     path = settled(Path(path).expanduser())
     if (path / CONFIG).is_file():
         config = Config.read(path / CONFIG)
-        folder, version = path, config.settings.observer_version
+        folder, trained = path, dict(config.settings)
         saved: dict[str, Any] = notes(config) | {SET_ENV: _last_set(path)}
     else:
         path = policy_file(path)
         tree = storage.load(path, "policy")
-        folder, saved, version = path.parent, tree["notes"], tree["settings"]["observer_version"]
+        folder, saved, trained = path.parent, tree["notes"], tree["settings"]
         folder = folder.parent if (folder.parent / CONFIG).is_file() else folder  # a snapshot
     try:
         env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in _SHAPING}
@@ -150,7 +150,8 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     }
     if last_set:
         shaping["backend"] = "sync"  # which can set anything
-    settings = validate_common(merge([shaping, {"observer_version": version}, changes]))
+    reading = {"observer_version": trained["observer_version"], "max_items": trained.get("max_items", 0)}
+    settings = validate_common(merge([shaping, reading, changes]))
     refuse_code_from(folder, *settings.wrappers)
     task = Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
     task.changes.add(last_set)

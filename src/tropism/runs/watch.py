@@ -115,7 +115,8 @@ def _play(policy: Policy, task: Task, env: gym.Env, episodes: int, seed: int, gr
             return act(turn)
 
     limit = task.max_episode_steps or LONGEST_EPISODE
-    return play(BorrowedBatch([env], task.name), task.name, policy, act_alone, seeds, limit)
+    batch = BorrowedBatch([env], task.name, max_items=policy.observer.observations.max_items)
+    return play(batch, task.name, policy, act_alone, seeds, limit)
 
 
 class _Filmed(gym.Wrapper):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from tropism.settings.fields import Count, Group, Positive, Reals, Sizes
+from tropism.settings.fields import Count, Group, Natural, Positive, Reals, Sizes
 
 
 class PolicySettings(Group):
@@ -39,6 +39,9 @@ class PolicySettings(Group):
     """For the built-in encoder, take each pixel's running mean from images, and scale what is left."""
     observer_version: Annotated[Count, Field(le=3)] = 3
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
+    max_items: Natural | None = None
+    """Room for the items of a Sequence or the nodes of a Graph, and for four times as many edges. None: at least four
+    times the most that some random play meets. 0: such parts of an observation are left out."""
     cnn: Literal["nature", "small"] = "nature"
     """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
     image_layout: Literal["auto", "chw", "hwc", "flat"] = "auto"

@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from tropism.errors import RunError, TropismError, UsageError, env_index_of, in_env
+from tropism.errors import RunError, TooManyItemsError, TropismError, UsageError, env_index_of, in_env
 
 OLD_API = (
     "That is the old Gym API. In Gymnasium, reset(*, seed=None, options=None) returns (observation, info), and "
@@ -18,10 +18,15 @@ _PACKAGE = str(Path(__file__).parents[1])
 def blame(error: Exception, where: str) -> TropismError:
     """The error to raise when an environment has raised `error`, or has returned something that does not fit."""
     if isinstance(error, UsageError):
-        return UsageError(f"{where}: {error}")
+        return _kind(error)(f"{where}: {error}")
     if isinstance(error, TypeError | ValueError) and any(sign in str(error) for sign in _OLD_API_SIGNS):
         return UsageError(f"{where}: {error}. {OLD_API}")
     return RunError(f"{where}: {type(error).__name__}: {error}")
+
+
+def _kind(error: BaseException) -> type[TropismError]:
+    """The class to raise in its place."""
+    return next((kind for kind in (TooManyItemsError, UsageError) if isinstance(error, kind)), RunError)
 
 
 def without_our_frames(frames: list[str]) -> list[str]:
@@ -32,7 +37,7 @@ def without_our_frames(frames: list[str]) -> list[str]:
 class Failure(NamedTuple):
     """A worker's exception as text, since the exception itself may not survive pickling."""
 
-    usage: bool
+    kind: type[TropismError]
     message: str
     env_index: int | None  # of the environment that caused it, where that is known
 
@@ -44,7 +49,7 @@ class Failure(NamedTuple):
         else:
             message, frames = f"{type(error).__name__}: {error}", traceback.format_tb(error.__traceback__)
         stack = "\nIts traceback, most recent call last:\n" + "".join(frames).rstrip() if frames else ""
-        return cls(isinstance(error, UsageError), message + stack, env_index_of(error))
+        return cls(_kind(error), message + stack, env_index_of(error))
 
     def error(self, worker: str) -> TropismError:
-        return in_env((UsageError if self.usage else RunError)(f"{worker} failed. {self.message}"), self.env_index)
+        return in_env(self.kind(f"{worker} failed. {self.message}"), self.env_index)

@@ -106,7 +106,7 @@ class ProcessBatch(RolloutWorkers):
         super().__init__(size, recipe.settings.workers or cores(), watch)
         self._everyone = self._deal(None)
         space = Actions(action_space)
-        obs = blank_obs(Observations(observation_space), space, size)
+        obs = blank_obs(Observations(observation_space, recipe.max_items), space, size)
         self._keys = list(obs)
         actions, flags = np.empty((size, *space.shape), space.dtype), np.empty(size, bool)
         arrays, layout = obs | {"actions": actions} | dict(zip(_RESULTS, (np.empty(size), flags, flags))), _Layout()

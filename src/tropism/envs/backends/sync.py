@@ -33,9 +33,19 @@ class SyncBatch:
     independent = True
 
     def __init__(
-        self, make: Callable[[], gym.Env], size: int, name: str, first: int = 0, watch: Watch = unwatched
+        self,
+        make: Callable[[], gym.Env],
+        size: int,
+        name: str,
+        first: int = 0,
+        watch: Watch = unwatched,
+        max_items: int | None = None,
     ) -> None:
-        """`first` is the number by which messages call environment 0, where this is one share of a larger batch."""
+        """`first` is the number by which messages call environment 0, where this is one share of a larger batch.
+
+        A `Recipe` brings its own `max_items`.
+        """
+        max_items = getattr(make, "max_items", max_items)
         self.size, self.name, self.first = size, name, first
         self.envs: list[gym.Env] = []
         try:
@@ -45,7 +55,7 @@ class SyncBatch:
         except BaseException:
             self.close()
             raise
-        self._observations = Observations(narrowed(self.envs[0].observation_space))
+        self._observations = Observations(narrowed(self.envs[0].observation_space, (), max_items), max_items)
         self._actions = Actions(self.envs[0].action_space)
         self._plain_shape = self._observations.space.shape if ROOT in self._observations.leaves else "nested"
         self._scalar_box = isinstance(self._actions.space, Box) and self._actions.space.shape == ()
@@ -140,8 +150,10 @@ class SyncBatch:
 class BorrowedBatch(SyncBatch):
     """Environments that are already made, and that their owner will close."""
 
-    def __init__(self, envs: Sequence[gym.Env], name: str, watch: Watch = unwatched) -> None:
-        super().__init__(map(with_masks_in_info, envs).__next__, len(envs), name, watch=watch)
+    def __init__(
+        self, envs: Sequence[gym.Env], name: str, watch: Watch = unwatched, max_items: int | None = None
+    ) -> None:
+        super().__init__(map(with_masks_in_info, envs).__next__, len(envs), name, watch=watch, max_items=max_items)
 
     def close(self) -> None:
         """They are not ours."""

@@ -23,12 +23,12 @@ Info = Mapping[str, Any] | list[Mapping[str, Any]]
 """A vector environment's, or under `DictInfoToList` one for each row."""
 
 
-def open_vector(env: VectorEnv, name: str) -> Batch:
+def open_vector(env: VectorEnv, name: str, max_items: int | None = None) -> Batch:
     """A bare SyncVectorEnv is only a list of environments, and stepping them directly makes them resume exactly."""
     if type(env) is not SyncVectorEnv:
-        return VectorBatch(env, name)
+        return VectorBatch(env, name, max_items)
     next_copy = partial(next, map(with_masks_in_info, env.envs[:2]))  # pickled together, they share what they did
-    return BorrowedBatch(env.envs, name, partial(Sharing(name).watch, next_copy))
+    return BorrowedBatch(env.envs, name, partial(Sharing(name).watch, next_copy), max_items)
 
 
 def check_vector_changes(env: VectorEnv, values: Values, name: str) -> None:
@@ -71,10 +71,10 @@ class VectorBatch:
 
     independent = False
 
-    def __init__(self, env: VectorEnv, name: str) -> None:
+    def __init__(self, env: VectorEnv, name: str, max_items: int | None = None) -> None:
         self.env, self.name, self.size, self._mode = env, name, env.num_envs, autoreset_mode(env)
         self._by_mask = self._mode == AutoresetMode.DISABLED or type(env) is AsyncVectorEnv
-        self._observations = Observations(narrowed(env.single_observation_space))
+        self._observations = Observations(narrowed(env.single_observation_space, (), max_items), max_items)
         self._actions = Actions(env.single_action_space)
         self._latest: Obs = {}  # what the environment gave last, [size, ...]
         self._ended = np.zeros(self.size, bool)  # by the last step

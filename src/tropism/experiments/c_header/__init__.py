@@ -17,6 +17,8 @@ def write_header(policy: Policy, path: Path) -> str | None:
     """Write the header. Returns the compiler with which it was checked against the policy, if there was one."""
     for leaf in policy.observer.images:
         refuse(f"it has an image at {leaf}")
+    for leaf, padded in policy.observer.observations.sets.items():
+        refuse(f"it has a {type(padded.space).__name__} at {leaf}")
     for name, values in policy.state_dict().items():
         if values.isnan().any() or (values.isinf().any() and name in dict(policy.named_parameters())):
             raise UsageError(f"The policy holds NaN or infinity in {name}. Export one from before it diverged.")

@@ -67,6 +67,7 @@ class Update:
         self._separable &= not (frozen(policy) or frozen(critic) or randomness.hides_draws(policy, critic))
         self.apart = False
         self._rollout: list[Steps] = []  # all of its steps, in tensors that last
+        self._lasting: dict[tuple, Steps] = {}  # those tensors, for each shape that trimming has given the leaves
         self._targets: Targets | None = None  # that they hold
         self.captured = captured(partial(_update, loss, optimizer, self._rollout), loss.settings, policy, critic)
 
@@ -93,8 +94,11 @@ class Update:
 
     def _load(self, targets: Targets) -> None:
         steps, self._targets = targets.every_step(self._observer.prepared(targets.rollout.obs)), targets
-        if not self._rollout or steps.inputs.obs.keys() != self._rollout[0].inputs.obs.keys():
-            self._rollout[:] = [mapped(lambda field: torch.from_numpy(field.copy()), np.ndarray, steps)]
+        shapes = tuple((path, leaf.shape) for path, leaf in steps.inputs.obs.items())
+        if shapes not in self._lasting:
+            self._lasting[shapes] = mapped(lambda field: torch.from_numpy(field.copy()), np.ndarray, steps)
+        if not self._rollout or self._rollout[0] is not self._lasting[shapes]:
+            self._rollout[:] = [self._lasting[shapes]]
             self._arrays = [tensor.numpy() for tensor in leaves(self._rollout)]
         for array, field in zip(self._arrays, leaves(steps)):
             array[...] = field
