@@ -1,5 +1,6 @@
 """Observation spaces to and from the flat arrays that the rest of the library works on, and spaces in files."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
+from tropism import headroom
 from tropism.errors import FormatError, UsageError
 from tropism.padding import EDGES_PER_ITEM, USUAL_ITEMS, Column, Padded, Table
 
@@ -18,6 +20,7 @@ MASK = "action_mask"
 """Where a backend has masks, they travel with the observations under this key, as bool [..., Actions.logits]."""
 
 READABLE = (Box, Discrete, MultiDiscrete, MultiBinary)
+_BYTES_PER_NUMBER = 32  # of a padded leaf, with its space's bounds and the work of making them
 
 
 def children(space: Space) -> list[tuple[Any, Space]] | None:
@@ -64,6 +67,8 @@ def _padded(path: str, route: tuple, space: Any, max_items: int) -> Padded:
     def table(name: str, rows: int, item: Space | None, mask: str, links: str | None = None) -> Table:
         found = [] if item is None else sorted(_walk(item, f"{path}.{name}", ()), key=lambda leaf: _by_name(leaf[1]))
         columns = {inner: Column(keys, leaf) for inner, keys, leaf in found}
+        numbers = rows * (2 + sum(math.prod(column.space.shape) for column in columns.values()))
+        headroom.ensure(_BYTES_PER_NUMBER * numbers, f"With max_items={max_items}, one observation", "Lower max_items.")
         return Table(name, f"{path}.{name}", rows, item, columns, f"{path}.{mask}", links)
 
     if isinstance(space, Sequence):

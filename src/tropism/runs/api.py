@@ -67,7 +67,8 @@ def load(
     """
     if max_items is not None and not (isinstance(max_items, Integral) and max_items > 0):
         raise UsageError(f"max_items must be a whole number of at least 1, not {max_items!r}.")
-    return load_policy(saved.policy_file(path, best), encoder, network, max_items and int(max_items))
+    file = saved.policy_file(path, best)
+    return load_policy(file, encoder, network, int(max_items) if max_items else saved.latest_max_items(file))
 
 
 def make_env(path: saved.PathLike, *, env: Any = None, render_mode: str | None = None) -> gym.Env:

@@ -31,7 +31,7 @@ _THREAD = 50_000
 _WORKER = 20_000_000  # an interpreter with NumPy and Gymnasium
 
 _GATES = {"none": 0, "rnn": 1, "gru": 3, "lstm": 4}
-_PICTURES = ("frame_stack", "image_size")
+_OBSERVATION_SIZES = ("frame_stack", "image_size", "max_items")
 _USUAL = {"image_size": (84, 84), "critic_hidden": (64, 64)}  # for those whose default is None
 
 
@@ -103,7 +103,9 @@ class Footprint:
             yield Part(episodes * _EPISODE, "a generation's results", ("population", "episodes_per_member"))
             return
         in_python = settings.backend == "sync" and self.task.num_envs is None
-        yield Part(self.envs * (self.step + _ENVIRONMENT * in_python), "environments", ("num_envs", *_PICTURES))
+        yield Part(
+            self.envs * (self.step + _ENVIRONMENT * in_python), "environments", ("num_envs", *_OBSERVATION_SIZES)
+        )
         if isinstance(settings, GradientSettings):
             yield from self._experience(settings)
 
@@ -118,7 +120,10 @@ class Footprint:
         return Part(count * _WORKER, "worker processes", ("workers",))
 
     def _experience(self, settings: Any) -> Iterator[Part]:
-        steps, sizes = self.envs * settings.rollout_steps, ("rollout_steps", "num_envs", *self.core, *_PICTURES)
+        steps, sizes = (
+            self.envs * settings.rollout_steps,
+            ("rollout_steps", "num_envs", *self.core, *_OBSERVATION_SIZES),
+        )
         # Beside each step lie its noise, its probability and its discounted sum.
         yield Part(steps * (self.step + 4 * _FLOAT), "a rollout", sizes)
         if not isinstance(settings, OffPolicySettings):
@@ -126,7 +131,7 @@ class Footprint:
         rows = least_rows(settings.replay_size, self.envs, settings.steps)
         columns = ("num_envs",) if self.envs > settings.replay_size else ()  # each has a few rows at the least
         what = f"the replay, which holds up to {rows * self.envs:,} steps of {self.step:,} bytes"
-        yield Part(rows * self.envs * self.step, what, ("replay_size", *columns, *self.core, *_PICTURES))
+        yield Part(rows * self.envs * self.step, what, ("replay_size", *columns, *self.core, *_OBSERVATION_SIZES))
         if settings.steps > settings.warmup_steps:
             units = sum(settings.hidden) if settings.device == "cpu" and self.objects.network is None else 0
             drawn = self.step if settings.core == "none" else 2 * _FLOAT  # a window has one state for all its steps
@@ -141,7 +146,7 @@ class Footprint:
             copies = 2 if objects.optimizer else 4  # with its gradient, and Adam's two moments
         if objects.network is None:
             weights = self._encoder()[1] + self._weights(settings, self.actions.width)
-            yield Part(weights * copies * _FLOAT, "the policy's weights", ("hidden", *self.core, *_PICTURES))
+            yield Part(weights * copies * _FLOAT, "the policy's weights", ("hidden", *self.core, *_OBSERVATION_SIZES))
         if isinstance(settings, GradientSettings) and objects.critic is None:
             if isinstance(settings, OffPolicySettings):
                 copies += 1  # the targets

@@ -71,6 +71,8 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
         if start.observer.items:  # the new task may need more
             del inherited["max_items"]
+        elif task.max_items:  # it was trained without them
+            inherited["max_items"] = 0
         inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
         settings, task = resolve(algo, env, given, path, inherited, objects.given())
         check_fit(start, task)
@@ -201,7 +203,7 @@ def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
     Rates and weights may be edited, say after a divergence. What shapes the state, or is part of it, may not.
     """
     now = {"algo": config.algo, **config.stored()}
-    before, room = written.get("max_items"), config.settings.max_items
+    before, room = written.get("max_items", 0), config.settings.max_items
     if (before or 0) > (room or 0) or (before == 0 and room != 0):
         raise UsageError(f"This run has max_items={before}, and cannot go on with {room}: only one above 0 can grow.")
     for name, value in written.items():

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +15,7 @@ import gymnasium as gym
 
 from tropism import storage
 from tropism.envs.task import Task
-from tropism.errors import FormatError, UsageError
+from tropism.errors import FormatError, TropismError, UsageError
 from tropism.policy import Policy
 from tropism.runs import paths
 from tropism.runs.config import Config, merge
@@ -122,6 +123,14 @@ def policy_file(path: PathLike, best: bool = False) -> Path:
         if latest.get(UNSCORED) and scored["steps"] <= latest["steps"]:
             return path / POLICY
     return file
+
+
+def latest_max_items(file: Path) -> int | None:
+    """For a run's best policy, the `max_items` of its latest, since a resumed run may have been given more."""
+    if file.name == BEST:
+        with suppress(TropismError):
+            return storage.load(file.with_name(POLICY), "policy")["settings"].get("max_items") or None
+    return None
 
 
 def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
