@@ -137,7 +137,7 @@ class Padded:
 
     def trimmed(self, obs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Its leaves without the rows that no observation of a batch uses. Few lengths result, so few tapes do."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for table in self.tables:
             mask = obs[table.mask]
             used, rows = np.count_nonzero(mask.reshape(-1, mask.shape[-1]).any(0)), 4

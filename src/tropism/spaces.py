@@ -139,7 +139,7 @@ class Observations:
 
         def build(space: Space, path: str) -> Any:
             if path in self.sets and path not in flat:
-                nested = {}
+                nested: dict[str, Any] = {}
                 for table in self.sets[path].tables:
                     nested |= {} if table.space is None else {table.name: build(table.space, table.path)}
                     nested |= {self.routes[own][-1]: flat[own] for own in table.paths if own not in table.columns}

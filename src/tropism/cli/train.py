@@ -15,13 +15,14 @@ from tropism.learners.registry import LEARNERS
 
 if TYPE_CHECKING:
     from tropism.runs.run import Run
-_MACHINE = {
+_CHANGEABLE = {
     "checkpoint_every": "N",
     "device": "NAME",
     "threads": "N",
     "workers": "N",
     "worker_timeout": "SECONDS",
     "ray_address": "ADDRESS",
+    "max_items": "N",
 }
 
 
@@ -74,14 +75,14 @@ def resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", metavar="N", help="a later horizon, counted from the run's start")
     parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
     machine = parser.add_argument_group("settings that may change, as when a run moves to another machine")
-    for name, metavar in _MACHINE.items():
+    for name, metavar in _CHANGEABLE.items():
         machine.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, default=argparse.SUPPRESS)
 
 
 def run_resume(args: argparse.Namespace) -> None:
     from tropism.runs.run import Run
 
-    changes = {name: value for name, value in vars(args).items() if name in _MACHINE}
+    changes = {name: value for name, value in vars(args).items() if name in _CHANGEABLE}
     run = Run.resume(args.folder, steps=args.steps, display=args.display, progress=True, **changes)
     if run.finished:
         print(f"This run finished at {run.steps:,} steps. To train on, give a later horizon with --steps.")

@@ -34,7 +34,6 @@ from tropism.spaces import rebuild
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
 _EDITABLE = (*MOVABLE, "steps", "stop_at", "eval_every", "eval_episodes", "snapshots", "init_from", "target_kl")
-_EDITABLE += ("max_items",)  # but it can only grow
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def plan_new(algo: Algo, env: Any, given: Mapping[str, Any], config: saved.PathL
         if task.vector is None and "wrappers" not in given:
             saved.refuse_if_unwrapped(start, dict(task.kinds))
     if task.max_items and given.get("max_items") is None:
-        room = enough_items(settings, task, start and start.settings.max_items, objects.eval_env)
+        room = enough_items(settings, task, start.settings.max_items if start else None, objects.eval_env)
         settings, task = settings.model_copy(update={"max_items": room}), task.padded_to(room)
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
@@ -207,7 +206,7 @@ def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
     if (before or 0) > (room or 0) or (before == 0 and room != 0):
         raise UsageError(f"This run has max_items={before}, and cannot go on with {room}: only one above 0 can grow.")
     for name, value in written.items():
-        if name in _EDITABLE or now.get(name, value) == value:
+        if name in (*_EDITABLE, "max_items") or now.get(name, value) == value:
             continue
         found = f"{path} has {name}: {now[name]}, but the checkpoint was trained with {value}."
         if not (isinstance(value, float) and isinstance(now[name], float)):
