@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
