@@ -38,6 +38,7 @@ def load_policy(
     encoder: nn.Module | None = None,
     network: nn.Module | None = None,
     make: Callable[[str, str | None, tuple[Space, Space]], nn.Module | None] | None = None,
+    max_items: int | None = None,
 ) -> Policy:
     """Read a policy onto the CPU, in eval mode. A user's own modules are supplied again, and get the saved weights.
 
@@ -61,6 +62,8 @@ def load_policy(
         settings = PolicySettings(**tree["settings"])
     except ValidationError as error:
         raise FormatError(f"{path} has settings that this release does not know. Upgrade Tropism. {error}") from error
+    if max_items is not None and settings.max_items != 0:
+        settings = settings.model_copy(update={"max_items": max_items})
     with Draws(0):  # initial weights must not use up the caller's random numbers
         policy = Policy(
             *both_spaces, settings, squash=tree["squash"], encoder=modules["encoder"], network=modules["network"]

@@ -52,6 +52,7 @@ def load(
     path: saved.PathLike,
     *,
     best: bool = False,
+    max_items: int | None = None,
     encoder: nn.Module | str | None = None,
     network: nn.Module | str | None = None,
     critic: nn.Module | str | None = None,
@@ -63,9 +64,12 @@ def load(
 
     Your own `encoder` or `network` is given the saved weights. One that the run named as "module:function" is made
     again if you give that name, or have imported its module. A policy needs none of the other objects, which are
-    accepted so that one set of keywords serves `train`, `resume` and `load`.
+    accepted so that one set of keywords serves `train`, `resume` and `load`. `max_items` makes room for a larger
+    Sequence or Graph than training had.
     """
-    return open_policy(saved.policy_file(path, best), encoder, network, may_import=False)
+    if max_items is not None and not (isinstance(max_items, Integral) and max_items > 0):
+        raise UsageError(f"max_items must be a whole number of at least 1, not {max_items!r}.")
+    return open_policy(saved.policy_file(path, best), encoder, network, False, max_items and int(max_items))
 
 
 def make_env(path: saved.PathLike, *, env: Any = None, render_mode: str | None = None) -> gym.Env:
@@ -101,8 +105,10 @@ def evaluate(
 
 
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
+    given = given | {"max_items": policy.observer.observations.max_items}
     if saved.is_run(env):
         return saved.open_task(env, **given)
+    given = given | {"observer_version": policy.settings.observer_version}
     trained = validate_common(saved.preprocessing(policy, env) | given)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError("evaluate seeds each episode itself, so it needs single environments, not a vector of them.")
@@ -118,7 +124,7 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
         made = wrap_if_bare(made, trained.wrappers, policy.notes.get("wrapper_layers", ()))
         saved.refuse_if_unwrapped(policy, dict(kinds(made)))
         made = with_masks_in_info(made) if layer_that_observes_masks(made) else made
-        return preprocess(narrow(made, trained.obs_keys), trained)
+        return preprocess(narrow(made, trained.obs_keys, trained.max_items), trained)
 
     prepared.__name__ = "the environment"
     return (_OneAtATime if isinstance(env, gym.Env) else Task)(prepared, validate_common(given))

@@ -38,6 +38,7 @@ _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
+_TYPICAL_ITEMS = 4  # of a Sequence or a Graph, in that count
 _LARGEST_BOARD = 32 * 32  # cells
 _MOST_SYMBOLS = 32
 
@@ -66,7 +67,7 @@ def resolve(
         given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
-        for name in ("backend", "action_range", "joint_actions"):  # they were chosen for another task
+        for name in ("backend", "action_range", "joint_actions", "max_items"):  # they were chosen for another task
             file.values.pop(name, None)
     if "format" not in file.header and file.values.get("normalize_obs"):
         file.values.setdefault("normalize_module_obs", True)
@@ -121,18 +122,29 @@ def resolve(
         raise UsageError(f"spent_steps is {settings.spent_steps:,}, which leaves none of the {settings.steps:,} steps.")
     if fixed and "num_envs" not in given:
         settings = validate(algo, dict(settings) | fixed)
+    settings = settings.model_copy(update={"max_items": task.settings.max_items})  # which a task finds for itself
     if settings != draft:
         task = task.with_settings(env, settings)
     unlimited = {"steps": UNLIMITED} if is_timed and "steps" not in chosen else {}
     return settings.model_copy(update={"backend": task.backend} | unlimited), task
 
 
+def enough_items(settings: Settings, task: Task, start: int | None, eval_env: Any) -> int:
+    """The `max_items` that also suits the policy that a run starts from, and any `eval_env`."""
+    if not task.max_items:
+        return 0
+    unsettled = settings.model_copy(update={"max_items": None, "backend": "auto"})
+    return max(task.max_items, start or 0, 0 if eval_env is None else Task(eval_env, unsettled).max_items)
+
+
 class Traits:
     """What defaults may depend on: what a task is, and never what it is called."""
 
     def __init__(self, settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> None:
-        leaves, actions = Observations(task.observation_space).leaves.values(), Actions(task.action_space)
-        vectors = [leaf for leaf in leaves if not image_layout(leaf, settings.image_layout)]
+        observations, actions = Observations(task.observation_space, _TYPICAL_ITEMS), Actions(task.action_space)
+        leaves = observations.leaves.values()
+        images = [path for path, leaf in observations.plain.items() if image_layout(leaf, settings.image_layout)]
+        vectors = [leaf for path, leaf in observations.leaves.items() if path not in images]
         self.observations = sum(map(flatdim, vectors))  # the numbers in one, without any images
         self.actions = actions.width  # Box dimensions, or logits
         self.combinations = math.prod(actions.groups) if actions.choices > 1 and not actions.dimensions else 0
@@ -140,13 +152,14 @@ class Traits:
         self.discrete = not actions.dimensions
         self.has_goals = has_goals(task.observation_space)
         self.time_limit = task.max_episode_steps
-        self.images = len(vectors) < len(leaves)
+        self.images = bool(images)
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
         self.warm_start = settings.init_from is not None
         self.is_small = self.observations + self.actions <= _SMALL_TASK and not self.images
         self.steps = settings.steps - settings.spent_steps  # of the run. With `minutes`, it is an estimate
+        self.unbounded_layers = settings.activation != "tanh" and not settings.layer_norm and settings.core == "none"
         self.chosen = chosen  # the settings that the user or a preset gave
         self.objects = objects  # the keywords that hold the user's own modules and the like
 
@@ -178,13 +191,13 @@ def _board_layout(task: Task) -> dict[str, Any]:
     As a picture, a code of 5 in a space that goes to 255 would be all but black, and each step would cost far more.
     """
     observations = Observations(task.observation_space)
-    images = {path: leaf for path, leaf in observations.leaves.items() if image_layout(leaf)}
+    images = {path: leaf for path, leaf in observations.plain.items() if image_layout(leaf)}
     if not images or requested(task.settings) or not all(map(_is_small_and_whole, images.values())):
         return {}
     greatest = max(leaf.high.max() for leaf in images.values())
     if greatest >= _MOST_SYMBOLS and task.num_envs is None:  # MiniGrid declares 255, and uses 10
         with suppress(Exception), closing(task.make()) as env:  # training will meet any fault, and say where
-            first = observations.flatten(env.reset(seed=0)[0])
+            first = observations.flatten_plain(env.reset(seed=0)[0])
             greatest = max(first[path].max() for path in images) or greatest  # all black may yet be a picture
     return {"image_layout": "flat"} if greatest < _MOST_SYMBOLS else {}
 
@@ -263,6 +276,10 @@ def _dqn(task: Traits) -> dict[str, Any]:
         suited["joint_actions"] = True  # where advantages add up, no choice can be good only with another
     if task.warm_start:  # a good policy makes too few mistakes for a fresh critic to learn what they cost
         suited |= {"epsilon": 0.2, "epsilon_schedule": "constant"}
+    if task.warm_start and task.unbounded_layers and not {"encoder", "network"} & set(task.objects):
+        # An advantage is then a small difference between large activities, which a step at the full rate upsets.
+        suited["policy_lr_share"] = 0.03
+        suited |= {} if task.images else {"separate_value": True, "critic_hidden": (128, 128)}
     return suited
 
 

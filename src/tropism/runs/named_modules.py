@@ -48,7 +48,11 @@ def _refuse_pythons_own(keyword: str, name: str, module: str) -> None:
 
 
 def open_policy(
-    file: Path, encoder: nn.Module | str | None = None, network: nn.Module | str | None = None, may_import: bool = True
+    file: Path,
+    encoder: nn.Module | str | None = None,
+    network: nn.Module | str | None = None,
+    may_import: bool = True,
+    max_items: int | None = None,
 ) -> Policy:
     """A policy's file. A module that it names is made again, unless it is given or its code came with the run."""
     folder = file.parent.parent if (file.parent.parent / CONFIG).is_file() else file.parent  # of a snapshot, the run's
@@ -68,4 +72,4 @@ def open_policy(
         return make_module(keyword, stored_name, spaces, seed=0)
 
     encoder, network = (None if isinstance(module, str) else module for module in (encoder, network))
-    return load_policy(file, encoder, network, make)
+    return load_policy(file, encoder, network, make, max_items or saved.latest_max_items(file))

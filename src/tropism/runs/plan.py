@@ -87,6 +87,10 @@ def plan_new(
     start = _start(settings, objects)
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
         inherited = {name: getattr(start.settings, name) for name in PolicySettings.model_fields}
+        if start.observer.items:  # the new task may need more
+            del inherited["max_items"]
+        elif task.max_items:  # it was trained without them
+            inherited["max_items"] = 0
         inherited |= saved.preprocessing(start, env, wrappers_given=bool(settings.wrappers) or "wrappers" in given)
         inherited |= start.notes.get(MODULE_NAMES, {})
         settings, task = resolve(algo, env, given, path, inherited, objects.given(), _has_own_memory(start))
@@ -99,6 +103,9 @@ def plan_new(
         if _has_own_memory(trial):
             settings, task = resolve(algo, env, given, path, objects=objects.given(), own_memory=True)
         settings = settings.model_copy(update={"outputs": trial.settings.outputs})
+    if task.max_items and given.get("max_items") is None:
+        room = defaults.enough_items(settings, task, start.settings.max_items if start else None, objects.eval_env)
+        settings, task = settings.model_copy(update={"max_items": room}), task.padded_to(room)
     if settings.stop_at is not None and settings.eval_every == 0:
         raise UsageError("stop_at is judged by evaluation, which eval_every=0 turns off.")
     check_memory(settings, task, objects)
@@ -120,10 +127,10 @@ def plan_new(
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers"}:
+    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers", "max_items"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
-            f"{', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
+            f"max_items, {', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
         )
     path = folder.path / CONFIG
     before = Config.read(path)
@@ -246,8 +253,11 @@ def _check_edits(config: Config, written: dict[str, Any], path: Path) -> None:
     Rates and weights may be edited, say after a divergence. What shapes the state, or is part of it, may not.
     """
     now = {"algo": config.algo, **config.stored()}
+    before, room = written.get("max_items", 0), config.settings.max_items
+    if (before or 0) > (room or 0) or (before == 0 and room != 0):
+        raise UsageError(f"This run has max_items={before}, and cannot go on with {room}: only one above 0 can grow.")
     for name, value in written.items():
-        if name in _EDITABLE or now.get(name, value) == value:
+        if name in (*_EDITABLE, "max_items") or now.get(name, value) == value:
             continue
         found = f"{path} has {name}: {now[name]}, but the checkpoint was trained with {value}."
         if not (isinstance(value, float) and isinstance(now[name], float)):

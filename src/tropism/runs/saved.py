@@ -14,7 +14,7 @@ import gymnasium as gym
 
 from tropism import storage
 from tropism.envs.task import Task
-from tropism.errors import FormatError, UsageError
+from tropism.errors import FormatError, TropismError, UsageError
 from tropism.policy import Policy
 from tropism.policy.files import MODULE_NAMES
 from tropism.runs import paths
@@ -127,17 +127,25 @@ def policy_file(path: PathLike, best: bool = False) -> Path:
     return file
 
 
+def latest_max_items(file: Path) -> int | None:
+    """For a run's best policy, the `max_items` of its latest, since a resumed run may have been given more."""
+    if file.name == BEST:
+        with suppress(TropismError):
+            return storage.load(file.with_name(POLICY), "policy")["settings"].get("max_items") or None
+    return None
+
+
 def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     """The task of a run folder or a policy file. `env` stands in for the saved id, as a function must."""
     path = settled(Path(path).expanduser())
     if (path / CONFIG).is_file():
         config = Config.read(path / CONFIG)
-        folder, version = path, config.settings.observer_version
+        folder, trained = path, dict(config.settings)
         saved: dict[str, Any] = notes(config) | {SET_ENV: _last_set(path)}
     else:
         path = policy_file(path)
         tree = storage.load(path, "policy")
-        folder, saved, version = path.parent, tree["notes"], tree["settings"]["observer_version"]
+        folder, saved, trained = path.parent, tree["notes"], tree["settings"]
         folder = folder.parent if (folder.parent / CONFIG).is_file() else folder  # a snapshot
     try:
         env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in _SHAPING}
@@ -153,7 +161,8 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     }
     if last_set:
         shaping["backend"] = "sync"  # which can set anything
-    settings = validate_common(merge([shaping, {"observer_version": version}, changes]))
+    reading = {"observer_version": trained["observer_version"], "max_items": trained.get("max_items", 0)}
+    settings = validate_common(merge([shaping, reading, changes]))
     refuse_code_from(folder, *settings.wrappers)
     task = Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
     task.changes.add(last_set)
@@ -211,6 +220,15 @@ def _came_with(folder: Path, module: str) -> Path | None:
     return None
 
 
+def refuse_lone_policy(folder: Path) -> None:
+    """For what needs a whole run: say so if the folder holds only a policy, as one that was imported does."""
+    if (folder / POLICY).is_file() and not (folder / CONFIG).exists():
+        raise UsageError(
+            f"{folder} holds a policy, but no run: it has no {CONFIG}. Score it with `tropism eval`, or train on from "
+            f"it with `tropism train ALGO ENV --init-from {folder}`."
+        )
+
+
 def refuse_foreign(path: Path) -> None:
     """Say what a file is if another library wrote it. A folder is judged by its files, and `model` by `model.zip`."""
     found = None
@@ -236,7 +254,10 @@ def _identify(file: Path) -> tuple[str, str] | None:
         with zipfile.ZipFile(file) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
         if names & {"_stable_baselines3_version", "policy.pth"}:
-            return "a Stable-Baselines3 model", "docs/stable-baselines3.md shows how to move over."
+            return (
+                "a Stable-Baselines3 model",
+                f"Convert it: `tropism import {file} --env ID --out DIR`. See docs/stable-baselines3.md.",
+            )
         if "data.pkl" in names:
             return "a PyTorch file, from torch.save or TorchScript", _OWN_MODULE
         return "a zip archive", "If it holds a run, unpack it and give the run's folder."
