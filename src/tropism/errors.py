@@ -60,9 +60,14 @@ class MissingExtraError(UsageError, ImportError):
 _AS_IT_WAS_READ = ContextVar("as_it_was_read", default=False)
 
 
+def reads_as_before() -> bool:
+    """Whether this is inside `as_it_was_read`, for a run from before format 3."""
+    return _AS_IT_WAS_READ.get()
+
+
 def refuse_ambiguous(message: str) -> None:
     """Refuse an input that can be read in two ways. Inside `as_it_was_read`, return, so that the first way is taken."""
-    if not _AS_IT_WAS_READ.get():
+    if not reads_as_before():
         raise UsageError(message)
 
 

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from tropism import UsageError
 from tropism.analysis import Recording, compare_neurons
+from tropism.errors import as_it_was_read
+from tropism.muscles.recordings.rates import read_rates
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -68,17 +70,20 @@ def test_names_stored_as_bytes_or_long_numbers_are_matched(tmp_path):
         assert compare_neurons(recording_of(task), tmp_path / "m1.npz").model.ridge > 0.999
 
 
-def test_matching_by_order_alone_is_announced_once_with_its_pairs(tmp_path):
-    np.save(tmp_path / "m1.npy", RATES[:2])
-    for rates, pairs in (({"a": RATES[0], "b": RATES[1]}, "a as left, b as right"), (tmp_path / "m1.npy", "0 as left")):
-        with pytest.warns(UserWarning, match=f"by their order: {pairs}") as caught:
-            assert compare_neurons(recording_of(["left", "right"]), rates).model.ridge > 0.999
-        assert len(caught) == 1
+def test_order_alone_matches_nothing_until_the_user_says_so(tmp_path):
+    np.save(tmp_path / "m1.npy", RATES[[1, 0]])
+    recording = recording_of(["left", "right"])
+    for rates in ({"a": RATES[1], "b": RATES[0]}, tmp_path / "m1.npy"):
+        with pytest.raises(UsageError, match="conditions=left,right"):
+            compare_neurons(recording, rates)
+        assert compare_neurons(recording, rates, reading={"conditions": "right,left"}).model.ridge > 0.999
+        with as_it_was_read(2):  # as a stored run has it
+            np.testing.assert_array_equal(read_rates(rates, None, {"left": 12, "right": 12}, 0.02)["left"], RATES[1])
 
 
-def test_an_array_is_in_the_recordings_order_even_where_conditions_are_named_like_its_places():
-    with pytest.warns(UserWarning, match="0 as 1, 1 as 0"):
-        assert compare_neurons(recording_of(["1", "0"]), RATES[:2]).model.ridge > 0.999
+def test_an_array_is_refused_where_conditions_are_named_like_other_places():
+    with pytest.raises(UsageError, match="conditions=1,0"):
+        compare_neurons(recording_of(["1", "0"]), RATES[:2])
 
 
 def test_names_that_differ_only_in_spelling_stay_apart_where_the_task_has_both():

@@ -17,9 +17,6 @@ BODY = "\n0,5,6\n20,7,8\n40,3,1\n"
         "TimeMs,a,b",
         "Time in ms,a,b",
         "Timestamps [ms],a,b",
-        "bin_start_ms,a,b",
-        "elapsed time,a,b\nms,Hz,Hz",
-        "ms,a,b",
     ],
 )
 def test_a_time_column_is_read_as_time_and_not_as_a_neuron(tmp_path, header):
@@ -36,9 +33,12 @@ def test_a_time_column_is_read_as_time_and_not_as_a_neuron(tmp_path, header):
         ("time_ms,a,b\ns,Hz,Hz", "line 2, gives the unit 's' to the column 'time_ms', whose name says 'ms'"),
         ("time_ms,x (cm),y (cm)\nms,cm,mm", r"line 2, gives the unit 'mm' to the column 'y \(cm\)'"),
         ("time_ms (s),a,b", "gives time in 'ms and s'"),
+        ("bin_start_ms,a,b", r"may be its clock.*columns=\{time: bin_start_ms\}"),
+        ("elapsed time,a,b\nms,Hz,Hz", "may be its clock"),
+        ("ms,a,b", "may be its clock"),
     ],
 )
-def test_units_that_disagree_are_refused(tmp_path, header, message):
+def test_a_clock_or_a_unit_that_is_in_doubt_is_refused(tmp_path, header, message):
     (tmp_path / "m1.csv").write_text(header + BODY)
     with pytest.raises(UsageError, match=message):
         read_series(tmp_path / "m1.csv")

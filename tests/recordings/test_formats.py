@@ -8,6 +8,7 @@ from scipy.io import loadmat, savemat
 from tests.recordings.series import read_series
 from tests.recordings.test_reading import FAST, MATLAB, SLOW, cell, check
 from tropism import UsageError
+from tropism.errors import as_it_was_read
 from tropism.muscles.recordings.kinematics import KinematicsOptions, read_kinematics
 from tropism.muscles.recordings.rates import read_rates
 
@@ -114,3 +115,102 @@ def test_a_damaged_file_and_a_missing_extra_are_told_apart(sessions, tmp_path, m
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(UsageError, match=r"tropism\[recordings\]"):
             read_series(file)
+
+
+@pytest.mark.parametrize("version", ["v7", "v7.3"])
+@pytest.mark.parametrize("unit", ["ms", "us"])
+@pytest.mark.parametrize("name", ["time", "time_ms", "dt", "table", "timetable"])
+@pytest.mark.filterwarnings("ignore:.*MATLAB")
+def test_a_matlab_duration_is_in_its_own_unit(tmp_path, name, unit, version):
+    clock = np.array([0, 500, 1000], "timedelta64[ms]").astype(f"timedelta64[{unit}]")
+    table = pandas.DataFrame(SLOW, columns=["x", "y"])
+    forms = {"table": {"T": table.assign(time=clock)}, "timetable": {"T": table.set_index(clock)}}
+    variables = forms.get(name, {"kin": SLOW, name: clock[None, 1:2] if name == "dt" else clock[None]})
+    matio.save_to_mat(tmp_path / "a.mat", variables, version=version)
+    np.testing.assert_allclose(read_series(tmp_path / "a.mat")[0].times, [0, 0.5, 1])
+
+
+TICKS = np.arange(401) / 100
+
+
+def nwb(path, *, acquired=(), processed=(), trials=(), invalid=()):
+    file = pynwb.NWBFile("a session", path.stem, datetime(2020, 1, 1, tzinfo=UTC))
+    for item in acquired:
+        file.add_acquisition(item)
+    file.create_processing_module("analysed", "the rest").add(list(processed))
+    for start in trials:
+        file.add_trial(start_time=start, stop_time=start + 1)
+    for start, stop in invalid:
+        file.add_invalid_time_interval(start, stop)
+    with pynwb.NWBHDF5IO(path, "w") as io:
+        io.write(file)
+    return path
+
+
+def hand(x=0.1 + 0.01 * TICKS, kept=slice(None)):
+    data = np.c_[x, x][kept]
+    return pynwb.behavior.SpatialSeries(name="hand", data=data, timestamps=TICKS[kept], reference_frame="the table")
+
+
+def unit_at_400_hz(observed, name="units"):
+    units = pynwb.misc.Units(name=name)
+    spikes = (np.arange(1600) + 0.25) / 400
+    units.add_unit(spike_times=spikes[spikes > observed[0][0]], obs_intervals=observed)
+    return units
+
+
+def x_of(source):
+    options = KinematicsOptions(kinematics=source)
+    (path,) = read_kinematics(options, ("hand",), DT, rest=np.zeros((1, 3))).values()
+    return path.targets[:, 0, 0]
+
+
+@pytest.mark.parametrize("loss", ["timestamps", "zeros", "invalid_times"])
+def test_what_an_nwb_series_lacks_is_missing(tmp_path, loss):
+    lost, x = (TICKS > 1.205) & (TICKS < 1.495), 0.1 + 0.01 * TICKS
+    if loss == "invalid_times":
+        path, span = nwb(tmp_path / "a.nwb", acquired=[hand(x + lost)], invalid=[(1.205, 1.495)]), slice(None, None, 2)
+    else:
+        series = hand(x, ~lost) if loss == "timestamps" else hand(x * ~lost)
+        path, span = nwb(tmp_path / "a.nwb", acquired=[series], trials=[1.0]), slice(100, 201, 2)
+    np.testing.assert_allclose(x_of(path), np.where(lost, np.nan, x)[span])
+    with as_it_was_read(2):
+        assert np.isfinite(x_of(path)).all()
+
+
+def test_a_trial_fills_in_for_one_that_has_a_gap(tmp_path):
+    series = hand(0.1 + 0.01 * (TICKS % 2), (TICKS < 1.9) | (TICKS > 2.4))
+    found = x_of(nwb(tmp_path / "a.nwb", acquired=[series], trials=[0.0, 2.0]))
+    np.testing.assert_allclose(found, 0.1 + 0.01 * TICKS[:101:2])
+
+
+def test_a_unit_is_observed_through_intervals_that_touch(tmp_path):
+    units = unit_at_400_hz([[1.0, 2.0], [2.0, 3.0], [3.0, 4.0]])
+    path = nwb(tmp_path / "a.nwb", processed=[units], trials=[1.0, 2.0, 3.0])
+    found = read_rates(path, None, {"a": 35}, DT, reading={"crop": [-0.1, 0.6]})
+    np.testing.assert_allclose(found["a"], 400)
+
+
+def test_a_unit_has_a_rate_wherever_it_was_observed_and_valid(tmp_path):
+    path = nwb(tmp_path / "a.nwb", processed=[unit_at_400_hz([[2.0, 4.0]])], invalid=[(3.0, 3.2)])
+    rates = read_rates(path, None, {"a": 200}, DT, reading={"crop": [0, 4]})["a"][:, 0]
+    assert np.isnan(rates[np.r_[:101, 150:161]]).all()
+    np.testing.assert_allclose(rates[np.r_[101:150, 161:200]], 400)
+
+
+def test_an_nwb_series_is_chosen_by_its_path(tmp_path):
+    path = nwb(tmp_path / "a.nwb", acquired=[hand(0.2 + 0 * TICKS)], processed=[pynwb.behavior.Position(hand())])
+    for name, x in {"acquisition/hand": 0.2, "Position/hand": 0.1, "/processing/analysed/Position/hand": 0.1}.items():
+        assert x_of(f"{path}:{name}")[0] == pytest.approx(x)
+    with pytest.raises(UsageError, match="acquisition/hand, processing/analysed/Position/hand"):
+        x_of(f"{path}:hand")
+
+
+def test_units_are_found_anywhere_and_no_other_series_stands_in_for_them(tmp_path):
+    def licks():
+        return [pynwb.TimeSeries(name="licks", data=np.sin(TICKS), rate=100.0, unit="V")]
+
+    path = nwb(tmp_path / "a.nwb", acquired=licks(), processed=[unit_at_400_hz([[0.0, 4.0]], "sorted")])
+    np.testing.assert_allclose(read_rates(path, None, {"a": 200}, DT)["a"][:-5], 400, rtol=0.01)
+    with pytest.raises(UsageError, match=r"no units.*acquisition/licks"):
+        read_rates(nwb(tmp_path / "b.nwb", acquired=licks()), None, {"b": 200}, DT)

@@ -28,7 +28,7 @@ def check(source, **options):
     """Two turns of the circle at each speed, with z free."""
     paths = read(source, cycles=2, **options)
     assert list(paths) == list(SAMPLES)
-    for name, (targets, phases) in paths.items():
+    for name, (targets, phases, _) in paths.items():
         np.testing.assert_allclose(phases, np.linspace(0, 2, SAMPLES[name] + 1), atol=1e-9)
         np.testing.assert_allclose(targets[:, 0, :2], circle(phases), atol=1e-6)
         assert np.isnan(targets[:, 0, 2]).all()
@@ -54,7 +54,7 @@ def padded(axis):
 @given(st.integers(30, 300), st.booleans(), st.floats(0.5, 2), st.floats(0, 1))
 def test_a_cycle_repeats_whether_or_not_its_last_sample_is_its_first(samples, endpoint, period, start):
     cycle = circle(start + np.linspace(0, 1, samples + endpoint, endpoint=endpoint))
-    targets, phases = read(cycle, rate=samples / period, cycles=2.5)["0"]
+    targets, phases, _ = read(cycle, rate=samples / period, cycles=2.5)["0"]
     np.testing.assert_allclose(phases, DT * np.arange(len(phases)) / period)
     assert 0 <= 2.5 - phases[-1] + 1e-6 < DT / period + 1e-6
     np.testing.assert_allclose(targets[:, 0, :2], circle(start + phases), atol=3e-4)
@@ -195,7 +195,7 @@ def test_trials_and_sessions_are_averaged_or_kept_apart(tmp_path):
 @pytest.mark.parametrize(("anchor", "centre"), [("centre", [0, 0]), ("start", [-0.05, 0]), ("origin", [0.3, -0.7])])
 def test_a_path_is_placed_at_the_resting_hand(anchor, centre):
     source = {name: 100 * cycle + [30, -70] for name, cycle in CYCLES.items()}
-    targets, phases = read(source, rate=100, cycles=1, scale=0.01, anchor=anchor, offset=[0, 0.02])["fast"]
+    targets, phases, _ = read(source, rate=100, cycles=1, scale=0.01, anchor=anchor, offset=[0, 0.02])["fast"]
     np.testing.assert_allclose(targets[:, 0, :2], REST[0, :2] + centre + [0, 0.02] + circle(phases), atol=1e-9)
     with pytest.raises(UsageError, match=r"scale=0\.001"):
         read(source, rate=100, anchor=anchor)

@@ -75,7 +75,7 @@ def test_numpy_files_hold_named_or_padded_conditions(tmp_path):
 STRUCTS = np.array([(SLOW, [0, 100, 200]), (FAST, [0, 50])], dtype=[("A", object), ("times_ms", object)])
 MATLAB = {
     "cells": {"kin": cell(SLOW, FAST), "Fs": [10, 20]},
-    "cells with time along the rows": {"kin": cell(SLOW.T, FAST.T).T, "dt": [0.1, 0.05]},
+    "a column of cells": {"kin": cell(SLOW, FAST).T, "dt": [0.1, 0.05]},
     "cells of times": {"kin": cell(SLOW, FAST), "time": cell(np.array([1, 1.1, 1.2]), np.array([0, 0.05]))},
     "a struct": {"data": {"slow": SLOW, "fast": FAST, "rate": [10, 20]}},
     "a struct array": {"Data": STRUCTS},
@@ -86,6 +86,22 @@ MATLAB = {
 def test_matlab_files_read_in_each_usual_layout(tmp_path, form):
     savemat(tmp_path / "data.mat", MATLAB[form] | {"conditions": cell("slow", "fast")})
     check(read_series(tmp_path / "data.mat"))
+
+
+def test_cells_with_time_along_the_rows_are_not_turned_unasked():
+    with pytest.raises(UsageError, match="transpose=true"):
+        read_series([SLOW.T, FAST.T], rate=10)
+
+
+def test_a_long_table_reads_as_its_parts_do(tmp_path):
+    rows = [f"{'ab'[k >= 1500]},{k / 100},{k},{'NA' if k == 1200 else '' if k == 7 else k / 8}" for k in range(2500)]
+    (tmp_path / "data.csv").write_text("\n".join(["condition,time,x,y", *rows]))
+    k = np.arange(2500)
+    found = np.concatenate([series.values for series in read_series(tmp_path / "data.csv")])
+    np.testing.assert_array_equal(found, np.c_[k, np.where(np.isin(k, [7, 1200]), np.nan, k / 8)])
+    (tmp_path / "data.csv").write_text("\n".join(["condition,time,x,y", *rows, 'b,25,"1,5",2']))
+    with pytest.raises(UsageError, match="line 2502, has '1,5', beside"):
+        read_series(tmp_path / "data.csv")
 
 
 def test_several_variables_need_a_choice(tmp_path):
@@ -103,6 +119,7 @@ def test_several_variables_need_a_choice(tmp_path):
         ('x,y\n"1,234",2\n"5,678",3\n', "decimals or thousands"),
         ("x,y\n0,5,1,5\n0,6,1,6\n", "line 2, has 4 fields where the table has 2"),
         ("x,y\n1,2\n3\n", "line 3, has 1 fields"),
+        ("x,y\n1,2\n3", "line 3.*cut short"),
         ("x,y\n1,2\n3,oops\n", "line 3, has 'oops' in column 'y'"),
         ("time,x\n0,1\n10,2\n20,3\n", "seconds, milliseconds or frames"),
         ("time,x\n0,1\n0.1,2\n0,3\n", "add a `condition` column"),

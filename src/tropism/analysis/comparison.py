@@ -99,6 +99,8 @@ class Comparison(_MainScores):
     """Ridge R^2 of each column of the rates. NaN where it is constant, or was not recorded in two conditions."""
     conditions: tuple[str, ...]
     """Those that were scored."""
+    missing: dict[str, np.ndarray]
+    """Where the rates of each condition have no sample, [step, neuron]."""
     best_control: str
     advantage: Estimate
     """The share of the error that the model removes, of whichever control did best in each condition."""

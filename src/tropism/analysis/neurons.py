@@ -10,9 +10,10 @@ from tropism.analysis.comparison import Comparison, lower_prediction_bound, make
 from tropism.analysis.controls import Controls
 from tropism.analysis.recording import Recording, Window, by_condition, steps_in
 from tropism.analysis.scores import Neurons, alignment, ridge_errors
-from tropism.analysis.targets import has_failed, mean_errors
+from tropism.analysis.targets import has_failed, mean_errors, missing_targets
 from tropism.errors import UsageError
 from tropism.muscles.recordings.conditions import choose_conditions
+from tropism.muscles.recordings.gaps import bridged, in_long_gap
 from tropism.muscles.recordings.rates import read_rates
 from tropism.muscles.recordings.reading import SamplingRate, rate_reading
 from tropism.muscles.tasks.verdict import verdict
@@ -70,7 +71,11 @@ def compare_neurons(
     if activity in recording.info:  # it is taken as a step ends, and so belongs with the next step's rates
         model = {name: np.roll(block, 1, axis=0) for name, block in model.items()}
         within = slice(within.start or 1, within.stop)
-    names, kept, neurons = _usable(blocks, within)
+    missing, dt = {name: np.isnan(block) for name, block in blocks.items()}, recording.dt or 1
+    for name, markers in missing_targets(recording).items():  # the controls know nothing of the movement there
+        if name in blocks:
+            blocks[name][np.any([in_long_gap(marker, dt) for marker in markers.T], axis=0)] = np.nan
+    names, kept, neurons = _usable(blocks, within, dt)
     fitted = set(recording.fitted if activity == "hidden" else ())
     if held_out is None and set() < set(names) - fitted < set(names):
         held_out = [name for name in names if name not in fitted]
@@ -115,6 +120,7 @@ def compare_neurons(
             errors[name], alignments[name] = found[numbers], alignment(candidates[choice], neurons, folds, components)
     subject = _SUBJECTS.get(activity, f"The values of {activity!r}")
     comparison = make_comparison(errors, totals, alignments, luck, [names[k] for k in numbers], subject)
+    comparison.missing = missing
     if circular := [name for name in scored if name in fitted]:
         comparison.beats_controls, comparison.verdict = False, _CIRCULAR.format(", ".join(circular))
     if has_failed(recording):
@@ -130,7 +136,7 @@ def _phases(recording: Recording) -> dict[str, np.ndarray] | None:
     return {name: np.pad(end, (1, 0), "reflect", reflect_type="odd")[:-1] for name, end in ends.items()}
 
 
-def _usable(blocks: Mapping[str, np.ndarray], within: slice) -> tuple[list[str], np.ndarray, Neurons]:
+def _usable(blocks: Mapping[str, np.ndarray], within: slice, dt: float) -> tuple[list[str], np.ndarray, Neurons]:
     """The conditions that have rates in the window, which of their steps do, end to end, and the rates there."""
     steps = {}
     for name, block in blocks.items():
@@ -149,4 +155,5 @@ def _usable(blocks: Mapping[str, np.ndarray], within: slice) -> tuple[list[str],
     rates = np.concatenate([blocks[name] for name in steps])[kept]
     rates[:, np.fmax.reduce(rates) == np.fmin.reduce(rates)] = np.nan  # a constant has no R^2
     conditions = np.repeat(np.arange(len(steps)), [each.sum() for each in steps.values()])
-    return list(steps), kept, Neurons(rates, conditions)
+    filled = np.concatenate([bridged(blocks[name], dt) for name in steps])[kept]
+    return list(steps), kept, Neurons(rates, conditions, filled)

@@ -15,24 +15,28 @@ _MOST_SESSIONS = 3  # that have a say in the penalty
 
 
 class Neurons:
-    """Rates [S, M], NaN where unknown, and for each sample the number of its condition, [S]."""
+    """Rates [S, M], NaN where unknown, and for each sample the number of its condition, [S].
 
-    def __init__(self, rates: np.ndarray, conditions: np.ndarray) -> None:
+    `bridged` is the rates with their short gaps filled, for the methods that need every neuron in every sample.
+    """
+
+    def __init__(self, rates: np.ndarray, conditions: np.ndarray, bridged: np.ndarray) -> None:
         self.rates, self.conditions, self.known = rates, conditions, ~np.isnan(rates)
         self.alike = _groups(self.known)
         """The columns of neurons that have the same gaps, and so can share a fit."""
         present = np.array([self.known[conditions == k].any(axis=0) for k in np.unique(conditions)])
         sessions = [columns for columns in _groups(present) if present[:, columns[0]].sum() > 1]
         sessions.sort(key=lambda columns: -self.known[:, columns].sum())
-        self.sessions = [self._filled(columns) for columns in sessions[:_MOST_SESSIONS]]
+        self.sessions = [_complete(bridged[:, columns]) for columns in sessions[:_MOST_SESSIONS]]
         """The largest sets of neurons that share their conditions: which samples they have, and rates with no gaps."""
 
-    def _filled(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rates, known = self.rates[:, columns], self.known[:, columns]
-        for neuron in np.flatnonzero(~known.all(axis=0)):
-            times = np.flatnonzero(known[:, neuron])
-            rates[:, neuron] = np.interp(np.arange(len(rates)), times, rates[times, neuron])
-        return known.any(axis=1), rates
+
+def _complete(rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As many of the rates as can be kept with no gap, by leaving out samples and the neurons that lack most."""
+    order = np.argsort(np.isnan(rates).sum(axis=0), kind="stable")
+    whole = np.logical_and.accumulate(~np.isnan(rates[:, order]), axis=1)
+    last = np.argmax(whole.sum(axis=0) * np.arange(1, len(order) + 1))
+    return whole[:, last], rates[:, np.sort(order[: last + 1])]
 
 
 def _groups(known: np.ndarray) -> list[np.ndarray]:

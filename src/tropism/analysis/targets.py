@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tropism.analysis.projections import pca
-from tropism.analysis.recording import Recording
+from tropism.analysis.recording import Recording, by_condition
+from tropism.muscles.recordings.gaps import bridged
 from tropism.muscles.tasks.verdict import learnt
 
 _ROUNDING = 1e-7  # metres
@@ -38,13 +39,30 @@ def target_positions(recording: Recording) -> np.ndarray | None:
     """The targets, [episode, step, ...], or None if the task reports none.
 
     On an axis that is left free the task reports the marker's own position. That is no target, and is 0 here.
+    Gaps are filled, so that there is a path to differentiate: `missing_targets` says where they are.
     """
     targets, positions = recording.info.get("target"), recording.info.get("position")
     if targets is None or positions is None or positions.shape != targets.shape:
         return targets
     copied = ((targets == positions) | np.isnan(targets)).all(axis=1, keepdims=True)
     is_free = copied & ~copied.all(axis=tuple(range(2, copied.ndim)), keepdims=True)  # all: the tracking is perfect
-    return np.where(is_free & ~np.isnan(targets), 0, targets)
+    targets = np.where(is_free & ~np.isnan(targets), 0, targets)
+    for episode, length in zip(targets, recording.lengths):
+        if np.isnan(path := episode[:length]).any():
+            columns = bridged(path, recording.dt or 1).reshape(length, -1)
+            for column in columns.T:
+                if len(known := np.flatnonzero(~np.isnan(column))):
+                    column[:] = np.interp(np.arange(length), known, column[known])
+            path[:] = columns.reshape(path.shape)
+    return targets
+
+
+def missing_targets(recording: Recording) -> dict[str, np.ndarray]:
+    """For each condition, whether each marker's target is missing at each step, [step, marker]."""
+    if not has_paths(recording):
+        return {}
+    missing = by_condition(recording, np.isnan(recording.info["target"]).any(axis=3))
+    return {name: share > 0 for name, share in missing.items()}
 
 
 def laps(recording: Recording) -> float:

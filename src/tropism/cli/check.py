@@ -4,6 +4,7 @@ import argparse
 from statistics import fmean
 
 from tropism.cli import flags
+from tropism.errors import UsageError
 from tropism.learners.registry import LEARNERS
 
 
@@ -20,7 +21,12 @@ def run_check(args: argparse.Namespace) -> int:
     from tropism.envs.task import Task
     from tropism.runs.validation import validate_common
 
-    task = Task(args.env, validate_common(args.settings))
+    try:
+        task = Task(args.env, validate_common(args.settings))
+    except UsageError as error:
+        if notes := getattr(error, "__notes__", None):  # what a muscle task had read before it gave up
+            print(args.env, *notes, "", sep="\n", flush=True)
+        raise
     diagnosis = check(task, args.steps, args.seed)
     errors = sum(finding.level == "error" for finding in diagnosis.findings)
     ended = [episode.rewards for episode in diagnosis.episodes if episode.ended]
@@ -28,6 +34,7 @@ def run_check(args: argparse.Namespace) -> int:
     if ended:
         play += f", mean return {fmean(map(sum, ended)):.4g}, mean length {fmean(map(len, ended)):.4g}"
     facts = {
+        **diagnosis.summary,
         "observations": task.observation_space,
         "actions": task.action_space,
         "action masks": "yes" if diagnosis.masked else "none",

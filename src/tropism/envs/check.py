@@ -60,11 +60,13 @@ class Diagnosis:
     steps_per_second: float | None  # of one environment, resets included
     unfit: dict[str, str]  # the learners that cannot take it, and why
     masked: bool = False
+    summary: dict[str, str] = field(default_factory=dict)  # what the environment says of the files that it read
 
 
 def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     diagnosis = Diagnosis([], [], None, _unfit(Actions(task.action_space)))
     findings, episodes, watched = diagnosis.findings, diagnosis.episodes, _Watched(task.make())
+    diagnosis.summary = getattr(watched.unwrapped, "_summary", {})
     try:
         with closing(SyncBatch(lambda: watched, 1, task.name)) as batch:
             _play(batch, episodes, steps, seed)
@@ -249,12 +251,26 @@ def _ask_gymnasium(task: Task, masked: bool) -> list[Finding]:
         warnings.simplefilter("always")
         complaints = []
         try:
-            check_env(_Legal(env) if masked else env, skip_render_check=True, skip_close_check=True)
+            check_env(_WithoutNaN(_Legal(env) if masked else env), skip_render_check=True, skip_close_check=True)
         except Exception as error:
             complaints.append(str(error) or repr(error))
     complaints += [re.sub(r"\x1b\[\d+m|WARN: ", "", str(w.message)) for w in caught if "WARN: " in str(w.message)]
     news = [text for text in dict.fromkeys(complaints) if not _NO_NEWS.search(text)]
     return [Finding("warning", f"Gymnasium's checker says: {text}") for text in news]
+
+
+class _WithoutNaN(gym.Wrapper):
+    """NaN in `info` may mean that there is no value. Gymnasium's checker would find it unequal to itself."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self._cleaned(*self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> Any:
+        return self._cleaned(*self.env.step(action))
+
+    def _cleaned(self, *result: Any) -> Any:
+        floats = {key: value for key, value in result[-1].items() if isinstance(value, float | np.ndarray)}
+        return *result[:-1], result[-1] | {key: np.nan_to_num(value) for key, value in floats.items()}
 
 
 class _Legal(gym.Wrapper):

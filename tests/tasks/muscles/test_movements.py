@@ -112,8 +112,11 @@ def test_a_given_pose_and_signals_are_used():
     assert obs[-2:].tolist() == [0, 1]
 
 
-def test_kinematics_with_time_along_the_columns_are_turned():
-    upright, turned = (gym.make("tropism/Track-v0", kinematics=line, rate=10) for line in (LINE, LINE.T))
+def test_kinematics_with_time_along_the_rows_are_turned_only_if_asked():
+    with pytest.raises(UsageError, match="transpose=true"):
+        gym.make("tropism/Track-v0", kinematics=LINE.T, rate=10)
+    upright = gym.make("tropism/Track-v0", kinematics=LINE, rate=10)
+    turned = gym.make("tropism/Track-v0", kinematics=LINE.T, rate=10, transpose=True)
     np.testing.assert_array_equal(play(upright, 0)[0], play(turned, 0)[0])
 
 

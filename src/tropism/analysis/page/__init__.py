@@ -70,7 +70,7 @@ def write_page(
         parts += [*dynamics.fixed_point_section(policy, shown, by_phase), *dynamics.rotation_section(shown)]
     parts += experiments.perturbations(policy, env, whole, shown)
     for activity, comparison in comparisons.items():
-        parts += neurons.comparison(comparison, activity, has_failed(whole))
+        parts += neurons.comparison(comparison, activity, has_failed(whole), whole.dt)
     name = env.spec.id if env.spec else type(env.unwrapped).__name__
     storage.write_text(Path(path), html.page(f"Inside a policy for {name}", parts))
 

@@ -1,17 +1,19 @@
 """What the page's figures share. An episode has the same colour and the same label in all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from tropism.analysis.html import panels
+from tropism.analysis.html import figure, panels
 from tropism.analysis.recording import Recording
 from tropism.analysis.targets import Plane
 
 PHASE = "phase (cycles)"
+_GAPS = LinearSegmentedColormap.from_list("gaps", [(0, "0.9"), (0.01, "#f6c9c4"), (1, "#b3121b")])
 
 
 def colours(recording: Recording) -> list[Any]:
@@ -59,6 +61,25 @@ def paths(panel: Any, recording: Recording, plane: Plane, positions: np.ndarray,
     for marker in np.moveaxis(1000 * positions @ plane.axes.T, 2, 0):
         lines(panel, recording, marker[..., 0], marker[..., 1], **style)
     panel.set_aspect("equal", adjustable="datalim")
+
+
+def gaps(missing: Mapping[str, np.ndarray], dt: float | None, what: str, channel: str) -> list[str]:
+    """A figure of how much is missing and where, from [step, channel] for each condition. Nothing if nothing is."""
+    if not any(block.any() for block in missing.values()):
+        return []
+    canvas, (panel,) = panels(1, 1, 0.9 + 0.25 * len(missing))
+    for row, block in enumerate(missing.values()):
+        extent = (0, len(block) * (dt or 1), row + 0.4, row - 0.4)
+        panel.imshow(block.mean(axis=1)[None], _GAPS, vmin=0, vmax=1, aspect="auto", extent=extent)
+    labels = [f"{name}: {block.mean():.0%}" for name, block in missing.items()]
+    panel.set_yticks(range(len(missing)), labels, parse_math=False)
+    span = (0, max(map(len, missing.values())) * (dt or 1))
+    panel.set(xlabel="time (s)" if dt else "step", xlim=span, ylim=(len(missing) - 0.5, -0.5))
+    share = np.concatenate(list(missing.values())).mean()
+    caption = (
+        f"{share:.1%} of the {what} are missing, and are not scored. They are in red, paler if some {channel} remain."
+    )
+    return [figure(canvas, caption)]
 
 
 def grid(count: int, height: float, **sharing: Any) -> tuple[Figure, np.ndarray]:

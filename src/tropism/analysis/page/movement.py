@@ -10,7 +10,8 @@ from tropism.analysis import html
 from tropism.analysis.page import figures
 from tropism.analysis.recording import Recording
 from tropism.analysis.sessions import task_attribute
-from tropism.analysis.targets import has_failed, has_paths, mean_errors, plane_of
+from tropism.analysis.targets import has_failed, has_paths, mean_errors, missing_targets, plane_of
+from tropism.muscles.recordings.gaps import first_known
 from tropism.muscles.tasks.verdict import learnt, verdict
 
 _MOST_PANELS = 12
@@ -29,11 +30,12 @@ def behaviour(whole: Recording, shown: Recording) -> list[str]:
             "are of whole episodes: what is pale or shaded is outside the window."
         )
         header += ["Mean error (mm)", "Holding still (mm)", "In the window (mm)", "Final error (mm)"]
-        finals = whole.info["error"][np.arange(len(rows)), whole.lengths - 1]
+        finals = first_known(whole.info["error"].T[::-1])
         for row, *errors in zip(rows, *mean_errors(whole), np.nanmean(shown.info["error"], axis=1), finals):
             row += [f"{1000 * error:.1f}" for error in errors]
     key = html.key({figures.label(whole, k): colour for k, colour in enumerate(figures.colours(whole))})
-    return [*parts, key, html.figure(_behaviour(whole, shown), caption), html.table(header, rows)]
+    gaps = figures.gaps(missing_targets(whole), whole.dt, "targets", "markers")
+    return [*parts, key, html.figure(_behaviour(whole, shown), caption), *gaps, html.table(header, rows)]
 
 
 def _verdict(whole: Recording) -> list[str]:

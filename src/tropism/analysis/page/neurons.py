@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from tropism.analysis import html
 from tropism.analysis.comparison import Comparison, Estimate
+from tropism.analysis.page import figures
 
 _WORDS = {  # the heading, the model, and one of the things recorded
     "hidden": ("Comparison with recorded neurons", "Policy's units", "neuron"),
@@ -22,7 +23,7 @@ _CONTROLS = {
 _FLOOR = -0.25  # a lower R^2 is drawn here
 
 
-def comparison(found: Comparison, activity: str, has_failed: bool) -> list[str]:
+def comparison(found: Comparison, activity: str, has_failed: bool, dt: float | None) -> list[str]:
     title, model, item = _WORDS[activity]
     names = {"model": model} | {name: words for name, words in _CONTROLS.items() if name in found.scores}
     verdict = html.notice(found.verdict, is_bad=not found.beats_controls)
@@ -42,6 +43,7 @@ def comparison(found: Comparison, activity: str, has_failed: bool) -> list[str]:
         html.heading(title),
         verdict,
         html.figure(_scores(found, names, item), caption),
+        *figures.gaps(found.missing, dt, "recorded samples", f"{item}s"),
         html.table(["Predictor", "Ridge R² (95% interval)", "CCA", "Procrustes R²"], rows),
         html.paragraph("Ridge R² in each condition, with 95% intervals over stretches of time:"),
         _table("Condition", found.conditions, found.by_condition, rivals),

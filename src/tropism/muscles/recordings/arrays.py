@@ -11,10 +11,11 @@ import numpy as np
 from scipy.io import loadmat
 from scipy.io.matlab import MatReadError, mat_struct, matfile_version
 
-from tropism.errors import UsageError, require
+from tropism.errors import UsageError, reads_as_before, require
 from tropism.muscles.recordings.columns import assign, by_column, select_columns, series_of
 from tropism.muscles.recordings.conditions import spelt
-from tropism.muscles.recordings.labels import TIME_NAMES, role_of, split_label
+from tropism.muscles.recordings.gaps import hide_zeros
+from tropism.muscles.recordings.labels import METRES, SECONDS, TIME_NAMES, role_of, split_label
 from tropism.muscles.recordings.preparing import mean_of_known
 from tropism.muscles.recordings.reading import DIMENSIONS, Layout
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
@@ -22,6 +23,7 @@ from tropism.muscles.recordings.variables import describes, narrowed, relabelled
 
 _FEW_SAMPLES = 10
 _FROM_FILE = "from_file"  # marks a table's DataFrame, whose header is always read
+_OBJECTS = "__function_workspace__"  # where SciPy leaves strings, durations and tables unread
 _HDF5 = 2  # the major version in the header of a -v7.3 file
 
 
@@ -73,16 +75,13 @@ def _conditions(node: Any, name: str | int, where: str, layout: Layout) -> list[
         return _data_frame(node, str(name), where, layout)
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
         parts = [_conditions(item, k, where, layout) for k, item in enumerate(node)]
-        found = [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
-        heights, widths = ({series.values.shape[axis] for series in found} for axis in (0, 1))
-        unsaid = layout.reading.transpose is None and not (layout.reading.columns or layout.reading.allows_sessions)
-        if unsaid and len(heights) == 1 < len(widths) and all(one.times is None and not one.session for one in found):
-            return [replace(series, values=series.values.T) for series in found]  # what varies must be time
-        return found
+        return [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
     try:
-        if np.iscomplexobj(node):
-            raise ValueError("they are complex")
-        values = np.array(node, dtype=np.float64)
+        if np.iscomplexobj(node) or _is_clock(node):
+            raise ValueError(
+                "they are complex" if np.iscomplexobj(node) else "if it is the time, set columns={time: NAME}"
+            )
+        values = np.ma.array(node, dtype=np.float64, copy=True).filled(np.nan)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{where}: {name} is not an array of real numbers ({error}).") from error
     values = _in_order(values, layout, f"{where}: {name}")
@@ -101,7 +100,10 @@ def _in_order(values: np.ndarray, layout: Layout, what: str) -> np.ndarray:
         if len(order) != values.ndim:
             raise UsageError(f"{what} has shape {values.shape}, and `transpose` names {len(order)} dimensions.")
         values = values.reshape(values.shape + (1,) * (4 - len(order)))
-        values = mean_of_known(np.moveaxis(values, range(len(order)), [DIMENSIONS.index(d) for d in order]))
+        trials = np.moveaxis(values, range(len(order)), [DIMENSIONS.index(d) for d in order])
+        for trial, condition in np.ndindex(trials.shape[:2]) if layout.markers and len(trials) > 1 else ():
+            hide_zeros(trials[trial, condition])
+        values = mean_of_known(trials)
         return values if "condition" in order else values[0]
     time_first = order is None and values.ndim == 3 and values.shape[1] < min(len(values), _FEW_SAMPLES)  # as in MATLAB
     if values.ndim not in (1, 2, 3) or not values.size or time_first:
@@ -114,19 +116,33 @@ def _in_order(values: np.ndarray, layout: Layout, what: str) -> np.ndarray:
 
 def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Series]:
     """A MATLAB table or a pandas DataFrame, read as a CSV file would be."""
-    columns = assign([str(label) for label in frame.columns], frame.shape[1], layout.reading, where)
-    values = np.full(frame.shape, np.nan)
-    for k in columns.numeric:
-        if frame.dtypes.iloc[k].kind not in "biuf":
-            raise UsageError(
-                f"{where} has a column {columns.labels[k]!r} that is not numbers. Leave it out with `ignore`."
-            )
-        values[:, k] = frame.iloc[:, k]
+    labels = [str(label) for label in frame.columns]
+    columns = assign(labels, frame.shape[1], layout.reading, where)
+    values = np.empty((len(frame), len(columns.numeric)))
+    for place, k in enumerate(columns.numeric):
+        column = frame.iloc[:, k]
+        if k == columns.roles.get("time") and _is_clock(column):
+            column, columns.labels[k] = _seconds(column), "time_s"
+        elif column.dtype.kind not in "biuf":
+            raise UsageError(f"{where} has a column {labels[k]!r} that is not numbers. Leave it out with `ignore`.")
+        values[:, place] = column
 
     def names_in(column: int) -> list[str]:
         return [spelt(np.ravel(label)[0]) for label in frame.iloc[:, column]]
 
     return series_of(values, name, names_in, columns, layout.timed, where)
+
+
+def _is_clock(value: Any) -> bool:
+    """Whether it holds durations or dates, which have a unit of their own whatever they are called."""
+    return getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
+
+
+def _seconds(value: Any) -> np.ndarray:
+    """Dates count from the first."""
+    value = np.asarray(value)
+    value = value - value.flat[0] if value.dtype.kind == "M" else value
+    return value.astype("timedelta64[ns]") / np.timedelta64(1, "s")
 
 
 def _is_table(item: Any) -> bool:
@@ -179,6 +195,8 @@ def _each(values: Any, count: int, key: str, where: str, shared: bool = True) ->
 
 def _timed(found: list[Series], key: str, value: Any, where: str, may_turn: bool) -> list[Series]:
     role, unit = split_label(key)
+    if _is_clock(value) or (isinstance(value, list) and all(map(_is_clock, value))):
+        value, unit = list(map(_seconds, value)) if isinstance(value, list) else _seconds(value), "s"
     if role not in TIME_NAMES:
         steps = np.ravel(value).astype(np.float64)
         if not (steps > 0).all():
@@ -208,14 +226,13 @@ def _timed(found: list[Series], key: str, value: Any, where: str, may_turn: bool
 
 def _load_matlab(path: Path) -> dict[str, Any]:
     """The variables as dicts, lists and arrays, the same whichever version saved them."""
-    if matfile_version(path)[0] != _HDF5:
-        variables = loadmat(path, struct_as_record=False)
-    else:
+    variables = None if matfile_version(path)[0] == _HDF5 else loadmat(path, struct_as_record=False)
+    if variables is None or (_OBJECTS in variables and not reads_as_before()):
         matio = require("matio", "recordings")
         try:
-            variables = matio.load_from_mat(path)
+            variables = matio.load_from_mat(path, add_table_attrs=True)
         except Exception as error:  # h5py and the reader raise many kinds
-            raise UsageError(f"{path} cannot be read as a file that MATLAB saved with -v7.3: {error}") from error
+            raise UsageError(f"{path} is cut short, or not as MATLAB saves with -v7 or -v7.3: {error}") from error
     return {name: _plain(value) for name, value in variables.items() if not name.startswith("__")}
 
 
@@ -227,8 +244,10 @@ def _plain(node: Any) -> Any:
         return {name: _plain(value) for name, value in node.items()}
     if hasattr(node, "columns"):
         rows = node.to_dict("records") if any(np.size(cell) > 1 for cell in node.head(1).to_numpy().flat) else None
-        if hasattr(node.index, "total_seconds"):  # a timetable
-            node = node.assign(time_s=node.index.total_seconds())
+        if len(units := node.attrs.get("VariableUnits", node.attrs.get("varUnits", ()))) == len(node.columns):
+            node.columns = [f"{name} ({unit})" if unit in METRES | SECONDS else name for name, unit in zip(node, units)]
+        if _is_clock(node.index):  # a timetable
+            node = node.assign(time_s=_seconds(node.index))
         node.attrs[_FROM_FILE] = True
         return node if rows is None else [_plain(row) for row in rows]
     if type(node).__module__.startswith("matio"):  # objects, functions and empty places hold no data

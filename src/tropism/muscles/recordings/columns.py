@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.errors import UsageError, suggest
+from tropism.errors import UsageError, reads_as_before, suggest
 from tropism.muscles.recordings.conditions import joined, meaning, spelt
+from tropism.muscles.recordings.gaps import spread
 from tropism.muscles.recordings.labels import COUNTERS, ROLES, SECONDS, role_of, split_label, with_unit_of
 from tropism.muscles.recordings.reading import Column, Layout, Reading
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
@@ -23,11 +24,15 @@ class Columns(NamedTuple):
     labelled: bool  # whether the labels of the data are names, and not only places
     data: list[int]
     roles: dict[str, int]  # of the time, rate, condition and trial, where there is one
-    clocks: list[int]  # labelled as some kind of time, such as "bin (ms)": one may be the clock
+    frame: int | None  # of the frames' numbers, which show any that were dropped
 
     @property
     def numeric(self) -> list[int]:
-        return sorted({*self.data, *self.clocks, *(self.roles[r] for r in ("time", "rate") if r in self.roles)})
+        return sorted({*self.data, *(self.roles[r] for r in ("time", "rate") if r in self.roles)})
+
+    @property
+    def worded(self) -> list[int]:
+        return [k for k in (self.roles.get("condition"), self.roles.get("trial"), self.frame) if k is not None]
 
 
 def find_label(wanted: Column, labels: Sequence[str]) -> int | None:
@@ -78,9 +83,15 @@ def assign(header: Sequence[str] | None, width: int, reading: Reading, where: st
         roles = {role: found[0]} | roles if found else roles
     names = [split_label(label)[0] for label in labels]
     rest = [k for k in free if not role_of(labels[k]) and not (names[k] in COUNTERS | _NOTES and (names[k] or k == 0))]
-    clocks = [] if "time" in roles else [k for k in rest if _is_timelike(labels[k])]
+    clocks = [labels[k] for k in rest if _is_timelike(labels[k])]
+    if clocks and "time" not in roles and not (chosen and (reading.rate or "rate" in roles)):
+        raise UsageError(
+            f"{where} has a column {clocks[0]!r}, which may be its clock. If so, set columns={{time: {clocks[0]}}}, "
+            "with time_s or time_ms if it has no unit. If not, leave it out with `ignore`."
+        )
+    frame = next((k for k in free if names[k] == "frame" and not reads_as_before()), None)
     labelled = header is not None or any(label and not role_of(label) for label, _ in given)
-    return Columns(labels, labelled, chosen or rest, roles, clocks)
+    return Columns(labels, labelled, chosen or rest, roles, frame)
 
 
 def _is_timelike(label: str) -> bool:
@@ -91,39 +102,45 @@ def _is_timelike(label: str) -> bool:
 def series_of(
     values: np.ndarray, name: str, names_in: Callable[[int], list[str]], columns: Columns, timed: bool, where: str
 ) -> list[Series]:
-    """A series for each condition and trial of a table [R, C], in order of appearance.
+    """A series for each condition and trial of a table, in order of appearance. `values` are its numeric columns.
 
     `names_in` reads a column as a name for each row. With no column of conditions, the one condition is `name`.
     """
     names = names_in(columns.roles["condition"]) if "condition" in columns.roles else [name] * len(values)
     trials = names_in(columns.roles["trial"]) if "trial" in columns.roles else [""] * len(values)
     labels, time, rate = columns.labels, columns.roles.get("time"), columns.roles.get("rate")
-    groups = _rows_of(names, trials)
-    for k in columns.clocks:
-        if time is None and all((np.diff(values[rows, k]) > 0).all() for rows in groups.values()):
-            time = k
-    data = [k for k in columns.data if k != time]
+    data, place = columns.data, {k: place for place, k in enumerate(columns.numeric)}
     if not data and rate is not None:
         data, rate = [rate], None  # the only signal: a firing rate, not a sampling rate
     if not data:
         raise UsageError(f"{where} has no column of data beside its times and conditions.")
 
-    if time is not None:
-        groups = _rows_of(_respelt(np.array(names), values[:, time]).tolist(), trials)
+    if time is not None and "condition" in columns.roles:
+        names = _respelt(np.array(names), values[:, place[time]]).tolist()
+    frames = None if columns.frame is None or (timed and time is not None) else np.array(names_in(columns.frame))
     found = []
-    for (name, _), rows in groups.items():
-        block, at = values[rows], f"{where} (condition {name})"
-        series = Series(name, block[:, data], columns=tuple(labels[k] for k in data) if columns.labelled else None)
+    for (name, _), rows in _rows_of(names, trials).items():
+        block, at = values if len(rows) == len(values) else values[rows], f"{where} (condition {name})"
+        signals = block.take([place[k] for k in data], axis=1)
+        signals = signals if frames is None else _in_frames(signals, frames[rows])
+        series = Series(name, signals, columns=tuple(labels[k] for k in data) if columns.labelled else None)
         if timed and time is not None:
             word, unit = split_label(labels[time])
-            series = with_times(series, block[:, time], word if word in SECONDS else unit, at)
+            series = with_times(series, block[:, place[time]], word if word in SECONDS else unit, at)
         elif timed and rate is not None:
-            word, unit = split_label(labels[rate])
-            if not (block[0, rate] > 0 and (block[:, rate] == block[0, rate]).all()):
+            (word, unit), rates = split_label(labels[rate]), block[:, place[rate]]
+            if not (rates[0] > 0 and (rates == rates[0]).all()):
                 raise UsageError(f"{at} must have one positive sampling rate in its column {word!r}.")
-            series = replace(series, times=np.arange(len(block)) / hertz(block[0, rate], unit, at))
+            series = replace(series, times=np.arange(len(signals)) / hertz(rates[0], unit, at))
         found.append(series)
     return found
+
+
+def _in_frames(values: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """With NaN for the frames that were dropped, if these are numbers that count up."""
+    if not np.char.isdecimal(frames).all() or not ((steps := np.diff(frames.astype(int))) > 0).all():
+        return values
+    return spread(values, np.r_[0, steps.cumsum()] // max(np.gcd.reduce(steps), 1))
 
 
 def _rows_of(names: Sequence[str], trials: Sequence[str]) -> dict[tuple[str, str], list[int]]:
@@ -151,10 +168,12 @@ def select_columns(series: Series, layout: Layout, where: str) -> list[Series]:
         return [series]
     columns = assign(series.columns, series.values.shape[1], layout.reading, where)
     values, named = series.values, series.named or "condition" in columns.roles
-    found = series_of(values, series.name, lambda k: list(map(spelt, values[:, k])), columns, layout.timed, where)
+    numbers = values[:, columns.numeric]
+    found = series_of(numbers, series.name, lambda k: list(map(spelt, values[:, k])), columns, layout.timed, where)
     if found[0].times is None and series.times is not None and len(found) == 1:
         found = [replace(found[0], times=series.times, start=series.start)]
-    return [replace(one, named=named, session=series.session, unit=series.unit, spikes=series.spikes) for one in found]
+    kept = {name: getattr(series, name) for name in ("session", "unit", "spikes", "sources", "closed")}
+    return [replace(one, named=named, **kept) for one in found]
 
 
 def by_column(series: Series, layout: Layout, where: str) -> list[Series]:

@@ -17,7 +17,6 @@ _PART = re.compile(
     r"|(?P<gap>[\s_]+|(?<=\w)-(?=\w))"
     r"|[^\W\d_]+|."
 )
-_MOST_LISTED = 12
 
 
 def spelt(label: Any) -> str:
@@ -42,9 +41,9 @@ def name_order(name: str) -> tuple[Meaning, str]:
     return meaning(name), name
 
 
-def joined(names: Iterable[str]) -> str:
+def joined(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
-    return ", ".join(names[:_MOST_LISTED]) + (", ..." if names[_MOST_LISTED:] else "") or "none"
+    return ", ".join(names[:most]) + (", ..." if names[most:] else "") or "none"
 
 
 def find_condition(label: Any, known: Sequence[str]) -> str | None:

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from tropism.errors import UsageError, refuse_ambiguous, suggest
+from tropism.errors import UsageError, reads_as_before, refuse_ambiguous, suggest
 from tropism.muscles.recordings.conditions import find_condition, for_each_condition, joined, pair_by_distinct_parts
+from tropism.muscles.recordings.gaps import bridged, first_known, hide_zeros
 from tropism.muscles.recordings.labels import METRES, split_label, with_unit_of
-from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, mean_of_known, prepared
+from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, Reading
 from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
 from tropism.muscles.recordings.sources import described, gather, is_files
@@ -40,11 +41,22 @@ class KinematicsOptions(Reading):
     """The point of the path that is moved to where the markers rest. None: the path is in the model's world frame."""
     offset: Annotated[tuple[Real, ...], Field(min_length=2, max_length=3), BeforeValidator(listed)] | None = None
     """Metres added to x, y and z, after `scale` and `anchor`."""
+    likelihood: Annotated[Real, Field(ge=0, le=1)] = 0.6
+    """A pose estimator's sample is missing if its likelihood is under this. The default is DeepLabCut's own."""
+
+
+class Source(NamedTuple):
+    """What a condition's file held."""
+
+    names: tuple[str, ...]  # of the markers, or else of the columns
+    rate: float
+    units: tuple[str, ...]
 
 
 class Trajectory(NamedTuple):
-    targets: np.ndarray  # [T + 1, M, 3]: at the start and after each step; NaN leaves an axis free
+    targets: np.ndarray  # [T + 1, M, 3]: at the start and after each step; NaN is a free axis or a missing sample
     phases: np.ndarray | None = None  # [T + 1]: the cycles completed by then, if the movement is periodic
+    source: Source | None = None
 
 
 def read_kinematics(
@@ -53,11 +65,14 @@ def read_kinematics(
     """Each condition's trajectory, by name, at steps of `dt` seconds. `rest` [M, 3] is where the markers rest."""
     if options.cycles is not None:
         options = options.model_copy(update={"periodic": True})
-    source, layout, where = options.kinematics, Layout(options, options.rate is None), described(options.kinematics)
+    source, where = options.kinematics, described(options.kinematics)
+    layout = Layout(options, options.rate is None, markers=markers, likelihood=options.likelihood)
     found = _gather_axes(source, layout) if _is_by_axis(source, markers) else gather(source, layout)
     found = prepared(found, options.rate, options, where)
     check_channels(found, where)
-    found = [_in_metres(series, markers, options) for series in found]
+    sources = {series.name: _source_of(series) for series in found}
+    found = [cropped(_in_metres(series, markers, options), options) for series in found]
+    _check_unit(found, options)
     if options.periodic:
         _check_closing(found)
     found = averaged(found, options.periodic)
@@ -76,39 +91,44 @@ def read_kinematics(
         values = series.at(times) if phases is None else series.at_shares(phases % 1)
         if np.isnan(values).all():
             raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
-        paths[series.name] = Trajectory(values.reshape(len(times), -1, 3) + shift, phases)
+        paths[series.name] = Trajectory(values.reshape(len(times), -1, 3) + shift, phases, sources[series.name])
     return paths
+
+
+def _source_of(series: Series) -> Source:
+    rate = 1 / (series.interval or np.nan) if series.times is not None else np.nan
+    return Source(series.sources or series.columns or (), rate, tuple(dict.fromkeys(_units_of(series))))
 
 
 def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOptions) -> Series:
     """The series with a column for each axis of each marker, [T, 3 M]."""
-    wide = len(series.values) < series.values.shape[1] > 3 * len(markers)
-    if wide and series.columns is None and options.transpose is None and options.crop is None:
-        if series.times is not None:  # the clock was counted along the wrong axis too
-            interval = series.times[1] if len(series.times) > 1 else np.nan
-            series = replace(series, times=interval * np.arange(series.values.shape[1]))
-        series = replace(series, values=series.values.T)
     axes = _axes_of(series, markers, options)
     if series.times is None:
         raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
-    positions = np.full((len(series.values), len(markers), 3), np.nan)
-    for column, (marker, axis), unit in zip(series.values.T, axes, _units_of(series)):
-        positions[:, marker, axis] = _factor(options.scale, axis, unit) * column
-    values = positions.reshape(len(positions), -1)
-    width = np.fmax.reduce(np.fmax.reduce(values) - np.fmin.reduce(values))
-    if width > _WIDEST and options.scale is None:
-        refuse_ambiguous(
-            f"Condition {series.name} would move over {width:.3g} m. If the file is in mm, set scale=0.001; in cm, "
-            "0.01; and if it is in metres, 1."
-        )
+    columns, factors = np.zeros(3 * len(markers), int), np.full(3 * len(markers), np.nan)
+    for k, ((marker, axis), unit) in enumerate(zip(axes, _units_of(series))):
+        columns[3 * marker + axis], factors[3 * marker + axis] = k, _factor(options.scale, axis, unit or "m")
+    values = series.values[:, columns]
+    values *= factors
+    if not series.sources:  # a format's reader has done it
+        hide_zeros(values)
     return replace(series, values=values, columns=None)
+
+
+def _check_unit(found: list[Series], options: KinematicsOptions) -> None:
+    for series in found if options.scale is None else ():
+        if (width := np.fmax.reduce(np.fmax.reduce(series.values) - np.fmin.reduce(series.values))) > _WIDEST:
+            refuse_ambiguous(
+                f"Condition {series.name} would move over {width:.3g} m. If the file is in mm, set scale=0.001; in cm, "
+                "0.01; and if it is in metres, 1. If some number stands for a missing sample, write NaN for it."
+            )
 
 
 def _factor(scale: tuple[float, ...] | None, axis: int, unit: str) -> float:
     """Metres for each of a column's units."""
     if scale is None:
         if unit not in METRES:
-            raise UsageError(f"The kinematics are in {unit!r}, not m, cm or mm. Set `scale` to the metres in one.")
+            raise UsageError(f"The kinematics are in {unit}, not m, cm or mm. Set `scale` to the metres in one.")
         return METRES[unit]
     if len(scale) == axis == 2:
         raise UsageError("`scale` has two numbers, and the kinematics have a z axis. Give one number, or three.")
@@ -148,11 +168,11 @@ def _shift(found: list[Series], options: KinematicsOptions, rest: np.ndarray) ->
         return shift
     if options.anchor == "origin":
         return shift + rest[0]
-    if options.anchor == "start":  # a marker that is hidden at first starts where it is first seen
-        columns = np.arange(rest.size)
-        point = mean_of_known(series.values[np.isnan(series.values).argmin(axis=0), columns] for series in found)
+    paths = [series.values if reads_as_before() else bridged(series.values, series.interval) for series in found]
+    if options.anchor == "start":
+        point = mean_of_known(map(first_known, paths))
     else:
-        values = np.concatenate([series.values for series in found])
+        values = np.concatenate(paths)
         point = (np.fmin.reduce(values) + np.fmax.reduce(values)) / 2
     return shift + np.nan_to_num(mean_of_known(rest - point.reshape(-1, 3)))
 
@@ -202,9 +222,9 @@ def _axes_of(series: Series, markers: tuple[str, ...], reading: Reading) -> list
 
 
 def _units_of(series: Series) -> list[str]:
-    """Each column's unit as its label or its file gives it, and otherwise "m"."""
+    """Each column's unit as its label or its file gives it, and otherwise ""."""
     labels = series.columns or [""] * series.values.shape[1]
-    return [_SPELT_OUT.get(unit, unit) for unit in (split_label(label)[1] or series.unit or "m" for label in labels)]
+    return [_SPELT_OUT.get(unit, unit) for unit in (split_label(label)[1] or series.unit or "" for label in labels)]
 
 
 def _is_by_axis(source: Any, markers: tuple[str, ...]) -> bool:

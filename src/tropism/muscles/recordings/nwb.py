@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tropism.errors import UsageError, require, suggest
+from tropism.errors import UsageError, reads_as_before, require, suggest
 from tropism.muscles.recordings.columns import find_label, select_columns
 from tropism.muscles.recordings.conditions import joined, name_order, spelt
+from tropism.muscles.recordings.gaps import hide_zeros, with_skipped_samples
 from tropism.muscles.recordings.labels import role_of
 from tropism.muscles.recordings.preparing import mean_of_known, warn_if_uneven
-from tropism.muscles.recordings.reading import Layout, RateReading, Reading
+from tropism.muscles.recordings.reading import Layout, Reading
 from tropism.muscles.recordings.series import Series
 
 _BIN = 0.005  # seconds in which spikes are counted, before they are smoothed
+_TICK = 1e-9  # seconds
 _SLACK = 2  # samples by which a series may fall short of a trial
 _LONGEST = 3600  # seconds: a longer trial is a time in another unit
 
@@ -28,11 +30,16 @@ def read_nwb(path: Path, variable: str | None, layout: Layout) -> list[Series]:
         raise UsageError(f"{path} is an NWB file, which has its own clock. Leave the sampling rate out.")
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(pynwb.NWBHDF5IO(where, "r")).read()
+            io = stack.enter_context(pynwb.NWBHDF5IO(where, "r"))
+            file = io.read()
         except Exception as error:  # h5py, hdmf and pynwb each raise their own kinds
             raise UsageError(f"{path} is cut short, damaged or not an NWB file: {error}") from error
-        source = _chosen(pynwb, file, variable, isinstance(reading, RateReading), where)
-        signal = _Spikes(source) if source is file.units else _Samples(source, where)
+        held = [item for item in file.all_children() if isinstance(item, pynwb.TimeSeries) or _has_spikes(item)]
+        known = {io.manager.get_builder(item).path.removeprefix("root/"): item for item in held}
+        spatial = [name for name, item in known.items() if isinstance(item, pynwb.behavior.SpatialSeries)]
+        address = _chosen(known, spatial, variable, layout, where)
+        invalid, source = _invalid_times(file) if not reads_as_before() else np.empty((0, 2)), known[address]
+        signal = _Spikes(source, invalid) if _has_spikes(source) else _Samples(source, invalid, layout, where)
         if file.trials is not None and len(file.trials):
             spans = _trials(file, reading, path)
         elif reading.align or any(role_of(label) == "condition" for label, _ in reading.labelled_columns):
@@ -49,35 +56,45 @@ def read_nwb(path: Path, variable: str | None, layout: Layout) -> list[Series]:
             shares = np.linspace(0, 1, max(round(durations.mean() / signal.interval), 1) + 1)
             values = signal.mean(trials[:, :1] + shares * durations[:, None], name)
             start = reading.crop[0] if reading.crop else 0.0
-            found.append(Series(name, values, shares * durations.mean(), start=start, **signal.about))
+            found.append(
+                Series(name, values, shares * durations.mean(), start=start, sources=(address,), **signal.about)
+            )
     return [one for series in found for one in select_columns(series, layout.without("condition"), where)]
 
 
-def _chosen(pynwb: Any, file: Any, variable: str | None, for_rates: bool, where: str) -> Any:
-    """The series that `variable` names, else the units for rates, or the only series of the right kind."""
-    known = {_address(item): item for item in file.objects.values() if isinstance(item, pynwb.TimeSeries)}
-    if file.units is not None and "spike_times" in file.units.colnames:
-        known["units"] = file.units
-    spatial = [name for name, item in known.items() if isinstance(item, pynwb.behavior.SpatialSeries)]
+def _has_spikes(item: Any) -> bool:
+    return "spike_times" in getattr(item, "colnames", ())
+
+
+def _invalid_times(file: Any) -> np.ndarray:
+    """Starts and ends, [K, 2]."""
+    table = file.invalid_times
+    return np.empty((0, 2)) if table is None else np.column_stack([table["start_time"][:], table["stop_time"][:]])
+
+
+def _chosen(known: dict[str, Any], spatial: list[str], variable: str | None, layout: Layout, where: str) -> str:
+    """The path that ends in `variable`, else that of the only units for rates, or the only series of positions."""
+    series = [name for name, item in known.items() if not _has_spikes(item)]
     if variable is not None:
-        wanted = "/" + variable.removeprefix("processing/").removeprefix("acquisition/")
-        candidates = [name for name in known if f"/{name}".endswith(wanted)]
-    elif for_rates:
-        candidates = ["units"] if "units" in known else [name for name in known if name not in spatial]
+        wanted = variable.strip("/")
+        candidates = [wanted] if wanted in known else [name for name in known if name.endswith(f"/{wanted}")]
+    elif layout.markers:
+        candidates = spatial or series
+    elif reads_as_before():
+        candidates = ["units"] if "units" in known else [name for name in series if name not in spatial]
     else:
-        candidates = spatial or [name for name in known if name != "units"]
+        candidates = [name for name in known if name not in series]
     if len(candidates) != 1:
-        problem = "several series that could be the data" if candidates else f"no {variable or 'such data'}"
+        problem = (
+            "several series that could be the data"
+            if candidates
+            else f"no {variable or ('positions' if layout.markers else 'units')}"
+        )
         near = suggest(variable, (name.split("/")[-1] for name in known)) if variable and not candidates else ""
         raise UsageError(
             f"{where} has {problem}.{near} Choose with FILE:NAME from {joined(sorted(candidates or known))}."
         )
-    return known[candidates[0]]
-
-
-def _address(item: Any) -> str:
-    """Such as "behavior/Position/hand"."""
-    return item.name if item.parent.parent is None else f"{_address(item.parent)}/{item.name}"
+    return candidates[0]
 
 
 def _trials(file: Any, reading: Reading, path: Path) -> dict[str, np.ndarray]:
@@ -100,8 +117,7 @@ def _trials(file: Any, reading: Reading, path: Path) -> dict[str, np.ndarray]:
         raise UsageError(f"align={reading.align} must name a column with one time for each trial of {path}.") from error
     spans = events[:, None] + reading.crop if reading.crop else np.stack([events, table["stop_time"][:]], axis=1)
     kept = (spans[:, 1] > spans[:, 0]) & ~np.isin(names, ["", "nan"])
-    if (invalid := file.invalid_times) is not None:
-        kept &= ~((spans[:, :1] < invalid["stop_time"][:]) & (spans[:, 1:] > invalid["start_time"][:])).any(axis=1)
+    kept &= ~_overlaps(spans[:, 0], spans[:, 1], _invalid_times(file))
     if not kept.any():
         raise UsageError(f"{path} has no trial with a condition, a start and a later end. Check `align` and `crop`.")
     if not kept.all():
@@ -125,7 +141,7 @@ def _column(table: Any, name: str, setting: str, path: Path) -> Any:
 class _Samples:
     """A TimeSeries, which is read from the disk a trial at a time."""
 
-    def __init__(self, series: Any, where: str) -> None:
+    def __init__(self, series: Any, invalid: np.ndarray, layout: Layout, where: str) -> None:
         self._series, self._times = series, np.asarray(series.get_timestamps()[:], np.float64)
         self._where = f"{where}:{series.name}"
         shape = series.data.shape
@@ -137,6 +153,11 @@ class _Samples:
             raise UsageError(f"{self._where} has time stamps that do not rise.")
         self.interval = float(np.median(np.diff(self._times)))
         self.about: dict[str, Any] = {"unit": series.unit.lower()}
+        self._are_positions, lost = bool(layout.markers), _overlaps(self._times - _TICK, self._times + _TICK, invalid)
+        if getattr(series, "confidence", None) is not None and not reads_as_before():  # a pose estimator's
+            lost |= series.confidence[:] < layout.likelihood
+        rows = np.where(lost, np.nan, np.arange(shape[0]))[:, None]
+        self._rows = Series("", *with_skipped_samples(rows, self._times))  # where in the data each time is, if at all
 
     def span(self) -> tuple[float, float]:
         return self._times[0], self._times[-1]
@@ -147,6 +168,8 @@ class _Samples:
         firsts, lasts = np.searchsorted(self._times, [times[:, 0] - slack, times[:, -1] + slack])
         ends = np.searchsorted(self._times, [times[:, 0] + slack, times[:, -1] - slack])
         covered = (firsts < ends[0]) & (ends[1] < lasts)  # there is a sample near each end
+        if not reads_as_before():  # or that end is in a gap
+            covered = (firsts < lasts) & (ends[0] > 0) & (ends[1] < len(self._times))
         if not covered.all():
             problem = f"{self._where} does not cover {sum(~covered)} of the {len(covered)} trials of condition {name}"
             if not covered.any():
@@ -158,9 +181,14 @@ class _Samples:
         series = self._series
         gains = getattr(series, "channel_conversion", None)
         scale = series.conversion * (1.0 if gains is None else np.asarray(gains[:]))
-        for wanted, first, last in zip(times, firsts, lasts):
-            values = np.asarray(series.data[first:last], np.float64).reshape(last - first, -1)
-            yield Series("", values * scale + series.offset, self._times[first:last]).at(wanted)
+        rows = self._rows.at(times.ravel()).reshape(times.shape)
+        for wanted, lost, first, last in zip(times, np.isnan(rows), firsts, lasts):
+            values = np.array(series.data[first:last], np.float64).reshape(last - first, -1)
+            if self._are_positions:
+                hide_zeros(values)
+            values = Series("", values * scale + series.offset, self._times[first:last]).at(wanted)
+            values[lost] = np.nan
+            yield values
 
 
 class _Spikes:
@@ -168,7 +196,8 @@ class _Spikes:
 
     interval = _BIN
 
-    def __init__(self, units: Any) -> None:
+    def __init__(self, units: Any, invalid: np.ndarray) -> None:
+        self._invalid = invalid
         self._trains = [np.sort(train) for train in units["spike_times"][:]]
         self._observed = units["obs_intervals"][:] if "obs_intervals" in units.colnames else [None] * len(units)
         self.about: dict[str, Any] = {"columns": tuple(f"unit {number}" for number in units.id[:]), "spikes": True}
@@ -177,17 +206,30 @@ class _Spikes:
         return 0.0, float(np.concatenate([[_BIN], *self._trains]).max())
 
     def mean(self, times: np.ndarray, name: str) -> np.ndarray:
-        """Spikes a second [T, N] in bins about `times` [K, T], over the trials in which each unit was observed."""
+        """Spikes a second [T, N] in bins about `times` [K, T], over the trials in which each unit was observed then."""
         edges = np.concatenate([times[:, :1], (times[:, 1:] + times[:, :-1]) / 2, times[:, -1:]], axis=1)
-        rates = np.full((times.shape[1], len(self._trains)), np.nan)
+        starts, ends, widths = edges[:, :-1], edges[:, 1:], np.diff(edges)
+        rates, valid = np.empty((times.shape[1], len(self._trains))), ~_overlaps(starts, ends, self._invalid)
         for unit, (train, observed) in enumerate(zip(self._trains, self._observed)):
-            seen = edges if observed is None else edges[_within(edges[:, 0], edges[:, -1], observed)]
-            if len(seen):
-                rates[:, unit] = (np.diff(np.searchsorted(train, seen)) / np.diff(seen)).mean(axis=0)
+            seen = valid
+            if observed is not None and reads_as_before():  # whole trials, each within one interval
+                opens, closes = np.reshape(observed, (-1, 2)).T
+                seen = valid & ((starts[:, :1] >= opens - _BIN) & (ends[:, -1:] <= closes + _BIN)).any(axis=1)[:, None]
+            elif observed is not None:
+                seen = valid & (_covered(starts, ends, np.reshape(observed, (-1, 2))) > 0.999 * widths)
+            counted = np.diff(np.searchsorted(train, edges)) / widths
+            rates[:, unit] = (counted * seen).sum(axis=0) / np.where(seen.any(axis=0), seen.sum(axis=0), np.nan)
         return rates
 
 
-def _within(starts: np.ndarray, ends: np.ndarray, intervals: Any) -> np.ndarray:
-    """Whether each span lies in one of the intervals."""
-    opens, closes = np.reshape(intervals, (-1, 2)).T
-    return ((starts[:, None] >= opens - _BIN) & (ends[:, None] <= closes + _BIN)).any(axis=1)
+def _covered(starts: np.ndarray, ends: np.ndarray, intervals: np.ndarray) -> np.ndarray:
+    """The seconds of each span that lie in any of the intervals [K, 2], which may touch or overlap."""
+    if not len(intervals):
+        return np.zeros(starts.shape)
+    knots = np.maximum.accumulate(intervals[np.argsort(intervals[:, 0])].ravel())
+    so_far = np.cumsum(np.diff(knots, prepend=knots[0]) * (np.arange(len(knots)) % 2))
+    return np.interp(ends, knots, so_far) - np.interp(starts, knots, so_far)
+
+
+def _overlaps(starts: np.ndarray, ends: np.ndarray, intervals: np.ndarray) -> np.ndarray:
+    return _covered(starts, ends, intervals) > 0

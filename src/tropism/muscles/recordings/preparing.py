@@ -10,16 +10,17 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.muscles.recordings.conditions import choose_conditions, find_condition, for_each_condition, joined
+from tropism.muscles.recordings.gaps import with_skipped_samples
 from tropism.muscles.recordings.labels import split_label
 from tropism.muscles.recordings.reading import Reading
-from tropism.muscles.recordings.series import Series, close_cycle
+from tropism.muscles.recordings.series import Series, close_cycle, seam_of
 
 NO_TIMES = "Add a `time` column, say which column is the time with columns={time: NAME}, or give `rate` in Hz."
 _UNEVEN = 1.25  # the longest repeat over the shortest
 
 
 def prepared(found: list[Series], rate: Any, reading: Reading, where: str) -> list[Series]:
-    """The series under their final names and on their final clocks. Repeats are still apart."""
+    """The series under their final names and on their final clocks. Repeats are still apart, and none is cropped."""
     if not found:
         raise UsageError(f"{where} holds no conditions.")
     for series in found:
@@ -27,10 +28,14 @@ def prepared(found: list[Series], rate: Any, reading: Reading, where: str) -> li
             raise UsageError(f"{where} has an infinite value in condition {series.name}.")
     if reading.conditions is not None:
         found = _renamed(found, reading.conditions, where)
-    found = _name_repeats(found, reading, where)
+    found = list(_name_repeats(found, reading, where))
     if rate is not None:
-        found = _sampled_at(found, rate)
-    return [_cropped(series, *reading.crop) for series in found] if reading.crop else found
+        return _sampled_at(found, rate)
+    for k, series in enumerate(found):
+        if series.times is not None:
+            values, times = with_skipped_samples(series.values, series.times)
+            found[k] = replace(series, values=values, times=times)
+    return found
 
 
 def _renamed(found: list[Series], given: tuple[str, ...] | dict[str, str], where: str) -> list[Series]:
@@ -53,7 +58,10 @@ def _sampled_at(found: list[Series], rate: Any) -> list[Series]:
     return [replace(series, times=np.arange(len(series.values)) / hertz[series.name]) for series in found]
 
 
-def _cropped(series: Series, start: float, end: float) -> Series:
+def cropped(series: Series, reading: Reading) -> Series:
+    if reading.crop is None:
+        return series
+    start, end = reading.crop
     if series.times is None:
         raise UsageError(f"`crop` is in seconds, and condition {series.name} has no times. {NO_TIMES}")
     clock, slack = series.start + series.times, 1.001 * series.interval
@@ -63,7 +71,8 @@ def _cropped(series: Series, start: float, end: float) -> Series:
         )
     inside = clock[(clock > start + 1e-3 * slack) & (clock < end - 1e-3 * slack)]
     kept = np.concatenate([[start], inside, [end]])
-    return replace(series, values=series.at(kept - series.start), times=kept - start, start=start)
+    values = series.at(kept - series.start)
+    return replace(series, values=values, times=kept - start, start=start, closed=not seam_of(values).size)
 
 
 def _name_repeats(found: list[Series], reading: Reading, where: str) -> list[Series]:

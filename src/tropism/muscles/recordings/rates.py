@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from tropism.errors import UsageError, refuse_ambiguous
+from tropism.errors import UsageError, reads_as_before, refuse_ambiguous
 from tropism.muscles.recordings.conditions import find_condition, joined, meaning, name_order, pair_by_distinct_parts
+from tropism.muscles.recordings.gaps import in_long_gap
 from tropism.muscles.recordings.labels import SECONDS, split_label
-from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, mean_of_known, prepared
+from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, RateReading, rate_reading
 from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
 from tropism.muscles.recordings.sources import described, gather, is_files
@@ -45,12 +46,13 @@ def read_rates(
         raise UsageError("The rates' sampling rate is given twice: on its own, and as the reading's `rate`. Keep one.")
     rate = settings.rate if rate is None else rate
     found = prepared(gather(source, Layout(settings, rate is None)), rate, settings, where)
+    found = [cropped(series, settings) for series in found]
     unclosed = [series.name for series in found if settings.periodic and cycle_gap(series) > _WIDEST_GAP]
     found = averaged(found, settings.periodic, by_session=True)
     places = _places(found, settings, where)
 
     distinct = list({series.name: series for series in found}.values())
-    names, doubt = _matched(distinct, list(steps), is_files(source))
+    names = _matched(distinct, list(steps), is_files(source))
     condition_of = {series.name: name for series, name in zip(distinct, names)}
     sessions, neurons = defaultdict(list), 1 + max(max(columns) for columns in places)
     for series, columns in zip(found, places):
@@ -68,13 +70,6 @@ def read_rates(
         warnings.warn(
             f"The rates of condition {unclosed[0]} end far from where they start, so they jump once a cycle. "
             "If they are not one whole cycle, set `crop`, or leave `periodic` out.",
-            stacklevel=3,
-        )
-    if doubt:
-        pairs = joined(f"{given} as {name}" for given, name in condition_of.items())
-        warnings.warn(
-            f"{doubt}, so they were matched to the task's conditions by their order: {pairs}. To be sure, give them "
-            "the task's names, with `conditions` or in a `condition` column, the files' names or a dict's keys.",
             stacklevel=3,
         )
     for columns in dict.fromkeys(places):
@@ -107,42 +102,40 @@ def _places(found: list[Series], reading: RateReading, where: str) -> list[tuple
     return places
 
 
-def _matched(found: list[Series], conditions: list[str], from_files: bool) -> tuple[list[str], str | None]:
-    """The condition that each series belongs to, and why only the order could say so, if the user must be told."""
-    names, one_each = [series.name for series in found], len(found) == len(conditions)
+def _matched(found: list[Series], conditions: list[str], from_files: bool) -> list[str]:
+    """The condition that each series belongs to. Only an array in Python goes by its order, as the recording's."""
+    names, one_each, named = (
+        [series.name for series in found],
+        len(found) == len(conditions),
+        any(s.named for s in found),
+    )
     by_name = [find_condition(name, conditions) for name in names]
     known = list(dict.fromkeys(name for name in by_name if name is not None))
-    if not any(series.named for series in found):  # their names are only their places: 0, 1, ...
-        doubt = "The rates do not name their conditions"
-        if by_name == conditions:
-            return conditions, None
-        if one_each and not from_files:  # in Python, an array means the recording's order, unless it could mean both
-            return conditions, doubt if len(known) == len(names) else None
-        if len(known) == len(names):
-            return known, doubt
-    else:
-        doubt = "The rates' names are not the task's"
-        if len(known) == len(names):
-            return known, None
-        if paired := pair_by_distinct_parts(names, conditions):
-            return paired, None
+    all_known, in_python = len(known) == len(names), one_each and not (named or from_files)
+    if by_name == conditions or len(names) == len(conditions) == 1 or (in_python and not all_known):
+        return conditions
+    if named and (paired := known if all_known else pair_by_distinct_parts(names, conditions)):
+        return paired
     numbered = names == [str(k) for k in range(len(names))]
-    contradicted = any(name not in (None, other) for name, other in zip(by_name, conditions))
-    if one_each and (numbered or not contradicted):
-        return conditions, doubt
-    raise UsageError(
-        f"The rates have {len(names)} conditions ({joined(names)}), and the task has {len(conditions)} "
-        f"({joined(conditions)}). Use the task's names (`conditions` renames them), or give one for each, in its order."
-    )
+    by_order = one_each and (numbered or all(name in (None, other) for name, other in zip(by_name, conditions)))
+    if not (reads_as_before() and (all_known or by_order)):
+        raise UsageError(
+            f"The rates have {len(names)} conditions ({joined(names)}), and the task has {len(conditions)} "
+            f"({joined(conditions)}). Use the task's names: give them in the rates' order with `conditions`, as in "
+            f"conditions={','.join(conditions[: min(len(names), 12)])}, or in a `condition` column or a dict's keys."
+        )
+    return known if all_known and not in_python else conditions
 
 
 def _refuse_a_clock(found: list[Series]) -> None:
     """A time that the reader did not take for the clock would be scored as a neuron, and an easy one to predict."""
     labels, rises = found[0].columns, np.concatenate([np.diff(series.values, axis=0) for series in found])
     suspects = [k for k, label in enumerate(labels or ()) if split_label(label)[1] in SECONDS]
-    if len(rises) >= _FEWEST_TICKS:
-        even = (rises.min(axis=0) > 0) & (np.ptp(rises, axis=0) < _CLOCK_JITTER * rises.max(axis=0))
-        suspects += [] if even.all() else np.flatnonzero(even).tolist()
+    if len(rises) >= _FEWEST_TICKS:  # a clock may jitter, skip ticks and have gaps
+        rising = np.flatnonzero(~(rises <= 0).any(axis=0) & ((rises > 0).sum(axis=0) >= _FEWEST_TICKS))
+        low, middle, high = np.nanquantile(rises[:, rising], [0.2, 0.5, 0.8], axis=0).reshape(3, -1)
+        even = rising[(high - low < _CLOCK_JITTER * middle) | (rising.tolist() == [0])]
+        suspects += even.tolist() if len(even) < rises.shape[1] else []
     if suspects:
         refuse_ambiguous(
             f"Column {repr(labels[suspects[0]]) if labels else suspects[0] + 1} of the rates looks like a time or a "
@@ -160,10 +153,14 @@ def _smoothed(series: Series, reading: RateReading) -> Series:
     if seconds > series.times[-1]:
         raise UsageError(f"smooth={seconds:g} is in seconds, and longer than condition {series.name}.")
     width, ends = seconds / series.interval, "wrap" if reading.periodic else "reflect"
-    known = ~np.isnan(series.values)
-    total = gaussian_filter1d(np.nan_to_num(series.values), width, axis=0, mode=ends)
-    weight = gaussian_filter1d(1.0 * known, width, axis=0, mode=ends)
-    return replace(series, values=total / np.where(known, weight, np.nan))
+    smoothed = np.empty_like(series.values)
+    for column, into in zip(series.values.T, smoothed.T):
+        long = in_long_gap(np.isnan(column), series.interval) & (not reads_as_before())
+        copies = 1 + int(4 * width + 1) * (long & ~np.r_[False, long[:-1]])  # widens it past the Gaussian's reach
+        column = np.repeat(column, copies)
+        total, weight = gaussian_filter1d([np.nan_to_num(column), ~np.isnan(column)], width, mode=ends)
+        into[:] = (total / np.where(np.isnan(column), np.nan, weight))[copies.cumsum() - 1]
+    return replace(series, values=smoothed)
 
 
 def _repeated(series: Series, name: str, phases: np.ndarray | None, dt: float | None, stretch: bool) -> np.ndarray:

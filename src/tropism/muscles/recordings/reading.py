@@ -105,6 +105,8 @@ class Layout(NamedTuple):
     reading: Reading
     timed: bool = True  # take times from the file
     one_axis: bool = False  # the file holds one axis of kinematics, so a table has a column for each condition
+    markers: tuple[str, ...] = ()  # the task's, if these are kinematics
+    likelihood: float = 0.0  # under which a tracker's sample is missing
 
     def changed(self, **settings: Any) -> "Layout":
         return self._replace(reading=self.reading.model_copy(update=settings))

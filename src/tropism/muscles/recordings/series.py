@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tropism.errors import UsageError
+from tropism.errors import UsageError, reads_as_before
 from tropism.muscles.recordings.labels import HERTZ, SECONDS
 
 _FEWEST_SAMPLES = 4
 _CLOCKS_AGREE = 0.25  # of a sample
+_ON_A_SAMPLE = 1e-6  # of a step
+_SEAM, _CLEARLY = 6, 4  # the samples on each side that show how a cycle closes, and by what ratio of squared errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +18,7 @@ class Series:
     """Kinematics or firing rates in one condition."""
 
     name: str
-    values: np.ndarray  # float64 [T, C]
+    values: np.ndarray  # float64 [T, C]; NaN where a sample is missing
     times: np.ndarray | None = None  # seconds from the first sample, [T]; None where the file does not say
     columns: tuple[str, ...] | None = None  # as the header spells them
     named: bool = True  # False where `name` is only its place among the others
@@ -24,6 +26,8 @@ class Series:
     session: str = ""  # which of several files, folders or structs it came from
     unit: str | None = None  # of every column, where the file gives one apart from the labels
     spikes: bool = False  # counted from spike times, and not yet smoothed
+    sources: tuple[str, ...] = ()  # what the file calls the markers or the series that were read
+    closed: bool = False  # a cycle whose last sample is known to be one period after its first
 
     @property
     def interval(self) -> float:
@@ -32,9 +36,13 @@ class Series:
         return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """The values at other times, by linear interpolation, [len(times), C]. The ends hold."""
+        """The values at other times, [len(times), C]: on the line between two samples, if both are known. Ends hold."""
         assert self.times is not None
-        return np.stack([np.interp(times, self.times, column) for column in self.values.T], axis=1)
+        places = np.interp(times, self.times, np.arange(len(self.times)))
+        before, after = np.floor(places + _ON_A_SAMPLE).astype(int), np.ceil(places - _ON_A_SAMPLE).astype(int)
+        values = self.values[after] - self.values[before]
+        values *= (places - before)[:, None]
+        return np.add(values, self.values[before], out=values)
 
     def at_shares(self, shares: np.ndarray) -> np.ndarray:
         """The values at shares of the way from the first sample, 0, to the last, 1."""
@@ -88,17 +96,41 @@ def close_cycle(series: Series, period: float | None = None) -> Series:
             f"Condition {series.name} has {len(values)} samples, too few for a cycle. If time runs along the rows of "
             "its file, set transpose=true."
         )
-    steps = _lengths(np.diff(values, axis=0))
-    repeats_first = _lengths(values[-1] - values[0]) <= 0.5 * min(steps[0], steps[-1])
-    repeats_first &= not np.isnan(values[-1] - values[0]).all()
-    if series.times is not None and period is not None:
+    repeats_first = series.closed or None
+    if series.times is not None and period is not None and not series.closed:
         missing = (period - series.times[-1]) / series.interval  # samples
         if min(abs(missing), abs(missing - 1)) < _CLOCKS_AGREE:
             repeats_first = missing < 0.5
-    if repeats_first:
-        return replace(series, values=np.concatenate([values[:-1], values[:1]]))
+    if _repeats_first(series) if repeats_first is None else repeats_first:
+        first = values[:1] if reads_as_before() else np.where(np.isnan(values[:1]), values[-1:], values[:1])
+        return replace(series, values=np.concatenate([first, values[1:-1], first]), closed=not reads_as_before())
     times = None if series.times is None else np.append(series.times, series.times[-1] + series.interval)
-    return replace(series, values=np.concatenate([values, values[:1]]), times=times)
+    return replace(series, values=np.concatenate([values, values[:1]]), times=times, closed=not reads_as_before())
+
+
+def seam_of(values: np.ndarray) -> np.ndarray:
+    """The two last samples and the two first, in the columns that have all four."""
+    seam = values.take([-2, -1, 0, 1], axis=0, mode="wrap")
+    return seam if reads_as_before() else seam[:, ~np.isnan(seam).any(axis=0)]
+
+
+def _repeats_first(series: Series) -> bool:
+    """With samples missing at the seam, it is whichever reading lets one smooth curve pass through those about it."""
+    if (seam := seam_of(series.values)).size:
+        before, across, after = _lengths(np.diff(seam, axis=0))
+        return across <= 0.5 * min(before, after) and not np.isnan(seam[1] - seam[2]).all()
+    misfits = np.zeros(2)
+    for column in series.values.T:
+        if len(known := np.flatnonzero(~np.isnan(column))) >= 2 * _SEAM:
+            for k, period in enumerate((len(column) - 1, len(column))):
+                places, near = np.r_[known[-_SEAM:] - period, known[:_SEAM]], np.r_[known[-_SEAM:], known[:_SEAM]]
+                misfits[k] += np.polyfit(places, column[near], 4, full=True)[1].sum()
+    if not misfits.max() > _CLEARLY * misfits.min():
+        raise UsageError(
+            f"Condition {series.name} lacks samples where its cycle ends or starts, so its period could be one sample "
+            "longer or shorter. Give the times at which the cycle starts and starts again, with `crop`."
+        )
+    return bool(misfits[0] < misfits[1])
 
 
 def cycle_gap(series: Series) -> float:

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tropism.errors import UsageError
+from tropism.errors import UsageError, reads_as_before
 from tropism.muscles.recordings.arrays import conditions_in, read_arrays
 from tropism.muscles.recordings.conditions import spelt
+from tropism.muscles.recordings.marker_binary import c3d_capture, deeplabcut_capture
+from tropism.muscles.recordings.markers import read_markers
 from tropism.muscles.recordings.nwb import read_nwb
 from tropism.muscles.recordings.reading import Layout
 from tropism.muscles.recordings.series import Series
@@ -18,6 +20,9 @@ from tropism.settings.locations import split_variable
 
 _ARRAYS = (".npy", ".npz", ".mat")
 _TEXT = (".csv", ".tsv", ".txt")
+_CAPTURES = {".c3d": c3d_capture, ".h5": deeplabcut_capture}
+_LARGE = 10**7  # bytes
+_LAST_LARGE: dict[str, list[Series]] = {}  # a run makes dozens of copies of its task, and each reads the kinematics
 
 
 def is_files(source: Any) -> bool:
@@ -48,14 +53,29 @@ def gather(source: Any, layout: Layout) -> list[Series]:
     text, variable = split_variable(str(source))
     path = Path(text).expanduser()
     if path.is_dir():
-        return gather([f"{entry}:{variable}" if variable else entry for entry in _entries(path)], layout)
+        return gather([f"{entry}:{variable}" if variable else entry for entry in _entries(path, layout)], layout)
     if not path.is_file():
         raise UsageError(f"There is no file at {path.absolute()}.")
-    if path.suffix.lower() == ".nwb":
+    if (status := path.stat()).st_size < _LARGE or not layout.markers:
+        return _read(path, variable, layout)
+    key = repr((path.resolve(), status.st_mtime_ns, status.st_size, variable, layout, reads_as_before()))
+    if (found := _LAST_LARGE.get(key)) is None:
+        _LAST_LARGE.clear()
+        found = _LAST_LARGE[key] = _read(path, variable, layout)
+    return found
+
+
+def _read(path: Path, variable: str | None, layout: Layout) -> list[Series]:
+    suffix = path.suffix.lower()
+    if suffix == ".nwb":
         return read_nwb(path, variable, layout)
     if layout.reading.align is not None:
         raise UsageError(f"`align` names a column of an NWB file's trials, and {path} is not one. Use `crop` alone.")
-    if path.suffix.lower() not in _ARRAYS:
+    if suffix in (*_CAPTURES, ".trc") and not layout.markers:
+        raise UsageError(f"A {suffix} file is read for its markers alone, so {path} cannot give rates or EMG.")
+    if suffix in _CAPTURES:
+        return read_markers(_CAPTURES[suffix](path), path, variable, layout)
+    if suffix not in _ARRAYS:
         return read_text(path, variable, layout)
     found = read_arrays(path, variable, layout)
     return [replace(found[0], name=path.stem, named=True)] if len(found) == 1 else found
@@ -77,10 +97,13 @@ def _session_names(items: list[Any] | tuple[Any, ...]) -> list[str]:
     return [str(k + 1) for k in range(len(items))]
 
 
-def _entries(folder: Path) -> list[Path]:
-    """A folder's tables and arrays; if it has none, its NWB files; or else its folders. reach2 comes before reach10."""
+def _entries(folder: Path, layout: Layout) -> list[Path]:
+    """A folder's recordings; if it has none, its NWB files; or else its folders. reach2 comes before reach10."""
     visible = [entry for entry in folder.iterdir() if entry.name[0] != "."]
     files = [entry for entry in visible if entry.suffix.lower() in _ARRAYS + _TEXT]
+    for suffix in (".trc", *_CAPTURES) if layout.markers and not reads_as_before() else ():
+        stems = {file.stem for file in files}  # one recording may have been saved in two formats
+        files += [entry for entry in visible if entry.suffix.lower() == suffix and entry.stem not in stems]
     files = files or [entry for entry in visible if entry.suffix.lower() == ".nwb"]
     return sorted(files or filter(Path.is_dir, visible), key=_natural_order)
 

@@ -1,21 +1,18 @@
 """The conditions in delimited text, as people and spreadsheets save it: a row for each sample, or a column."""
 
-import csv
 import re
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
-from unicodedata import normalize
 
 import numpy as np
 
-from tropism.decoding import decode
-from tropism.errors import UsageError
+from tropism.errors import UsageError, reads_as_before, refuse_ambiguous
 from tropism.muscles.recordings.columns import assign, by_column, find_label, series_of
 from tropism.muscles.recordings.conditions import meaning
+from tropism.muscles.recordings.delimited import MISSING, Delimited, Row, is_comment, is_number
 from tropism.muscles.recordings.labels import (
     CONDITION_NAMES,
     COUNTERS,
@@ -27,69 +24,78 @@ from tropism.muscles.recordings.labels import (
     same_unit,
     split_label,
 )
+from tropism.muscles.recordings.marker_text import capture_in
+from tropism.muscles.recordings.markers import read_markers
 from tropism.muscles.recordings.reading import Layout, is_place
 from tropism.muscles.recordings.series import Series, unpadded
 
 _FEWEST_CELLS = 3  # a shorter row at the top of a transposed table is a title
 _CORNERS = {*COUNTERS, "neuron", "unit", "cell", "channel", "muscle", "axis", "speed", "name", "id", "label"}
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand or so in one country and about one in another
-_COMMENT = re.compile(r"%|#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
-_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _UNITS = {*SECONDS, *METRES, *HERTZ, "", "-"}
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
 
 
 def read_text(path: Path, variable: str | None, layout: Layout) -> list[Series]:
     """The conditions in a file, in order of appearance. As one axis, FILE:VARIABLE is a column."""
+    order = layout.reading.transpose
+    transposed = order is True or (isinstance(order, tuple) and order[0] != "time")
+    text = Delimited(path, transposed)
+    numbered = any(is_place(column) for _, column in layout.reading.labelled_columns) or layout.reading.ignore
+    if layout.markers and not (numbered and reads_as_before()) and (capture := capture_in(text)):
+        return read_markers(capture, path, variable, layout)
     if layout.one_axis and variable is not None:
         roles = {label: column for label, column in layout.reading.labelled_columns if role_of(label)}
         layout = layout.changed(columns=roles | {"axis": variable})
-    order = layout.reading.transpose
+    elif variable is not None:
+        refuse_ambiguous(f"{path} is a table, and has no variable {variable!r}. Choose its columns with `columns`.")
     if isinstance(order, tuple) and (len(order) > 2 or "trial" in order or ("condition" in order) > layout.one_axis):
         raise UsageError(f"{path} is a table of times and channels, so `transpose` is true or false for it.")
-    if order is True or (isinstance(order, tuple) and order[0] != "time"):
-        found = _transposed(_rows_in(path, transposed=True), layout, path)
-    else:
-        named = [*(column for _, column in layout.reading.labelled_columns), *layout.reading.ignore]
-        wanted = {split_label(str(column))[0] for column in named if not is_place(column)}
-        found = _table(*_header_and_body(_rows_in(path, transposed=False), wanted, path), path.stem, layout, path)
+    found = _transposed(text, layout) if transposed else _table(text, layout)
     if layout.one_axis and len(found) == 1 and found[0].values.shape[1] > 1:
         return by_column(found[0], layout, str(path))
     return found
 
 
-def _table(header: list[str] | None, rows: list[Row], name: str, layout: Layout, path: Path) -> list[Series]:
-    columns = assign(header, len(rows[0].cells), layout.reading, str(path))
-    values = _numbers(rows, columns.numeric, header, path)
-    return series_of(values, name, lambda column: _conditions(rows, column, path), columns, layout.timed, str(path))
+def _table(text: Delimited, layout: Layout) -> list[Series]:
+    path, named = text.path, [*(column for _, column in layout.reading.labelled_columns), *layout.reading.ignore]
+    wanted = {split_label(str(column))[0] for column in named if not is_place(column)}
+    after, labels, kept = _header(text.head, wanted, path)
+    if len(kept) < len(labels):  # a column that is empty at first may not stay so
+        after, labels, kept = _header(list(text.rows()), wanted, path)
+    columns = assign([labels[k] for k in kept] if any(labels) else None, len(kept), layout.reading, str(path))
+    body = text.body(after, labels, [kept[k] for k in columns.numeric], [kept[k] for k in columns.worded])
+    inside = [line for line in body.empty if line < body.lines[-1]]
+    if inside and not (columns.worded or (layout.timed and "time" in columns.roles)):
+        refuse_ambiguous(
+            f"{path}, line {inside[0]}, is an empty row, which could be a missing sample or none at all. Write NaN in "
+            "it, delete it, or add a `time` column."
+        )
+
+    def names_in(column: int) -> list[str]:
+        cells = body.words[kept[column]]
+        return cells if column == columns.frame else _conditions(cells, body.lines, path)
+
+    return series_of(body.values, path.stem, names_in, columns, layout.timed, str(path))
 
 
-def _conditions(rows: list[Row], column: int, path: Path) -> list[str]:
+def _conditions(cells: Sequence[str], lines: Sequence[int], path: Path) -> list[str]:
     """A blank continues the condition above it, as a merged cell does. Case does not tell two apart."""
-    names: list[str] = []
+    if not cells[0]:
+        raise UsageError(f"{path}, line {lines[0]}, names no condition.")
     spellings: dict[str, str] = {}
-    for row in rows:
-        if not (row.cells[column] or names):
-            raise UsageError(f"{path}, line {row.line}, names no condition.")
-        name = row.cells[column] or names[-1]
-        names.append(spellings.setdefault(name.casefold(), name))
+    names = [spellings.setdefault(name.casefold(), name) for name in accumulate(cells, lambda last, new: new or last)]
     meanings = {name: meaning(name) for name in spellings.values()}
     counts = Counter(meanings[name] for name in names)
     for name in meanings:
         if counts[meanings[name]] == 1:
-            line = rows[names.index(name)].line
+            line = lines[names.index(name)]
             raise UsageError(f"{path}, line {line}, is the only row of condition {name!r}. Is it misspelt, or a total?")
     return names
 
 
-def _transposed(rows: list[Row], layout: Layout, path: Path) -> list[Series]:
+def _transposed(text: Delimited, layout: Layout) -> list[Series]:
     """Rows may differ in length, and may begin with labels: their condition's, their own, or both."""
-    header, rows = _heading([row for row in rows if not _is_comment(row)], path)
+    path = text.path
+    header, rows = _heading([row for row in text.rows() if not _is_comment(row)], path)
     group = next((k for k, label in enumerate(header) if role_of(label) == "condition"), None)
     for label, column in layout.reading.labelled_columns:
         place = int(column) if is_place(column) else find_label(column, header)
@@ -101,7 +107,7 @@ def _transposed(rows: list[Row], layout: Layout, path: Path) -> list[Series]:
     own = next((k for k in reversed(range(lead)) if k != group), None)
     if layout.one_axis and lead:  # a row is a condition
         own, group = group or 0, None
-    if own is not None and header and split_label(header[own])[0] in COUNTERS and _is_number(rows[0].cells[own]):
+    if own is not None and header and split_label(header[own])[0] in COUNTERS and is_number(rows[0].cells[own]):
         own = None
 
     groups: dict[str, list[Row]] = defaultdict(list)
@@ -112,23 +118,16 @@ def _transposed(rows: list[Row], layout: Layout, path: Path) -> list[Series]:
     found = []
     for name, part in groups.items():
         labels = None if own is None else [row.cells[own] or f"line {row.line}" for row in part]
-        samples = zip_longest(*(row.cells[lead:] for row in part), fillvalue="")
-        body = [Row(k, list(cells)) for k, cells in enumerate(samples, start=lead + 1)]
-        while body and not any(body[-1].cells):
-            body.pop()
-        if not body:
+        samples = range(lead, max(map(_width, part)))
+        if not samples:
             raise UsageError(f"{path} has no numbers for condition {name}.")
-        _check_numbers(part, labels, lead, layout, path)
-        found += _table(labels, body, name, layout, path)
+        columns = assign(labels, len(part), layout.reading, str(path))._replace(frame=None)
+        values = text.numbers([part[k] for k in columns.numeric], samples).T
+        words = {k: (part[k].cells + [""] * samples.stop)[lead : samples.stop] for k in columns.worded}
+        names = {k: _conditions(cells, [part[k].line] * len(cells), path) for k, cells in words.items()}
+        found += series_of(values, name, names.__getitem__, columns, layout.timed, str(path))
+    text.check_decimal_mark()
     return [series if series.times is not None else replace(series, values=unpadded(series.values)) for series in found]
-
-
-def _check_numbers(rows: list[Row], labels: list[str] | None, lead: int, layout: Layout, path: Path) -> None:
-    """Report a wrong cell while its line is still known."""
-    used = [rows[k] for k in assign(labels, len(rows), layout.reading, str(path)).numeric]
-    width = max((len(row.cells) for row in used), default=0)
-    if padded := [Row(line, cells + [""] * (width - len(cells))) for line, cells in used]:
-        _numbers(padded, list(range(lead, width)), None, path)
 
 
 def _heading(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
@@ -142,7 +141,7 @@ def _heading(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
         heads = split_label(corner)[0] in _CORNERS or role_of(corner) == "condition"
         counts = len(cells) > _FEWEST_CELLS and cells == [str(n) for n in range(len(cells))]  # as pandas writes
         if distinct and (heads or counts or not _is_data(row)):
-            header = row.cells[: max(n for n, cell in enumerate(row.cells) if cell) + 1]
+            header = row.cells[: _width(row)]
         elif _is_data(row) or role_of(corner):
             return header if 2 * len(header) >= len(cells) else [], rows[k:]
     raise UsageError(
@@ -153,7 +152,7 @@ def _heading(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
 def _holds_labels(header: list[str], rows: list[Row], column: int) -> bool:
     """A column of labels is words, or is headed unlike the samples: "speed" before "t1", "t2"."""
     cells = [row.cells[column] for row in rows]
-    if any(map(role_of, cells)) or (any(map(_is_word, cells)) and not any(map(_is_number, cells))):
+    if any(map(role_of, cells)) or (any(map(_is_word, cells)) and not any(map(is_number, cells))):
         return True
     if column >= len(header) or (header[column] and not _is_word(header[column])):
         return False
@@ -163,40 +162,16 @@ def _holds_labels(header: list[str], rows: list[Row], column: int) -> bool:
     return not header[column] or stem != last
 
 
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def _width(row: Row) -> int:
+    return max(k + 1 for k, cell in enumerate(row.cells) if cell)
 
 
 def _is_word(cell: str) -> bool:
-    return not _is_number(cell) and cell.lower() not in _MISSING
-
-
-def _rows_in(path: Path, transposed: bool) -> list[Row]:
-    """The rows that hold anything. The delimiter is the first that most lines of data have."""
-    text = decode(path.read_bytes())
-    if "\0" in text:
-        raise UsageError(f"{path} is not a text file. Save it as CSV in UTF-8, or as .npy, .npz, .mat or .nwb.")
-    lines = normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\x1a", "").splitlines()
-    tail = [re.sub(r'"[^"]*"', "0", line) for line in lines if line.strip()][-20:]
-    if transposed:  # a few long lines of data, which titles may outnumber
-        tail = [line for line in tail if 2 * len(line) >= max(map(len, tail))]
-    common = [mark for mark in ("\t", ";", "|", ",") if 2 * sum(mark in line for line in tail) > len(tail)]
-    if common == [","] and 2 * sum(bool(re.search(r"\d,\d+ +[+-]?\d", line)) for line in tail) > len(tail):
-        common = []  # decimal commas between spaces
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        spaced = line if common else " ".join(line.split())
-        try:
-            cells = next(csv.reader([spaced], delimiter=common[0] if common else " ", skipinitialspace=True), [])
-        except csv.Error as error:
-            raise UsageError(f"{path}, line {number}, cannot be read as a table row: {error}.") from error
-        if any(cell.strip() for cell in cells):
-            rows.append(Row(number, [cell.strip() for cell in cells]))
-    return rows
+    return not is_number(cell) and cell.lower() not in MISSING
 
 
 def _is_comment(row: Row) -> bool:
-    return _COMMENT.match(row.cells[0]) is not None
+    return is_comment(row.cells[0])
 
 
 def _is_data(row: Row) -> bool:
@@ -235,8 +210,11 @@ def _first_data_line(rows: list[Row], wanted: Set[str], path: Path) -> int:
     return first.line
 
 
-def _header_and_body(rows: list[Row], wanted: Set[str], path: Path) -> tuple[list[str] | None, list[Row]]:
-    """Skip titles and comments. The header is the last row above the data, if it is as wide as they are."""
+def _header(rows: list[Row], wanted: Set[str], path: Path) -> tuple[int, list[str], list[int]]:
+    """The last line above the data, each column's label, and the columns that hold anything.
+
+    Titles and comments are skipped. The header is the last row above the data, if it is as wide as they are.
+    """
     first = _first_data_line(rows, wanted, path)
     counting = [str(k) for k in range(len(rows[0].cells))]
     if len(counting) > 2 and rows[0].cells in (counting, ["", *counting[:-1]]):
@@ -246,28 +224,16 @@ def _header_and_body(rows: list[Row], wanted: Set[str], path: Path) -> tuple[lis
         )
     above = [row for row in rows if row.line < first]
     body = [row for row in rows if row.line >= first and not _is_comment(row)]
+    after = above[-1].line if above else 0
     while len(above) > 1 and _is_comment(above[-1]) and not _is_comment(above[-2]):
         above.pop()
-    width = max(max(k + 1 for k, cell in enumerate(row.cells) if cell) for row in body)
+    width = max(map(_width, body))
 
     units = above.pop() if len(above) > 1 and _gives_units(above[-1], above[-2]) else None
     header = _labels(above[-1], width) if above else None
-    if header:
-        repeated = [above[-1].cells, units and units.cells]  # as in files joined end to end
-        body = [row for row in body if row.cells not in repeated]
-        header = _with_units(header, units, path) if units else header
-    width = len(header) if header else width
-    for row in body:
-        if len(row.cells) < width or any(row.cells[width:]):
-            raise UsageError(
-                f"{path}, line {row.line}, has {len(row.cells)} fields where the table has {width} columns. "
-                "Fill every column (NaN for no value); with decimal commas, separate the fields by semicolons. "
-                "If time runs along the rows, set transpose=true."
-            )
-    kept = [k for k in range(width) if (header and header[k]) or any(row.cells[k] for row in body)]
-    if not header:
-        kept = list(range(kept[0], width))  # with no names, an empty column inside the table still holds its place
-    return header and [header[k] for k in kept], [Row(row.line, [row.cells[k] for k in kept]) for row in body]
+    labels = (_with_units(header, units, path) if units else header) if header else [""] * width
+    kept = [k for k, label in enumerate(labels) if label or any(any(row.cells[k : k + 1]) for row in body)]
+    return after, labels, kept if header else list(range(kept[0], width))  # with no names, a column keeps its place
 
 
 def _labels(row: Row, width: int) -> list[str] | None:
@@ -279,7 +245,7 @@ def _labels(row: Row, width: int) -> list[str] | None:
     named = sum(map(bool, cells))
     if _names_a_role(row) and named > 1 and len(cells) <= width:
         return cells
-    is_title = named == 1 < width or (len(cells) != width and any(" " in cell or _is_number(cell) for cell in cells))
+    is_title = named == 1 < width or (len(cells) != width and any(" " in cell or is_number(cell) for cell in cells))
     return None if is_title or (_is_comment(row) and len(cells) != width) else cells
 
 
@@ -296,31 +262,3 @@ def _with_units(header: list[str], units: Row, path: Path) -> list[str]:
                 "Correct one of the two."
             )
     return labels
-
-
-def _numbers(rows: list[Row], columns: list[int], header: list[str] | None, path: Path) -> np.ndarray:
-    """The table as floats, NaN in the columns not asked for. A file has one decimal mark throughout."""
-    cells = [(row.line, row.cells[k]) for row in rows for k in columns if _is_number(row.cells[k])]
-    commas = [(line, cell) for line, cell in cells if "," in cell]
-    points = [(line, cell) for line, cell in cells if "." in cell]
-    if commas and (points or all(_GROUPED.fullmatch(cell) for _, cell in commas)):
-        line, cell = commas[0]
-        beside = f", beside {points[0][1]!r} on line {points[0][0]}" if points else ""
-        raise UsageError(
-            f"{path}, line {line}, has {cell!r}{beside}: its comma could mark decimals or thousands. "
-            "Save the file with decimal points and no thousands separators."
-        )
-    values = np.full((len(rows), len(rows[0].cells)), np.nan)
-    for i, row in enumerate(rows):
-        for k in columns:
-            try:
-                if row.cells[k].lower() not in _MISSING:
-                    values[i, k] = float(row.cells[k].replace(",", "."))
-            except ValueError:
-                column = repr(header[k]) if header else f"{k} (counting from 0)"
-                raise UsageError(
-                    f"{path}, line {row.line}, has {row.cells[k]!r} in column {column}, where a number belongs. "
-                    "If the column names conditions, set columns={condition: NAME}; else leave it out with `ignore`. "
-                    "If time runs along the rows, set transpose=true."
-                ) from None
-    return values

@@ -96,57 +96,81 @@ class Condition:
     """One movement that a task asks for."""
 
     name: str
-    targets: np.ndarray  # [T + 1, M, 3]: at the start and after each step; NaN leaves an axis free
+    targets: np.ndarray  # [T + 1, M, 3]: at the start and after each step; NaN is a free axis or a missing sample
     starts: Sequence[Start]  # the movement's own, and then any that only training uses
     signal: np.ndarray  # what the policy is told, [S]
     held_out: bool = False
     phases: np.ndarray | None = None  # [T + 1]: the cycles completed, if the movement is periodic
+    bridged: np.ndarray | None = None  # the targets with their short gaps filled, if they have any
 
     @property
     def pose(self) -> np.ndarray:
         return self.starts[0].pose
 
+    @property
+    def guide(self) -> np.ndarray:
+        """What the policy is shown, so that a lost frame is no jolt. Errors and rewards go by the targets alone."""
+        return self.targets if self.bridged is None else self.bridged
+
     @cached_property
     def fixed(self) -> np.ndarray:
-        """1 where an axis has a target, and 0 where it is free, [T + 1, M, 3]."""
+        """1 where an axis has a target, and 0 where it has none, [T + 1, M, 3]."""
         return 1.0 - np.isnan(self.targets)
 
     @cached_property
-    def filled(self) -> np.ndarray:
-        """The targets, with 0 on a free axis."""
-        return np.nan_to_num(self.targets)
+    def missing(self) -> np.ndarray:
+        """Where an axis lacks the target that it has at other steps, [T + 1, M, 3]."""
+        return np.isnan(self.targets) & self.fixed.any(axis=0)
+
+    @cached_property
+    def scored(self) -> list[int]:
+        """How many markers have a target at each step."""
+        return self.fixed.any(axis=2).sum(axis=1).tolist()
 
     @cached_property
     def strides(self) -> np.ndarray:
-        """The targets' velocities in metres a step, [T + 1, M, 3]; 0 on a free axis."""
-        return np.nan_to_num(np.gradient(self.targets, axis=0))
+        """The guide's velocities in metres a step, from one side at the edge of a gap, [T + 1, M, 3]."""
+        steps = np.pad(np.diff(self.guide, axis=0), [(1, 1), (0, 0), (0, 0)], constant_values=np.nan)
+        central = np.where(np.isnan(self.guide), np.nan, np.gradient(self.guide, axis=0))
+        return np.where(np.isnan(central), np.fmax(steps[:-1], steps[1:]), central)
 
     def travel(self, steps: int) -> np.ndarray:
-        """How the targets move over the next `steps`, and how much that changes over as many again, [T + 1, 2, M, 3].
+        """How the guide moves over the next `steps`, and how much that changes over as many again, [T + 1, 2, M, 3].
 
-        Past the end they go on as they were going.
+        Past the end, and into a gap, it goes on as it was going.
         """
-        longer = np.pad(self.targets, [(0, 2 * steps), (0, 0), (0, 0)], "reflect", reflect_type="odd")
+        longer = np.pad(self.guide, [(0, 2 * steps), (0, 0), (0, 0)], "reflect", reflect_type="odd")
         moved = longer[steps:] - longer[:-steps]
-        return np.nan_to_num(np.stack([moved[:-steps], moved[steps:] - moved[:-steps]], axis=1))
+        soon = np.where(np.isnan(moved[:-steps]), steps * self.strides, moved[:-steps])
+        return np.nan_to_num(np.stack([soon, moved[steps:] - moved[:-steps]], axis=1))
 
     def size(self, began: np.ndarray) -> float:
         """The targets' spread about their own middle, plus the first one's distance from `began` [M, 3], in metres."""
         known = np.ma.masked_invalid(self.targets)
         spread = np.sqrt(known.var(axis=0).filled(0.0).sum(axis=1)).mean()
-        return max(float(spread) + distance((self.filled[0] - began) * self.fixed[0]), _SMALLEST)
+        return max(float(spread) + distance(np.nan_to_num(self.targets[0] - began)), _SMALLEST)
 
 
-def distance(offsets: np.ndarray) -> float:
-    """The mean length of the markers' offsets [M, 3]."""
-    return sum(math.hypot(*offset) for offset in offsets.tolist()) / len(offsets)
+def distance(offsets: np.ndarray, markers: int | None = None) -> float:
+    """The mean length of the offsets [M, 3], if only so many `markers` have one. It is NaN if none has."""
+    markers = len(offsets) if markers is None else markers
+    return sum(math.hypot(*offset) for offset in offsets.tolist()) / markers if markers else math.nan
+
+
+def _or_zero(values: np.ndarray) -> np.ndarray:
+    """As `np.nan_to_num`, which is too slow for every step."""
+    values[np.isnan(values)] = 0.0
+    return values
 
 
 class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
     """An episode is one condition: `reset(options={"condition": name or index})`, or one drawn from those not held out.
 
     The reward is 1 / (1 + error / error_scale) - effort_cost * mean(control^2), where the error is the markers' mean
-    distance from their targets. `tropism.analysis` reads `conditions`, `held_out`, `channels`, `muscles` and `dt`.
+    distance from their targets. A marker whose sample is missing is left out of that mean. If all are, the error is
+    NaN, and any place earns the same.
+
+    `tropism.analysis` reads `conditions`, `held_out`, `channels`, `muscles` and `dt`.
     """
 
     _VERSION: ClassVar[int] = 1
@@ -199,7 +223,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
     def _instructions_for(self, condition: Condition) -> dict[str, np.ndarray]:
         """The channels that are no feedback, at every step, [T + 1, width]."""
         instructions, samples = {}, len(condition.targets)
-        if self.options.look_ahead and any(other.strides.any() for other in self.conditions.values()):
+        if self.options.look_ahead and any(np.nan_to_num(other.strides).any() for other in self.conditions.values()):
             travel = condition.travel(max(1, round(self.options.look_ahead / self.dt)))
             instructions["ahead"] = travel[..., self._sensed].reshape(samples, -1) / self._unit
         return instructions | {"condition": np.tile(condition.signal, (samples, 1))}
@@ -219,7 +243,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._step, self._began, self._errors = start.step, self.limb.positions(), []
         obs, info, _ = self._sense()
         stray = self.options.stray if self._practising else None
-        self._furthest = np.inf if stray is None else info["error"] + stray * self.size
+        self._furthest = np.inf if stray is None else np.nan_to_num(info["error"]) + stray * self.size
         return obs, info
 
     def _choose(self, wanted: str | float | None) -> Condition:
@@ -241,13 +265,14 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         last = len(self._condition.targets) - 1
         self._step = min(self._step + 1, last)
         obs, info, coming = self._sense()
-        self._errors.append((info["error"], info["still_error"]))
+        if self._condition.scored[self._step]:
+            self._errors.append((info["error"], info["still_error"]))
         effort = float(control @ control) / len(control)
         reward = 1 / (1 + coming / self._error_scale) - self.options.effort_cost * effort
         strayed, finished = info["error"] > self._furthest, self._step == last
-        if strayed or finished:
+        if (strayed or finished) and self._errors:
             error, still = np.mean(self._errors, axis=0).tolist()
-            info[EPISODE_METRICS] = {"mean_error": error, "final_error": info["error"], "still_error": still}
+            info[EPISODE_METRICS] = {"mean_error": error, "final_error": self._errors[-1][0], "still_error": still}
         return obs, reward, strayed, finished, info
 
     def _control(self, action: np.ndarray) -> np.ndarray:
@@ -259,25 +284,30 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
     def _sense(self) -> tuple[np.ndarray, dict[str, Any], float]:
         """The observation, the info, and the error that the reward is for."""
         limb, condition, now = self.limb, self._condition, self._step
-        position, target, fixed = limb.positions(), condition.filled[now], condition.fixed[now]
-        offset = (target - position) * fixed  # on a free axis, the target is wherever the marker is
-        error = coming = distance(offset)
+        position, guide, fixed, scored = (
+            limb.positions(),
+            condition.guide[now],
+            condition.fixed[now],
+            condition.scored[now],
+        )
+        offset = _or_zero(guide - position)  # on a free axis, the target is wherever the marker is
+        error = coming = distance(offset * fixed, scored)
         rate = offset  # stands in where nothing reads it
         if self.options.lead or "error_rate" in self.options.feedback:
-            rate = (condition.strides[now] / self.dt - limb.jacobians() @ limb.data.qvel) * fixed
-            coming = distance(offset + self.options.lead * rate)
+            rate = _or_zero(condition.strides[now] / self.dt - limb.jacobians() @ limb.data.qvel)
+            coming = distance((offset + self.options.lead * rate) * fixed, scored)
         self._feedback.append([self._channel(sense, offset, rate) for sense in self._senses])
         instructions = [part[now] for part in self._instructions[condition.name].values()]
         info = {
             "position": position,
-            "target": position + offset,
+            "target": np.where(condition.missing[now], np.nan, position + offset),
             "error": error,
-            "still_error": distance((target - self._began) * fixed),
+            "still_error": distance(_or_zero(guide - self._began) * fixed, scored),
             "activation": limb.activations(),
         }
         if condition.phases is not None:
             info["phase"] = float(condition.phases[now])
-        return np.concatenate([*self._feedback[0], *instructions], dtype=np.float32), info, coming
+        return np.concatenate([*self._feedback[0], *instructions], dtype=np.float32), info, coming if scored else 0.0
 
     def _channel(self, sense: Sense, offset: np.ndarray, rate: np.ndarray) -> np.ndarray:
         """One channel of feedback, given the markers' errors and their rates."""

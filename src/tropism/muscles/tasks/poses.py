@@ -216,13 +216,15 @@ class StartPlanner:
         solver, poses = _PathSolver(limb, pose), {} if given is None else {0: given}
         pose = solver.move(pose, targets[0]).pose  # it may be a long way, and take more than one move to settle
         for step in [*range(spacing * len(poses), last, spacing), last]:
+            if np.isnan(targets[step]).all():  # no episode starts in a gap
+                continue
             pose, miss = solver.move(pose, targets[step])
             if miss > tolerance:  # perhaps only from here
                 pose, miss = solve_pose(limb, targets[step], tolerance)
             if miss > tolerance:
                 raise out_of_reach(limb, f"condition {name} at {step * dt:g} s", targets[step], miss)
             poses[step] = pose
-        del poses[last]
+        poses.pop(last, None)
         return [Start(step, pose, solver.velocity(pose, velocities[step])) for step, pose in poses.items()]
 
 

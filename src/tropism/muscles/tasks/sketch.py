@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
+from tropism.muscles.recordings.gaps import runs
 from tropism.muscles.tasks.limb import Limb
 
 _SIZE = 480  # pixels
@@ -26,8 +27,9 @@ class Sketch:
         model, data = self.limb.model, self.limb.data
         image = Image.new("RGB", (_SIZE * _OVERSAMPLE,) * 2, "white")
         pen = ImageDraw.Draw(image)
-        for marker_path in self._filled(path).swapaxes(0, 1):
-            pen.line(self._pixels(marker_path), fill=(170, 215, 180), width=3)
+        for marker_path, known in zip(self._filled(path).swapaxes(0, 1), ~np.isnan(path).all(axis=2).T):
+            for start, stop in runs(known).T:
+                pen.line(self._pixels(marker_path[start:stop]), fill=(170, 215, 180), width=3)
         bones = [(body, model.body_parentid[body]) for body in range(1, model.nbody) if model.body_parentid[body]]
         for child, parent in bones:
             pen.line(self._pixels(data.xpos[[child, parent]]), fill=(120, 125, 135), width=14)
@@ -39,7 +41,7 @@ class Sketch:
             colour = tuple((_RELAXED + level * (_ACTIVE - _RELAXED)).astype(int).tolist())
             if route := self._pixels(self.limb.route(muscle)):
                 pen.line(route, fill=colour, width=7, joint="curve")
-        for x, y in self._pixels(self._filled(target)):
+        for x, y in self._pixels(self._filled(target)[~np.isnan(target).all(axis=1)]):
             pen.ellipse((x - 20, y - 20, x + 20, y + 20), outline=(30, 150, 70), width=5)
         for x, y in self._pixels(self.limb.positions()):
             pen.ellipse((x - 12, y - 12, x + 12, y + 12), fill=(30, 70, 160))

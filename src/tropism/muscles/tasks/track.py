@@ -7,13 +7,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from tropism.errors import UsageError
+from tropism.errors import UsageError, reads_as_before
 from tropism.muscles.recordings.conditions import choose_conditions, for_each_condition, spelt
+from tropism.muscles.recordings.gaps import bridged, first_known
 from tropism.muscles.recordings.kinematics import KinematicsOptions, Trajectory, read_kinematics
 from tropism.muscles.tasks.limb import Limb
 from tropism.muscles.tasks.models import ARM
 from tropism.muscles.tasks.movement import Condition, Movement, MovementOptions, Start, as_in_v0, checked
 from tropism.muscles.tasks.poses import Posture, StartPlanner, at_ease, out_of_reach, solve_pose
+from tropism.muscles.tasks.summary import summarise, warn_of_gaps
 from tropism.settings.fields import Positive
 from tropism.settings.lists import Positives, Vector, listed
 
@@ -28,6 +30,7 @@ def _names(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Paths = dict[str, np.ndarray]  # positions [T + 1, M, 3] by condition
 Poses = Sequence[np.ndarray | None]  # for each condition: its given qpos, if it has one
 
 
@@ -59,6 +62,8 @@ class TrackOptions(KinematicsOptions, MovementOptions):
 class TrackV1(Movement):
     """Keep the markers on their moving targets until the condition's kinematics end."""
 
+    _REACH = "yes, within {:g} mm at each of the poses that were solved along the path"
+
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
         options = checked(TrackOptions, keywords)
         limb = Limb(options.xml, options.markers)
@@ -79,34 +84,42 @@ class TrackV1(Movement):
         if held_out is None:
             held_out = _names(_HELD_OUT_SPEEDS) if cycling and "speeds" not in keywords else ()
         held_out = choose_conditions(held_out, paths, "held_out")
-        signals = _signals(options, list(paths), np.array(options.speeds) if cycling else self._ranks(paths))
+        guides = {name: bridged(path.targets, dt) for name, path in paths.items()}
+        ranks = np.array(options.speeds) if cycling else self._ranks(paths, guides)
+        signals = _signals(options, list(paths), ranks)
         poses = _given_poses(limb, options, list(paths))
-        starts = self._starts(limb, options, paths, poses)
+        self._summary = summarise(paths, options, held_out, dt)
+        try:
+            routes = {name: np.concatenate([[first_known(guide)], guide[1:]]) for name, guide in guides.items()}
+            starts = self._starts(limb, options, routes, poses)
+        except UsageError as error:
+            for name, fact in (self._summary | {"in reach": "no"}).items():
+                error.add_note(f"  {name:14}{fact}")
+            raise
+        self._summary["in reach"] = self._REACH.format(1000 * options.pose_tolerance)
+        warn_of_gaps(paths)
         conditions = [
-            Condition(name, path.targets, its_starts, signal, name in held_out, path.phases)
+            Condition(name, path.targets, its_starts, signal, name in held_out, path.phases, guides[name])
             for (name, path), its_starts, signal in zip(paths.items(), starts, signals)
         ]
         super().__init__(limb, conditions, options, render_mode)
 
-    def _ranks(self, paths: dict[str, Trajectory]) -> np.ndarray:
+    def _ranks(self, paths: dict[str, Trajectory], guides: Paths) -> np.ndarray:
         """What the default signals are scaled from."""
-        strides = [np.nan_to_num(np.diff(path.targets, axis=0)) for path in paths.values()]
-        speeds = np.array([np.linalg.norm(stride, axis=2).mean() for stride in strides])
+        speeds = np.array([_speed(path.targets if reads_as_before() else guides[name]) for name, path in paths.items()])
         distinct = (np.diff(np.sort(speeds)) > _DISTINCT_SPEEDS * speeds.max()).all()
         return speeds if distinct else np.arange(len(paths))
 
-    def _starts(
-        self, limb: Limb, options: TrackOptions, paths: dict[str, Trajectory], poses: Poses
-    ) -> list[list[Start]]:
+    def _starts(self, limb: Limb, options: TrackOptions, paths: Paths, poses: Poses) -> list[list[Start]]:
         planner = StartPlanner(limb, options.period(limb), options.pose_tolerance)
-        along = [planner.starts(name, path.targets, pose) for (name, path), pose in zip(paths.items(), poses)]
+        along = [planner.starts(name, path, pose) for (name, path), pose in zip(paths.items(), poses)]
         return along if options.spread_starts else [starts[:1] for starts in along]
 
 
 class Track(TrackV1):
     """Version 0. It starts at rest, solves no pose but the first, and signals a condition's place in the file."""
 
-    _VERSION = 0
+    _VERSION, _REACH = 0, "the start is, within {:g} mm. Version 0 looks no further"
 
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
         if "spread_starts" in keywords:
@@ -115,17 +128,15 @@ class Track(TrackV1):
         if len(self.muscles) >= _MANY_MUSCLES:
             warnings.warn("tropism/Track-v0 is hard to learn with so many muscles. Use tropism/Track-v1.", stacklevel=1)
 
-    def _ranks(self, paths: dict[str, Trajectory]) -> np.ndarray:
+    def _ranks(self, paths: dict[str, Trajectory], guides: Paths) -> np.ndarray:
         return np.arange(len(paths))
 
-    def _starts(
-        self, limb: Limb, options: TrackOptions, paths: dict[str, Trajectory], poses: Poses
-    ) -> list[list[Start]]:
+    def _starts(self, limb: Limb, options: TrackOptions, paths: Paths, poses: Poses) -> list[list[Start]]:
         solved: dict[bytes, Posture] = {}
         starts = []
         for (name, path), pose in zip(paths.items(), poses):
             if pose is None:
-                targets = path.targets[0]
+                targets = path[0]
                 if targets.tobytes() not in solved:
                     solved[targets.tobytes()] = solve_pose(limb, targets, options.pose_tolerance)
                 pose, miss = solved[targets.tobytes()]
@@ -133,6 +144,13 @@ class Track(TrackV1):
                     raise out_of_reach(limb, f"the start of condition {name}", targets, miss)
             starts.append([Start(0, pose)])
         return starts
+
+
+def _speed(path: np.ndarray) -> float:
+    """The markers' mean step, where it is known."""
+    strides = np.diff(path, axis=0)
+    known = ~np.isnan(strides).all(axis=2) | reads_as_before()
+    return float(np.linalg.norm(np.nan_to_num(strides), axis=2)[known].mean()) if known.any() else 0.0
 
 
 def _circles(limb: Limb, options: TrackOptions, dt: float) -> dict[str, Trajectory]:

@@ -1,0 +1,142 @@
+"""Motion capture as text: OpenSim's .trc, and the exports of Vicon, Qualisys, OptiTrack and DeepLabCut.
+
+Each is known by its header, whatever the file is called.
+"""
+
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+from tropism.errors import UsageError
+from tropism.muscles.recordings.delimited import Delimited, Row, is_number
+from tropism.muscles.recordings.markers import Capture, Marker, tracked
+
+_VICON_SECTIONS = {"trajectories", "objects", "devices", "model outputs", "joints", "segments", "events"}
+_TOP = 20  # rows in which a header begins
+
+
+def capture_in(text: Delimited) -> Capture | None:
+    """None for any other table."""
+    readers = {
+        "pathfiletype": _trc,
+        "no_of_frames": _qualisys,
+        "format version": _optitrack,
+        "scorer": _deeplabcut,
+        "frame,sub frame": _vicon,
+        "trajectories": _vicon,
+    }
+    for k, row in enumerate(text.head[:_TOP]):
+        start = ",".join(row.cells[:2]).lower()
+        reader = next((reader for key, reader in readers.items() if start.startswith(key)), None)
+        if reader is _deeplabcut and not _row(text.head[k : k + 4], "bodyparts"):
+            continue  # a column of that name
+        if start.startswith("trajectories") and start.rstrip(",") != "trajectories":
+            continue
+        try:
+            if reader and (capture := reader(text, text.head[k:])):
+                return capture
+        except (LookupError, StopIteration, ValueError) as error:
+            if isinstance(error, UsageError):
+                raise
+            raise UsageError(f"{text.path} is cut short, or the header from line {row.line} on is damaged.") from error
+    return None
+
+
+def _row(rows: list[Row], label: str) -> int:
+    """The place of the row that starts with `label`, among those after the first. 0 if there is none."""
+    return next((k for k, row in enumerate(rows) if k and row.cells[0].lower() == label), 0)
+
+
+def _number(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
+def _capture(
+    text: Delimited, header: Row, width: int, markers: list[Marker], until: Collection[str] = (), **facts: Any
+) -> Capture:
+    """With its table under `header`. A row may leave out its last markers, if they were hidden."""
+    short = {marker.axes[0] for marker in markers if marker.axes} | {width}
+    return Capture(
+        markers, lambda wanted: text.body(header.line, [""] * width, wanted, (), short, until).values, **facts
+    )
+
+
+def _triples(names: list[str], firsts: list[int]) -> list[Marker]:
+    return [Marker(name, range(k, k + 3)) for name, k in zip(names, firsts)]
+
+
+def _trc(text: Delimited, rows: list[Row]) -> Capture:
+    facts = dict(zip(map(str.lower, filter(None, rows[1].cells)), filter(None, rows[2].cells)))
+    count, labels = int(_number(facts["nummarkers"])), rows[3].cells
+    firsts = [k for k, label in enumerate(labels) if label and k > 1]
+    names = [labels[k] for k in firsts]
+    if len(names) == count:
+        firsts = list(range(2, 2 + 3 * count, 3))
+    elif any(k % 3 != 2 for k in firsts):
+        raise UsageError(
+            f"{text.path} gives {count} markers in its header, and line {rows[3].line} names {len(names)}."
+        )
+    header, width = rows[3 if is_number(rows[4].cells[0]) else 4], max(2 + 3 * count, firsts[-1] + 3)
+    clock = {"rate": _number(facts["datarate"]), "count": int(_number(facts["numframes"])), "frame": 0, "time": 1}
+    return _capture(text, header, width, _triples(names, firsts), unit=facts["units"].lower(), **clock)
+
+
+def _vicon(text: Delimited, rows: list[Row]) -> Capture | None:
+    """Nexus's trajectories or Tracker's objects, which may come after other sections."""
+    section = list(islice(text.rows(from_title=("trajectories", "objects")), 5))
+    if rows[0].cells[0].lower() != "frame" and not (section[1:] and is_number(section[1].cells[0])):
+        return None  # only a table's title
+    if not section:
+        raise UsageError(f"{text.path} is an export from Vicon with no section of Trajectories.")
+    _, rate, names, axes, units = section
+    labels = [label.lower().removeprefix("t") for label in axes.cells]  # an object's are RX, RY, RZ, TX, TY, TZ
+    firsts = [k for k in range(len(labels)) if labels[k : k + 3] == ["x", "y", "z"]]
+    markers = _triples([next(filter(None, names.cells[k::-1])) for k in firsts], firsts)
+    (unit,) = {units.cells[k].lower() for k in firsts}
+    width = max(k + 1 for k, label in enumerate(labels) if label)
+    return _capture(text, units, width, markers, _VICON_SECTIONS, unit=unit, rate=_number(rate.cells[0]), frame=0)
+
+
+def _qualisys(text: Delimited, rows: list[Row]) -> Capture:
+    """The frames' numbers and times, and the row that labels the columns, are each optional."""
+    first = next(k for k, row in enumerate(rows) if not row.cells[0].replace("_", "").isalpha() or _is_null(row))
+    facts = {row.cells[0].lower(): list(filter(None, row.cells[1:])) for row in rows[:first]}
+    if facts["data_included"][0].upper() != "3D":
+        raise UsageError(f"{text.path} holds Qualisys's {facts['data_included'][0]} data. Export the 3D markers.")
+    count, header = int(facts["no_of_markers"][0]), rows[first - 1]
+    labelled = not header.cells[0].lower().startswith(("marker_names", "trajectory_types", "event"))
+    if not labelled and rows[first].cells[0].lower().endswith(" x"):
+        header, labelled = rows[first], True
+    width = max(k + 1 for row in [header][:labelled] or rows[first:] for k, cell in enumerate(row.cells) if cell)
+    if labelled:
+        firsts = [k for k, label in enumerate(header.cells) if label.lower().endswith(" x")]
+    else:
+        firsts = list(range(width % 3, width, 3)) if width % 3 != 1 else []
+    if len(firsts) != count:
+        raise UsageError(f"{text.path} is cut short, or its {width} columns are not those of {count} markers.")
+    clock: dict[str, Any] = {"frame": 0, "time": 1} if firsts[0] else {}
+    rate = _number(facts["frequency"][0]) if is_number(facts["frequency"][0]) else None  # an external clock's is EXT
+    markers, frames = _triples(facts["marker_names"], firsts), int(facts["no_of_frames"][0])
+    return _capture(text, header, width, markers, unit="mm", rate=rate, count=frames, **clock)
+
+
+def _is_null(row: Row) -> bool:
+    return row.cells[0].lower() in ("null", "nan")
+
+
+def _optitrack(text: Delimited, rows: list[Row]) -> Capture:
+    """Motive also lists where it expects each marker of a bone or a rigid body. Those are no measurements."""
+    facts, last = dict(zip(map(str.lower, rows[0].cells[::2]), rows[0].cells[1::2])), _row(rows, "frame")
+    (_, kinds), (_, names), (_, measures), header = rows[1], rows[2], rows[last - 1], rows[last or len(rows)]
+    places = [k for k, cells in enumerate(zip(measures, header.cells)) if ",".join(cells).lower() == "position,x"]
+    firsts = [k for k in places if not kinds[k].lower().endswith(" marker")]
+    width = max(k + 1 for k, cell in enumerate(measures) if cell)
+    clock = {"rate": _number(facts["export frame rate"]), "count": int(facts.get("total exported frames", 0))}
+    markers = _triples([names[k] for k in firsts], firsts)
+    return _capture(text, header, width, markers, unit=facts["length units"].lower(), frame=0, time=1, **clock)
+
+
+def _deeplabcut(text: Delimited, rows: list[Row]) -> Capture:
+    last = _row(rows, "coords") or len(rows)
+    columns = [column for column in zip(*(row.cells[1:] for row in rows[: last + 1])) if column[-1]]
+    return _capture(text, rows[last], 1 + len(columns), tracked(columns, 1), unit="pixels", frame=0)

@@ -1,0 +1,145 @@
+"""What the formats of motion capture share: markers that are chosen by name, in frames that are numbered."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tropism.errors import UsageError, suggest
+from tropism.muscles.recordings.conditions import joined
+from tropism.muscles.recordings.gaps import spread
+from tropism.muscles.recordings.labels import split_label
+from tropism.muscles.recordings.reading import Layout
+from tropism.muscles.recordings.series import Series, with_times
+
+_CLOCKS_AGREE = 0.01  # of the duration
+
+
+class Marker(NamedTuple):
+    name: str
+    axes: Sequence[int]  # the columns of x, y and any z
+    likelihood: int | None = None  # and of the tracker's confidence in them
+
+
+class Capture(NamedTuple):
+    """What a file says of itself. Only the columns that are wanted are read."""
+
+    markers: list[Marker]
+    read: Callable[[list[int]], np.ndarray]  # those columns, [T, C]
+    unit: str
+    rate: float | None = None
+    count: int = 0  # of frames
+    frame: int | None = None  # the column of their numbers
+    time: int | None = None  # and of their times, in seconds
+    first_frame: int = 1  # the number of the frame at time 0
+
+
+def tracked(columns: Sequence[Sequence[str]], first: int) -> list[Marker]:
+    """DeepLabCut's markers, from each column's scorer, any individual, body part and coordinate."""
+    places: dict[str, dict[str, int]] = {}
+    for k, (_, *name, coordinate) in enumerate(columns, start=first):
+        places.setdefault(":".join(name), {})[coordinate.lower()] = k
+    return [Marker(name, [at[a] for a in "xyz" if a in at], at.get("likelihood")) for name, at in places.items()]
+
+
+def read_markers(capture: Capture, path: Path, variable: str | None, layout: Layout) -> list[Series]:
+    """The file as one condition, with a column for each axis that the task wants."""
+    chosen = _chosen([marker for marker in capture.markers if marker.axes], variable, layout, path)
+    used = list(dict.fromkeys(marker.name for _, marker, _ in chosen))
+    markers = [next(marker for _, marker, _ in chosen if marker.name == name) for name in used]
+    others = [capture.frame, capture.time, *(marker.likelihood for marker in markers)]
+    wanted = [marker.axes[axis] for _, marker, axis in chosen]
+    wanted += [k for marker in markers for k in marker.axes if k not in wanted] + [k for k in others if k is not None]
+    table = capture.read(wanted)
+    for marker in markers:
+        own = [place for place, k in enumerate(wanted) if k in marker.axes]
+        lost = np.flatnonzero(table[:, own[0]] == 0)
+        lost = lost[~table[lost[:, None], own].any(axis=1)]
+        if marker.likelihood is not None:
+            lost = np.union1d(lost, np.flatnonzero(~(table[:, wanted.index(marker.likelihood)] >= layout.likelihood)))
+        table[lost[:, None], own] = np.nan
+        if np.isnan(table[:, own[0]]).all():
+            cure = "" if marker.likelihood is None else f" with a `likelihood` of {layout.likelihood:g} or more"
+            raise UsageError(f"{path} has no frame in which the marker {marker.name!r} was seen{cure}.")
+
+    frames = np.arange(len(table)) + 1.0 if capture.frame is None else table[:, wanted.index(capture.frame)]
+    steps = np.diff(frames)
+    if not ((steps >= 1).all() and (frames % 1 == 0).all()):
+        raise UsageError(f"{path} has frame numbers that do not count up. Save each recording in a file of its own.")
+    rows = (frames - frames[0]).astype(int) // max(np.gcd.reduce(steps.astype(int)), 1)  # an export may keep every nth
+    if frames[-1] - frames[0] + 1 < capture.count:
+        raise UsageError(f"{path} is cut short: its header gives {capture.count} frames, and it has {len(frames)}.")
+    labels, sources = tuple(label for label, _, _ in chosen), tuple(used)
+    series = Series(path.stem, spread(table[:, : len(chosen)], rows), None, labels, unit=capture.unit, sources=sources)
+    if not layout.timed:
+        return [series]
+    times = _times(capture, frames, None if capture.time is None else table[:, wanted.index(capture.time)], path)
+    return [with_times(series, np.interp(np.arange(rows[-1] + 1), rows, times), "s", str(path))]
+
+
+def _times(capture: Capture, frames: np.ndarray, stamps: np.ndarray | None, path: Path) -> np.ndarray:
+    """Time stamps are rounded, so the frames' numbers are the clock wherever the two agree."""
+    if not (capture.rate and 0 < capture.rate < np.inf):
+        if stamps is None:
+            raise UsageError(f"{path} does not give its frame rate. Set `rate`, in Hz.")
+        return stamps
+    if stamps is None:
+        return (frames - capture.first_frame) / capture.rate
+    counted = stamps[0] + (frames - frames[0]) / capture.rate
+    apart = np.abs(counted - stamps).max()
+    if apart <= 0.5 / capture.rate:
+        return counted
+    if not apart <= _CLOCKS_AGREE * np.ptp(counted):
+        raise UsageError(
+            f"{path} lasts {np.ptp(counted):g} s at the {capture.rate:g} Hz of its header, and {np.ptp(stamps):g} s by "
+            "its times. Set `rate` to the right one."
+        )
+    return stamps
+
+
+def _chosen(markers: list[Marker], variable: str | None, layout: Layout, path: Path) -> list[tuple[str, Marker, int]]:
+    """Each column's label for the task, and its marker and axis in the file."""
+    if variable is not None:
+        markers = [_find(variable, markers) or _refuse(variable, markers, layout, path)]
+    wanted = layout.reading.labelled_columns
+    if not wanted:
+        lone = len(markers) == len(layout.markers) == 1  # then the two need not have one name
+        wanted = [(name, markers[0].name if lone else name) for name in layout.markers]
+    chosen = []
+    for label, name in ((label, str(name)) for label, name in wanted):
+        if marker := _find(name, markers):
+            stem = label or marker.name
+            chosen += [(f"{stem}_{'xyz'[axis]}", marker, axis) for axis in range(len(marker.axes))]
+            continue
+        stem, axis = name[:-1], "xyz".find(name[-1:].lower())
+        marker = markers[0] if not stem and len(markers) == 1 else _find(stem, markers)
+        if marker is None or not 0 <= axis < len(marker.axes):
+            marker = _refuse(name, markers, layout, path)
+        if label and split_label(label)[1]:
+            raise UsageError(f"{path} gives its own unit. Leave that of {label!r} out of `columns`.")
+        chosen.append((label or name, marker, axis))
+    return chosen
+
+
+def _find(name: str, markers: list[Marker]) -> Marker | None:
+    """The one marker of this name: as it is spelt, apart from case and punctuation, or without its subject's name."""
+    for spelling in (str, _plain, lambda text: _plain(text.rpartition(":")[2])):
+        if alike := [
+            marker for marker in markers if spelling(marker.name) == (name if spelling is str else _plain(name))
+        ]:
+            return None if alike[1:] else alike[0]
+    return None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _refuse(name: str, markers: list[Marker], layout: Layout, path: Path) -> Marker:
+    names, ours = [marker.name for marker in markers], layout.markers[0]
+    raise UsageError(
+        f"{path} has no one marker named {name!r}.{suggest(name, names)} It has {joined(names, 100)}. Choose by name, "
+        f"with columns={{{ours}: MARKER}} or, axis by axis, columns={{{ours}_x: MARKER_z, ...}}."
+    )

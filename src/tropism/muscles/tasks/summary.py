@@ -1,0 +1,61 @@
+"""What a task read from its kinematics, in words, for `tropism check`."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tropism.muscles.recordings.conditions import joined
+from tropism.muscles.recordings.gaps import runs
+from tropism.muscles.recordings.kinematics import Trajectory
+
+_MUCH_MISSING = 0.25
+
+
+def summarise(paths: Mapping[str, Trajectory], options: Any, held_out: Sequence[str], dt: float) -> dict[str, str]:
+    """`options` are the task's."""
+    sources = [path.source for path in paths.values() if path.source]
+    names = _once(name for source in sources for name in source.names)
+    facts = {
+        "markers": joined(options.markers) + (f", read from {names}" if any(s.names for s in sources) else ""),
+        "conditions": joined(
+            f"{name} ({dt * (len(path.targets) - 1):.3g} s{', held out' if name in held_out else ''})"
+            for name, path in paths.items()
+        ),
+    }
+    if sources:
+        scale = f", times a `scale` of {joined(f'{factor:g}' for factor in options.scale)}" if options.scale else ""
+        unstated = "not stated" if options.scale else "not stated, so taken as m"
+        facts["rate"] = f"{_once(f'{source.rate:.4g}' for source in sources)} Hz, followed at {1 / dt:.4g} Hz"
+        facts["unit"] = _once(unit or unstated for source in sources for unit in source.units) + scale
+    lows, highs = ([extreme.reduce(path.targets) for path in paths.values()] for extreme in (np.fmin, np.fmax))
+    spans = zip("xyz", np.fmin.reduce(np.concatenate(lows)), np.fmax.reduce(np.concatenate(highs)))
+    facts["range"] = ", ".join(f"{x} free" if np.isnan(a) else f"{x} {a:.3f} to {b:.3f} m" for x, a, b in spans)
+    gaps = [f"{name} {_gaps(missing, dt)}" for name, path in paths.items() if (missing := _missing(path)).any()]
+    return facts | {"missing": joined(gaps)}
+
+
+def warn_of_gaps(paths: Mapping[str, Trajectory]) -> None:
+    for name, path in paths.items():
+        if (share := _missing(path).mean()) > _MUCH_MISSING:
+            warnings.warn(
+                f"{share:.0%} of the targets of condition {name} are missing. `tropism check` shows what was read.",
+                stacklevel=1,
+            )
+            return
+
+
+def _once(words: Iterable[str]) -> str:
+    return joined(dict.fromkeys(words))
+
+
+def _missing(path: Trajectory) -> np.ndarray:
+    """Where a marker lacks an axis that it has at other steps, [T + 1, M]."""
+    unknown = np.isnan(path.targets)
+    return (unknown & ~unknown.all(axis=0)).any(axis=2)
+
+
+def _gaps(missing: np.ndarray, dt: float) -> str:
+    start, stop = max((run for marker in missing.T for run in runs(marker).T.tolist()), key=lambda run: run[1] - run[0])
+    return f"{missing.mean():.1%} (longest {dt * (stop - start):.3g} s, from {dt * start:.4g} s)"

@@ -1,0 +1,104 @@
+"""Missing samples in bare tables and arrays, of kinematics and of rates."""
+
+import numpy as np
+import pytest
+
+from tests.recordings.test_kinematics import DT, circle, read, write
+from tropism import UsageError
+from tropism.errors import as_it_was_read
+from tropism.muscles.recordings.gaps import bridged
+from tropism.muscles.recordings.rates import read_rates
+
+TIMES = DT * np.arange(61)
+PATH = circle(TIMES) + np.array([0.1, 0.4])
+LOST = np.isin(np.arange(61), [5, *range(20, 30)])
+HOLED = np.where(LOST[:, None], np.nan, PATH)
+
+
+def targets(source, **options):
+    (path,) = read(source, **options).values()
+    return path.targets[:, 0, :2]
+
+
+TABLES = {
+    "zeros": ([["time", "x", "y"], *np.c_[TIMES, np.nan_to_num(HOLED)]], {}),
+    "skipped times": ([["time", "x", "y"], *np.c_[TIMES, PATH][~LOST]], {}),
+    "skipped frames": ([["frame", "x", "y"], *([k, *PATH[k]] for k in np.flatnonzero(~LOST))], {"rate": 50}),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_tables_lost_samples_are_missing_but_for_a_stored_run(tmp_path, form):
+    rows, options = TABLES[form]
+    np.testing.assert_allclose(targets(write(tmp_path / "a.csv", rows), **options), HOLED)
+    with as_it_was_read(2):
+        assert np.isfinite(targets(tmp_path / "a.csv", **options)).all()
+
+
+def test_an_empty_row_is_refused_where_no_clock_says_what_it_is(tmp_path):
+    with pytest.raises(UsageError, match=r"line 3, is an empty row.*NaN"):
+        targets(write(tmp_path / "a.csv", [["x", "y"], [0.1, 0.2], ["", ""], [0.1, 0.3]]), rate=50)
+
+
+def test_a_masked_sample_is_missing():
+    np.testing.assert_allclose(targets(np.ma.array(PATH, mask=np.isnan(HOLED)), rate=50), HOLED)
+
+
+def test_a_path_may_rest_at_zero_and_a_target_may_step_from_it():
+    reach = np.clip(TIMES - 0.3, 0, 0.5)[:, None] ** 2 * [0.4, 0.2]
+    for path in (reach, 0.1 * (reach > 0)):
+        np.testing.assert_allclose(targets(path, rate=50), path)
+
+
+def test_a_clock_may_change_its_rate_or_mark_a_few_waypoints():
+    for times in (np.r_[np.arange(60) / 100, 0.6 + np.arange(40) / 25], np.array([0, 0.1, 0.2, 2.16])):
+        found = targets({"kin": 0.1 + times[:, None] * [0.1, 0.2], "time_s": times})
+        np.testing.assert_allclose(found, 0.1 + DT * np.arange(109)[:, None] * [0.1, 0.2])
+
+
+def test_trials_are_averaged_where_each_is_known():
+    trials = np.stack([np.nan_to_num(HOLED), PATH])
+    np.testing.assert_allclose(targets(trials, rate=50, transpose="trial,time,channel"), PATH)
+
+
+@pytest.mark.parametrize("endpoint", [True, False])
+@pytest.mark.parametrize("lost", [[0], [1], [-1], [-2], [-1, 0], [-3, -2, -1, 0, 1, 2]])
+def test_a_cycle_keeps_its_period_with_samples_lost_at_its_seam(endpoint, lost):
+    cycle = circle(np.linspace(0, 1, 100 + endpoint, endpoint=endpoint)).round(6)
+    cycle[lost] = np.nan
+    np.testing.assert_allclose(read(cycle, rate=100, cycles=3)["0"].phases, DT * np.arange(151))
+
+
+def test_a_seam_that_could_close_in_two_ways_takes_its_period_from_crop():
+    cycle = circle(np.arange(100) / 100) + np.random.default_rng(0).normal(0, 5e-4, (100, 2))
+    cycle[-20:] = np.nan
+    with pytest.raises(UsageError, match=r"its period.*`crop`"):
+        read(cycle, rate=100, cycles=3)
+    np.testing.assert_allclose(read(cycle, rate=100, cycles=3, crop=[0, 1])["0"].phases, DT * np.arange(151))
+
+
+@pytest.mark.parametrize("anchor", ["start", "centre"])
+def test_a_lost_frame_does_not_move_the_anchor(anchor):
+    clean = circle(np.arange(201) / 200)
+    holed = np.where(np.isin(np.arange(201), [0, 49, 50, 51])[:, None], np.nan, clean)
+    assert np.nanmax(np.abs(targets(holed, rate=200, anchor=anchor) - targets(clean, rate=200, anchor=anchor))) < 1e-4
+
+
+def test_only_a_short_gap_is_bridged():
+    cubic = (TIMES**3)[:, None]
+    filled = bridged(np.where(LOST[:, None], np.nan, cubic), DT)
+    np.testing.assert_allclose(filled, np.where((LOST & (TIMES > 0.2))[:, None], np.nan, cubic))
+
+
+def test_rates_are_not_smoothed_across_a_long_gap():
+    rates = np.where(TIMES < 0.5, 10.0, 50.0)
+    source = {"left": rates[~LOST], "time_s": TIMES[~LOST]}
+    found = read_rates(source, None, {"left": 60}, DT, reading={"smooth": 0.2})["left"][:, 0]
+    np.testing.assert_allclose(found, np.where(LOST, np.nan, rates)[:60])
+
+
+def test_a_clock_that_jitters_and_skips_is_not_read_as_a_neuron():
+    rng = np.random.default_rng(0)
+    rates = np.c_[(TIMES + rng.uniform(0, DT / 2, 61))[~LOST], rng.random((50, 3))]
+    with pytest.raises(UsageError, match="Column 1 of the rates looks like a time"):
+        read_rates({"left": rates}, None, {"left": 50}, DT)
