@@ -19,8 +19,8 @@ def start(**settings):
 @pytest.fixture
 def rates(tmp_path):
     """One neuron that ramps up in one condition and down in the other."""
-    np.save(tmp_path / "rates.npy", [RAMP, RAMP[::-1]])
-    return str(tmp_path / "rates.npy")
+    np.savez(tmp_path / "rates.npz", m1=[RAMP, RAMP[::-1]], conditions=[0, 180])
+    return str(tmp_path / "rates.npz")
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,8 @@ def test_a_stray_is_a_termination_and_can_be_turned_off():
 
 
 def test_fitting_rates_keeps_every_start_at_the_beginning(tmp_path):
-    np.save(tmp_path / "rates.npy", np.random.default_rng(0).random((7, 100, 2)))
-    fit = {"core": "rnn", "fit_rates": str(tmp_path / "rates.npy"), "fit_penalty": 0.1}
+    np.savez(tmp_path / "rates.npz", m1=np.random.default_rng(0).random((7, 100, 2)), conditions=np.arange(6, 13) / 10)
+    fit = {"core": "rnn", "fit_rates": str(tmp_path / "rates.npz"), "fit_penalty": 0.1}
     for settings, spread in (fit, False), ({}, True):
         batch = resolve("sac", TRACK, settings)[1].open(1)
         assert any(batch.envs[0].reset(seed=seed)[1]["phase"] for seed in range(8)) == spread
@@ -151,9 +151,9 @@ def test_a_given_pose_anchors_the_path_and_is_checked():
 
 
 def test_a_policy_remembers_where_it_was_fitted_to_rates(tmp_path):
-    np.save(tmp_path / "rates.npy", np.random.default_rng(0).random((7, 100, 2)))
+    np.savez(tmp_path / "rates.npz", m1=np.random.default_rng(0).random((7, 100, 2)), conditions=np.arange(6, 13) / 10)
     brief = {"core": "rnn", "steps": 50, "eval_every": 0}
-    tp.train("sac", TRACK, fit_rates=str(tmp_path / "rates.npy"), fit_penalty=0.1, out=tmp_path / "a", **brief)
+    tp.train("sac", TRACK, fit_rates=str(tmp_path / "rates.npz"), fit_penalty=0.1, out=tmp_path / "a", **brief)
     tp.train("sac", TRACK, init_from=str(tmp_path / "a"), out=tmp_path / "b", **brief)
     recording = tp.analysis.record(tp.resume(tmp_path / "b", steps=100).policy, gym.make(TRACK), max_steps=2)
     recording.save(tmp_path / "saved.npz")

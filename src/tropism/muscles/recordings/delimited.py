@@ -66,7 +66,7 @@ class Delimited:
                     )
                 if not line.isascii() or "\x1a" in line:
                     line = normalize("NFKC", line).replace("\N{MINUS SIGN}", "-").replace("\x1a", "")
-                if line.strip(" \n"):
+                if not line.isspace() or "\t" in line:
                     yield (
                         number,
                         " ".join(line.split()) + "\n" * line.endswith("\n") if self._separator == " " else line,
@@ -100,14 +100,8 @@ class Delimited:
         lines = self._table_lines(after, len(header), short, until, body.empty)
         while part := list(islice(lines, _PART)):
             try:
-                text = (
-                    "".join(line for _, line in part)
-                    .replace("NULL", "nan")
-                    .replace(f"{separator}\n", f"{separator}nan\n")
-                )
-                for _ in range(2 * (2 * separator in text)):
-                    text = text.replace(2 * separator, f"{separator}nan{separator}")
-                block = np.loadtxt(text.split("\n"), float, None, separator, usecols=numeric, ndmin=2, quotechar='"')
+                filled = _with_nans("".join(line for _, line in part), separator).split("\n")
+                block = np.loadtxt(filled, comments=None, delimiter=separator, usecols=numeric, ndmin=2, quotechar='"')
                 if "." not in self._marks and len(fractions := np.argwhere(np.modf(block)[0] ** 2 > 0)):
                     self._marks["."] = part[fractions[0, 0]][0], f"{block[*fractions[0]]:g}"
             except ValueError:  # anything but plain numbers is read cell by cell
@@ -192,7 +186,16 @@ class Delimited:
             )
 
 
+def _with_nans(text: str, separator: str) -> str:
+    """Whole lines, with "nan" in each cell that is blank or NULL. Searching for one character is many times faster."""
+    codes = np.frombuffer(bytearray(text, "utf-8"), np.uint8)
+    parted = codes == ord(separator)
+    codes[np.flatnonzero(parted[:-1] & (parted[1:] | (codes[1:] == ord("\n"))))] = 0
+    text = codes.tobytes().decode().replace("\0", f"{separator}nan")
+    return text.replace("NULL", "nan") if "U" in text else text
+
+
 def _lacks_decimals(last: str, earlier: Collection[str]) -> bool:
     """Whether a line's last number has fewer decimals than the one count that all the lines before it have."""
     *counts, own = (len(found[1]) if (found := re.search(r"\.(\d*)$", line[-40:])) else 0 for line in [*earlier, last])
-    return len(counts) >= _FEWEST_ALIKE and min(counts) == max(counts) > own and not last.lower().endswith(("n", "l"))
+    return len(counts) >= _FEWEST_ALIKE and min(counts) == max(counts) > own and not last[-1].isalpha()

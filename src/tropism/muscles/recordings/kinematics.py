@@ -105,11 +105,11 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
     axes = _axes_of(series, markers, options)
     if series.times is None:
         raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
-    columns, factors = np.zeros(3 * len(markers), int), np.full(3 * len(markers), np.nan)
-    for k, ((marker, axis), unit) in enumerate(zip(axes, _units_of(series))):
-        columns[3 * marker + axis], factors[3 * marker + axis] = k, _factor(options.scale, axis, unit or "m")
-    values = series.values[:, columns]
-    values *= factors
+    factors = [_factor(options.scale, axis, unit or "m") for (_, axis), unit in zip(axes, _units_of(series))]
+    values, places = series.values * factors, [3 * marker + axis for marker, axis in axes]
+    if places != list(range(3 * len(markers))):
+        values, given = np.full((len(values), 3 * len(markers)), np.nan), values
+        values[:, places] = given
     if not series.sources:  # a format's reader has done it
         hide_zeros(values)
     return replace(series, values=values, columns=None)

@@ -82,8 +82,9 @@ def _trc(text: Delimited, rows: list[Row]) -> Capture:
 
 
 def _vicon(text: Delimited, rows: list[Row]) -> Capture | None:
-    """Nexus's trajectories or Tracker's objects, which may come after other sections."""
-    section = list(islice(text.rows(from_title=("trajectories", "objects")), 5))
+    """Nexus's trajectories or else its segments or Tracker's objects. Other sections may come first."""
+    sections = (list(islice(text.rows(titles), 5)) for titles in (["trajectories"], ["objects", "segments"]))
+    section: list[Row] = next(filter(None, sections), [])
     if rows[0].cells[0].lower() != "frame" and not (section[1:] and is_number(section[1].cells[0])):
         return None  # only a table's title
     if not section:

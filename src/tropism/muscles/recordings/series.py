@@ -40,9 +40,9 @@ class Series:
         assert self.times is not None
         places = np.interp(times, self.times, np.arange(len(self.times)))
         before, after = np.floor(places + _ON_A_SAMPLE).astype(int), np.ceil(places - _ON_A_SAMPLE).astype(int)
-        values = self.values[after] - self.values[before]
-        values *= (places - before)[:, None]
-        return np.add(values, self.values[before], out=values)
+        values, between = self.values[before], np.flatnonzero(after > before)
+        values[between] += (places - before)[between, None] * (self.values[after[between]] - values[between])
+        return values
 
     def at_shares(self, shares: np.ndarray) -> np.ndarray:
         """The values at shares of the way from the first sample, 0, to the last, 1."""

@@ -42,7 +42,8 @@ def described(source: Any) -> str:
 def gather(source: Any, layout: Layout) -> list[Series]:
     """Every series in `source`. Each entry of a list, a dict or a folder is a session."""
     if not is_files(source):
-        return conditions_in(source, 0, "The data", layout)
+        name = "" if isinstance(source, Mapping) and not reads_as_before() else 0  # a lone key is a name too
+        return conditions_in(source, name, "The data", layout)
     if isinstance(source, Mapping):
         parts = {spelt(key): gather(item, layout) for key, item in source.items()}
         return _in_sessions(
