@@ -1,6 +1,6 @@
 """Seconds and memory to read an hour of 50 markers at 200 Hz as a task's targets, and a tenth of that.
 
-Each reading is timed in a fresh process, from a file that is made here. The files take up to 1 GB in a temporary folder.
+Each reading is timed in a fresh process, from a file that is made here. It needs 2 GB in a temporary folder.
 """
 
 import resource

@@ -18,14 +18,14 @@ def cycling(lost=()):
 
 
 def test_gaps_neither_weaken_the_controls_nor_count_as_data(policy_for):
-    env = cycling([4, *range(20, 28)])
+    env = cycling([4, *range(20, 33)])
     recording = analysis.record(policy_for(env), env)
     rates = np.stack([np.c_[np.cos(k * TIMES[1:]), np.sin(k * TIMES[1:])] for k in SPEEDS])  # they follow the target
-    rates[1, 19:27] = 50  # where the target is not known, so that no control could say
+    rates[1, 19:32] = 50  # where the target is not known, so that no control could say
     assert analysis.compare_neurons(recording, rates).kinematics.ridge > 0.999
 
     rates = recording.hidden.astype(float)
-    rates[0, 5:13, 0] = rates[2, 10, 3] = np.nan
+    rates[0, 5:18, 0] = rates[2, 10, 3] = np.nan
     found = analysis.compare_neurons(recording, rates)
     assert found.model.procrustes > 0.999 and found.model.cca > 0.999
     np.testing.assert_array_equal(list(found.missing.values()), np.isnan(rates))

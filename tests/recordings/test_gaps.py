@@ -11,7 +11,7 @@ from tropism.muscles.recordings.rates import read_rates
 
 TIMES = DT * np.arange(61)
 PATH = circle(TIMES) + np.array([0.1, 0.4])
-LOST = np.isin(np.arange(61), [5, *range(20, 30)])
+LOST = np.isin(np.arange(61), [5, *range(20, 35)])
 HOLED = np.where(LOST[:, None], np.nan, PATH)
 
 
@@ -23,6 +23,7 @@ def targets(source, **options):
 TABLES = {
     "zeros": ([["time", "x", "y"], *np.c_[TIMES, np.nan_to_num(HOLED)]], {}),
     "skipped times": ([["time", "x", "y"], *np.c_[TIMES, PATH][~LOST]], {}),
+    "skipped ticks": ([["time", "x", "y"], *np.c_[np.arange(61), PATH][~LOST]], {"rate": 50}),
     "skipped frames": ([["frame", "x", "y"], *([k, *PATH[k]] for k in np.flatnonzero(~LOST))], {"rate": 50}),
 }
 
@@ -99,6 +100,6 @@ def test_rates_are_not_smoothed_across_a_long_gap():
 
 def test_a_clock_that_jitters_and_skips_is_not_read_as_a_neuron():
     rng = np.random.default_rng(0)
-    rates = np.c_[(TIMES + rng.uniform(0, DT / 2, 61))[~LOST], rng.random((50, 3))]
+    rates = np.c_[(TIMES + rng.uniform(0, DT / 2, 61))[~LOST], rng.random((45, 3))]
     with pytest.raises(UsageError, match="Column 1 of the rates looks like a time"):
-        read_rates({"left": rates}, None, {"left": 50}, DT)
+        read_rates({"left": rates}, None, {"left": 45}, DT)

@@ -11,7 +11,7 @@ pytest.importorskip("mujoco")
 
 TIMES = np.arange(61) / 50
 PATH = np.array([0.05, 0.4]) + 0.05 * np.stack([np.cos(3 * TIMES), np.sin(3 * TIMES)], axis=1)
-SHORT, LONG = [5, 12, 13], list(range(35, 45))
+SHORT, LONG = [5, 12, 13], list(range(35, 48))
 
 
 def holed(lost, path=PATH):
@@ -38,12 +38,13 @@ def test_a_missing_sample_is_no_target_and_no_error():
     np.testing.assert_allclose([info["error"] for info in infos], np.where(lost, np.nan, errors), atol=1e-6)
     np.testing.assert_allclose([info["target"][0, :2] for info in infos], holed(SHORT + LONG)[1:])
     assert infos[-1]["episode_metrics"]["mean_error"] == pytest.approx(errors[~lost].mean(), abs=1e-6)
-    np.testing.assert_allclose(rewards, np.where(lost, 1, clean_rewards), atol=2e-3)
+    last_known = np.maximum.accumulate(np.arange(60) * ~lost)
+    np.testing.assert_allclose(rewards, clean_rewards[last_known], atol=2e-3)
 
     np.testing.assert_allclose(obs[:25], clean_obs[:25], atol=1e-3)  # a lost frame is no jolt
     np.testing.assert_allclose(obs[~lost], clean_obs[~lost], atol=0.05)
     for channel in ("error", "error_rate", "ahead"):
-        assert not obs[34:44, env.channels[channel]].any()
+        assert not obs[34:47, env.channels[channel]].any()
 
 
 def test_a_hidden_marker_does_not_dilute_the_others_error():
@@ -56,9 +57,9 @@ def test_a_hidden_marker_does_not_dilute_the_others_error():
 def test_episodes_start_on_the_path_and_never_in_a_long_gap():
     env = track(holed([0, *LONG]))
     assert np.linalg.norm(env.reset(seed=0)[1]["position"][0, :2] - PATH[0]) < 1e-3
-    assert [start.step for start in env.conditions["0"].starts] == [0, 5, 10, 15, 20, 25, 30, 45, 50, 55]
-    late = track(holed(range(10))).reset(seed=0)[1]
-    assert np.linalg.norm(late["position"][0, :2] - PATH[10]) < 1e-3
+    assert [start.step for start in env.conditions["0"].starts] == [0, 5, 10, 15, 20, 25, 30, 50, 55]
+    late = track(holed(range(14))).reset(seed=0)[1]
+    assert np.linalg.norm(late["position"][0, :2] - PATH[14]) < 1e-3
 
 
 def test_gaps_do_not_change_a_conditions_signal_and_many_are_warned_of():
@@ -77,7 +78,7 @@ def test_check_shows_what_was_read(tmp_path, capsys, offset, status, reach):
     shown = " ".join(capsys.readouterr().out.split())
     assert "markers hand, read from RWRA conditions arc (1.2 s) rate 50 Hz, followed at 50 Hz unit mm range x" in shown
     assert (
-        f"y 0.378 to 0.450 m, z 0.000 to 0.000 m missing arc 19.7% (longest 0.2 s, from 0.7 s) in reach {reach}"
+        f"y 0.378 to 0.450 m, z 0.000 to 0.000 m missing arc 24.6% (longest 0.26 s, from 0.7 s) in reach {reach}"
         in shown
     )
     assert status or shown.endswith("No problems found.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tropism.errors import UsageError, reads_as_before, suggest
 from tropism.muscles.recordings.conditions import joined, meaning, spelt
-from tropism.muscles.recordings.gaps import spread
+from tropism.muscles.recordings.gaps import spread, with_skipped_samples
 from tropism.muscles.recordings.labels import COUNTERS, ROLES, SECONDS, role_of, split_label, with_unit_of
 from tropism.muscles.recordings.reading import Column, Layout, Reading
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
@@ -122,7 +122,10 @@ def series_of(
     for (name, _), rows in _rows_of(names, trials).items():
         block, at = values if len(rows) == len(values) else values[rows], f"{where} (condition {name})"
         signals = block.take([place[k] for k in data], axis=1)
-        signals = signals if frames is None else _in_frames(signals, frames[rows])
+        if frames is not None:
+            signals = _in_frames(signals, frames[rows])
+        elif time is not None and not timed and (np.diff(block[:, place[time]]) > 0).all():
+            signals = with_skipped_samples(signals, block[:, place[time]])[0]  # in whatever unit, it shows the gaps
         series = Series(name, signals, columns=tuple(labels[k] for k in data) if columns.labelled else None)
         if timed and time is not None:
             word, unit = split_label(labels[time])

@@ -135,14 +135,14 @@ class Delimited:
             if '"' in line:
                 cells = self._row(number, line).cells
                 filled, given = max((k + 1 for k, cell in enumerate(cells) if cell), default=0), len(cells)
-            if filled == 1 and kept.strip('"').lower() in until:
+            if filled == 1 and kept.strip('" ').lower() in until:
                 return
             if not filled and given >= width:
                 empty.append(number)
             if not filled or is_comment(kept) or kept in headings:
                 continue
             ended = line.endswith("\n")
-            if not ended and short and (given < width or _lacks_decimals(kept, endings)):
+            if not ended and short and (given < width or (filled == width and _lacks_decimals(kept, endings))):
                 raise UsageError(f"{self.path} is cut short in line {number}.")
             if filled > width or (given < width and (filled not in short or separator == " ")):
                 raise UsageError(

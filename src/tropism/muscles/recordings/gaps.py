@@ -8,7 +8,8 @@ from scipy.ndimage import median_filter
 
 from tropism.errors import UsageError, reads_as_before
 
-LONG_GAP = 0.1  # seconds: nothing is carried from one side of a longer gap to the other
+LONG_GAP = 0.25  # seconds: nothing is carried from one side of a longer gap to the other
+_FURTHEST = 0.1  # seconds for which a path is continued past either end
 _FEWEST_STEPS, _NEARBY_STEPS = 10, 31  # of a clock, to tell its usual step by
 _MOST_INSERTED = 10_000  # rows for one gap
 _SPARSEST = 100  # ticks for each sample: more is a wrong clock
@@ -77,7 +78,8 @@ def bridged(values: np.ndarray, interval: float) -> np.ndarray:
         if len(known) < 4:
             continue
         inside = (known[0] < wanted) & (wanted < known[-1])
-        for places, count in ((wanted[inside], 4), (wanted[~inside], 2)):
+        is_near = np.maximum(known[0] - wanted, wanted - known[-1]) * interval < 1.001 * _FURTHEST
+        for places, count in ((wanted[inside], 4), (wanted[is_near & ~inside], 2)):
             firsts = np.clip(np.searchsorted(known, places) - count // 2, 0, len(known) - count)
             near = known[firsts[:, None] + np.arange(count)]
             powers = (near - places[:, None])[..., None] ** np.arange(float(count))

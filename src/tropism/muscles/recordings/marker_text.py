@@ -77,7 +77,12 @@ def _trc(text: Delimited, rows: list[Row]) -> Capture:
             f"{text.path} gives {count} markers in its header, and line {rows[3].line} names {len(names)}."
         )
     header, width = rows[3 if is_number(rows[4].cells[0]) else 4], max(2 + 3 * count, firsts[-1] + 3)
-    clock = {"rate": _number(facts["datarate"]), "count": int(_number(facts["numframes"])), "frame": 0, "time": 1}
+    clock: dict[str, Any] = {
+        "rate": _number(facts["datarate"]),
+        "frames": int(_number(facts["numframes"])),
+        "frame": 0,
+        "time": 1,
+    }
     return _capture(text, header, width, _triples(names, firsts), unit=facts["units"].lower(), **clock)
 
 
@@ -118,7 +123,7 @@ def _qualisys(text: Delimited, rows: list[Row]) -> Capture:
     clock: dict[str, Any] = {"frame": 0, "time": 1} if firsts[0] else {}
     rate = _number(facts["frequency"][0]) if is_number(facts["frequency"][0]) else None  # an external clock's is EXT
     markers, frames = _triples(facts["marker_names"], firsts), int(facts["no_of_frames"][0])
-    return _capture(text, header, width, markers, unit="mm", rate=rate, count=frames, **clock)
+    return _capture(text, header, width, markers, unit="mm", rate=rate, frames=frames, **clock)
 
 
 def _is_null(row: Row) -> bool:
@@ -132,7 +137,10 @@ def _optitrack(text: Delimited, rows: list[Row]) -> Capture:
     places = [k for k, cells in enumerate(zip(measures, header.cells)) if ",".join(cells).lower() == "position,x"]
     firsts = [k for k in places if not kinds[k].lower().endswith(" marker")]
     width = max(k + 1 for k, cell in enumerate(measures) if cell)
-    clock = {"rate": _number(facts["export frame rate"]), "count": int(facts.get("total exported frames", 0))}
+    clock: dict[str, Any] = {
+        "rate": _number(facts["export frame rate"]),
+        "frames": int(facts.get("total exported frames", 0)),
+    }
     markers = _triples([names[k] for k in firsts], firsts)
     return _capture(text, header, width, markers, unit=facts["length units"].lower(), frame=0, time=1, **clock)
 

@@ -30,10 +30,9 @@ class Capture(NamedTuple):
     read: Callable[[list[int]], np.ndarray]  # those columns, [T, C]
     unit: str
     rate: float | None = None
-    count: int = 0  # of frames
+    frames: int = 0  # how many the header promises
     frame: int | None = None  # the column of their numbers
     time: int | None = None  # and of their times, in seconds
-    first_frame: int = 1  # the number of the frame at time 0
 
 
 def tracked(columns: Sequence[Sequence[str]], first: int) -> list[Marker]:
@@ -69,8 +68,8 @@ def read_markers(capture: Capture, path: Path, variable: str | None, layout: Lay
     if not ((steps >= 1).all() and (frames % 1 == 0).all()):
         raise UsageError(f"{path} has frame numbers that do not count up. Save each recording in a file of its own.")
     rows = (frames - frames[0]).astype(int) // max(np.gcd.reduce(steps.astype(int)), 1)  # an export may keep every nth
-    if frames[-1] - frames[0] + 1 < capture.count:
-        raise UsageError(f"{path} is cut short: its header gives {capture.count} frames, and it has {len(frames)}.")
+    if frames[-1] - frames[0] + 1 < capture.frames:
+        raise UsageError(f"{path} is cut short: its header gives {capture.frames} frames, and it has {len(frames)}.")
     labels, sources = tuple(label for label, _, _ in chosen), tuple(used)
     series = Series(path.stem, spread(table[:, : len(chosen)], rows), None, labels, unit=capture.unit, sources=sources)
     if not layout.timed:
@@ -85,8 +84,8 @@ def _times(capture: Capture, frames: np.ndarray, stamps: np.ndarray | None, path
         if stamps is None:
             raise UsageError(f"{path} does not give its frame rate. Set `rate`, in Hz.")
         return stamps
-    if stamps is None:
-        return (frames - capture.first_frame) / capture.rate
+    if stamps is None or not np.isfinite(stamps).all():
+        return (frames - 1) / capture.rate
     counted = stamps[0] + (frames - frames[0]) / capture.rate
     apart = np.abs(counted - stamps).max()
     if apart <= 0.5 / capture.rate:

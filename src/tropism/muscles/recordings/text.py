@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +81,9 @@ def _conditions(cells: Sequence[str], lines: Sequence[int], path: Path) -> list[
     if not cells[0]:
         raise UsageError(f"{path}, line {lines[0]}, names no condition.")
     spellings: dict[str, str] = {}
-    names = [spellings.setdefault(name.casefold(), name) for name in accumulate(cells, lambda last, new: new or last)]
+    names: list[str] = []
+    for cell in cells:
+        names.append(spellings.setdefault(cell.casefold(), cell) if cell else names[-1])
     meanings = {name: meaning(name) for name in spellings.values()}
     counts = Counter(meanings[name] for name in names)
     for name in meanings:

@@ -168,7 +168,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
 
     The reward is 1 / (1 + error / error_scale) - effort_cost * mean(control^2), where the error is the markers' mean
     distance from their targets. A marker whose sample is missing is left out of that mean. If all are, the error is
-    NaN, and any place earns the same.
+    NaN, and the reward is for the last error that was known, since a step that paid more or less would be a lure.
 
     `tropism.analysis` reads `conditions`, `held_out`, `channels`, `muscles` and `dt`.
     """
@@ -208,6 +208,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._condition, self._step, self._began, self._furthest = self._trained[0], 0, limb.positions(), np.inf
         self._feedback: deque[list[np.ndarray]] = deque(maxlen=options.delay + 1)
         self._errors: list[tuple[float, float]] = []  # after each step: the markers', and that of holding still
+        self._coming = 0.0  # the error that the reward is for
         self._sketch: Sketch | None = None
 
     @property
@@ -241,7 +242,8 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self.limb.place(start.pose, nudge, start.velocity)
         self._feedback.clear()
         self._step, self._began, self._errors = start.step, self.limb.positions(), []
-        obs, info, _ = self._sense()
+        self._coming = 0.0
+        obs, info = self._sense()
         stray = self.options.stray if self._practising else None
         self._furthest = np.inf if stray is None else np.nan_to_num(info["error"]) + stray * self.size
         return obs, info
@@ -264,11 +266,11 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self.limb.advance(control, self._repeat)
         last = len(self._condition.targets) - 1
         self._step = min(self._step + 1, last)
-        obs, info, coming = self._sense()
+        obs, info = self._sense()
         if self._condition.scored[self._step]:
             self._errors.append((info["error"], info["still_error"]))
         effort = float(control @ control) / len(control)
-        reward = 1 / (1 + coming / self._error_scale) - self.options.effort_cost * effort
+        reward = 1 / (1 + self._coming / self._error_scale) - self.options.effort_cost * effort
         strayed, finished = info["error"] > self._furthest, self._step == last
         if (strayed or finished) and self._errors:
             error, still = np.mean(self._errors, axis=0).tolist()
@@ -281,8 +283,8 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
             action = low + (high - low) * np.maximum((np.asarray(action, np.float64) + 1) / 2, 0) ** self._powers
         return np.minimum(np.maximum(action, low), high)
 
-    def _sense(self) -> tuple[np.ndarray, dict[str, Any], float]:
-        """The observation, the info, and the error that the reward is for."""
+    def _sense(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """The observation and the info."""
         limb, condition, now = self.limb, self._condition, self._step
         position, guide, fixed, scored = (
             limb.positions(),
@@ -296,6 +298,8 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         if self.options.lead or "error_rate" in self.options.feedback:
             rate = _or_zero(condition.strides[now] / self.dt - limb.jacobians() @ limb.data.qvel)
             coming = distance((offset + self.options.lead * rate) * fixed, scored)
+        if scored:
+            self._coming = coming
         self._feedback.append([self._channel(sense, offset, rate) for sense in self._senses])
         instructions = [part[now] for part in self._instructions[condition.name].values()]
         info = {
@@ -307,7 +311,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         }
         if condition.phases is not None:
             info["phase"] = float(condition.phases[now])
-        return np.concatenate([*self._feedback[0], *instructions], dtype=np.float32), info, coming if scored else 0.0
+        return np.concatenate([*self._feedback[0], *instructions], dtype=np.float32), info
 
     def _channel(self, sense: Sense, offset: np.ndarray, rate: np.ndarray) -> np.ndarray:
         """One channel of feedback, given the markers' errors and their rates."""
