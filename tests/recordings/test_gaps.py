@@ -41,7 +41,14 @@ def test_an_empty_row_is_refused_where_no_clock_says_what_it_is(tmp_path):
         targets(write(tmp_path / "a.csv", [["x", "y"], [0.1, 0.2], ["", ""], [0.1, 0.3]]), rate=50)
 
 
-def test_a_masked_sample_is_missing():
+def test_the_callers_arrays_are_left_as_they_were():
+    given = np.nan_to_num(HOLED)
+    targets(given, rate=50, scale=2), targets({"a": given[:, 0], "b": given[:, 1]}, rate=50, scale=2, columns="a,b")
+    np.testing.assert_array_equal(given, np.nan_to_num(HOLED))
+
+
+def test_an_arrays_masked_or_skipped_samples_are_missing():
+    np.testing.assert_allclose(targets({"kin": PATH[~LOST], "time": np.flatnonzero(~LOST)}, rate=50), HOLED)
     np.testing.assert_allclose(targets(np.ma.array(PATH, mask=np.isnan(HOLED)), rate=50), HOLED)
 
 

@@ -10,7 +10,7 @@ from tests.recordings import capture_files as files
 from tests.recordings.test_kinematics import DT, read
 from tropism import UsageError
 from tropism.errors import as_it_was_read
-from tropism.muscles.recordings import sources
+from tropism.muscles.recordings import kinematics, sources
 from tropism.muscles.recordings.rates import read_rates
 
 pytestmark = pytest.mark.filterwarnings("ignore:No analog data")
@@ -176,7 +176,7 @@ def test_a_stored_run_still_reads_an_export_by_its_column_numbers(written):
 def test_a_large_file_is_read_once_until_it_changes(written, monkeypatch):
     reads, path = [], written("blanks.trc")
     monkeypatch.setattr(sources, "_LARGE", 0)
-    monkeypatch.setattr(sources, "_read", lambda *given, read=sources._read: reads.append(1) or read(*given))
+    monkeypatch.setattr(kinematics, "_read", lambda *given, read=kinematics._read: reads.append(1) or read(*given))
     check(hand(path)), check(hand(path))
     check(hand(files.trc(path, POINTS, RATE, hidden="NaN")))
     assert len(reads) == 2

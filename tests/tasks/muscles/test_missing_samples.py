@@ -77,8 +77,6 @@ def test_check_shows_what_was_read(tmp_path, capsys, offset, status, reach):
     assert main(["check", "tropism/Track-v1", *arguments]) == status
     shown = " ".join(capsys.readouterr().out.split())
     assert "markers hand, read from RWRA conditions arc (1.2 s) rate 50 Hz, followed at 50 Hz unit mm range x" in shown
-    assert (
-        f"y 0.378 to 0.450 m, z 0.000 to 0.000 m missing arc 24.6% (longest 0.26 s, from 0.7 s) in reach {reach}"
-        in shown
-    )
+    assert "y 0.378 to 0.450 m, z 0.000 to 0.000 m missing 24.6% of arc;" in shown
+    assert f"the longest gap is 0.26 s, from 0.7 s of arc in reach {reach}" in shown
     assert status or shown.endswith("No problems found.")

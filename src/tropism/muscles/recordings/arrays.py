@@ -14,7 +14,7 @@ from scipy.io.matlab import MatReadError, mat_struct, matfile_version
 from tropism.errors import UsageError, reads_as_before, require
 from tropism.muscles.recordings.columns import assign, by_column, select_columns, series_of
 from tropism.muscles.recordings.conditions import spelt
-from tropism.muscles.recordings.gaps import hide_zeros
+from tropism.muscles.recordings.gaps import hide_zeros, with_skipped_samples
 from tropism.muscles.recordings.labels import METRES, SECONDS, TIME_NAMES, role_of, split_label
 from tropism.muscles.recordings.preparing import mean_of_known
 from tropism.muscles.recordings.reading import DIMENSIONS, Layout
@@ -179,7 +179,16 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
             found = [replace(series, name=spelt(label), named=True) for series, label in zip(found, labels)]
         elif layout.timed:
             found = _timed(found, str(key), value, where, layout.reading.transpose is None)
+        elif role_of(str(key)) == "time" and isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+            found = [_with_gaps_of(value.ravel().astype(np.float64), series) for series in found]
     return found
+
+
+def _with_gaps_of(ticks: np.ndarray, series: Series) -> Series:
+    """A clock whose unit `rate` overrules still shows what was skipped."""
+    if len(ticks) != len(series.values) or not (np.diff(ticks) > 0).all():
+        return series
+    return replace(series, values=with_skipped_samples(series.values, ticks)[0])
 
 
 def _is_note(value: Any) -> bool:

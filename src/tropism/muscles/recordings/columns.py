@@ -118,10 +118,10 @@ def series_of(
     if time is not None and "condition" in columns.roles:
         names = _respelt(np.array(names), values[:, place[time]]).tolist()
     frames = None if columns.frame is None or (timed and time is not None) else np.array(names_in(columns.frame))
-    found = []
+    found, places = [], [place[k] for k in data]
     for (name, _), rows in _rows_of(names, trials).items():
         block, at = values if len(rows) == len(values) else values[rows], f"{where} (condition {name})"
-        signals = block.take([place[k] for k in data], axis=1)
+        signals = block[:, places[0] : places[-1] + 1] if (np.diff(places) == 1).all() else block.take(places, axis=1)
         if frames is not None:
             signals = _in_frames(signals, frames[rows])
         elif time is not None and not timed and (np.diff(block[:, place[time]]) > 0).all():

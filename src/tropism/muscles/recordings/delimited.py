@@ -18,7 +18,7 @@ MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand or so in one country and about one in another
 _COMMENT = re.compile(r'[ "]*(%|#(?![A-Z/0]+[!?]|N/A))')  # but not a spreadsheet's #DIV/0!
-_PART = 1000  # lines
+_HEAD, _PART = 1000, 100  # lines: those that show the layout, and those parsed at once, which then stay in the cache
 _FEWEST_ALIKE = 10  # rows with the same decimals, to show that a last number with fewer was cut
 
 
@@ -48,14 +48,14 @@ class Delimited:
     def __init__(self, path: Path, transposed: bool = False) -> None:
         self.path, self._separator = path, ""
         self._marks: dict[str, tuple[int, str]] = {}  # the first number with a point, a comma, and a sure decimal comma
-        tail = [re.sub(r'"[^"]*"', "0", line) for _, line in deque(islice(self._lines(), _PART), 20)]
+        tail = [re.sub(r'"[^"]*"', "0", line) for _, line in deque(islice(self._lines(), _HEAD), 20)]
         if transposed:  # a few long lines of data, which titles may outnumber
             tail = [line for line in tail if 2 * len(line) >= max(map(len, tail))]
         common = [mark for mark in ("\t", ";", "|", ",") if 2 * sum(mark in line for line in tail) > len(tail)]
         if common == [","] and 2 * sum(bool(re.search(r"\d,\d+ +[+-]?\d", line)) for line in tail) > len(tail):
             common = []  # decimal commas between spaces
         self._separator = common[0] if common else " "
-        self.head = list(islice(self.rows(), _PART))
+        self.head = list(islice(self.rows(), _HEAD))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         with open_text(self.path) as file:
@@ -100,7 +100,7 @@ class Delimited:
         lines = self._table_lines(after, len(header), short, until, body.empty)
         while part := list(islice(lines, _PART)):
             try:
-                filled = _with_nans("".join(line for _, line in part), separator).split("\n")
+                filled = _with_nans([line for _, line in part], separator)
                 block = np.loadtxt(filled, comments=None, delimiter=separator, usecols=numeric, ndmin=2, quotechar='"')
                 if "." not in self._marks and len(fractions := np.argwhere(np.modf(block)[0] ** 2 > 0)):
                     self._marks["."] = part[fractions[0, 0]][0], f"{block[*fractions[0]]:g}"
@@ -186,13 +186,16 @@ class Delimited:
             )
 
 
-def _with_nans(text: str, separator: str) -> str:
-    """Whole lines, with "nan" in each cell that is blank or NULL. Searching for one character is many times faster."""
-    codes = np.frombuffer(bytearray(text, "utf-8"), np.uint8)
+def _with_nans(lines: list[str], separator: str) -> list[str]:
+    """With "nan" in each cell that is blank or NULL. A search for one character is many times faster than for two."""
+    codes = np.frombuffer(text := bytearray("".join(lines), "utf-8"), np.uint8)
     parted = codes == ord(separator)
-    codes[np.flatnonzero(parted[:-1] & (parted[1:] | (codes[1:] == ord("\n"))))] = 0
-    text = codes.tobytes().decode().replace("\0", f"{separator}nan")
-    return text.replace("NULL", "nan") if "U" in text else text
+    blanks = np.flatnonzero(parted[:-1] & (parted[1:] | (codes[1:] == ord("\n"))))
+    codes[blanks] = 0
+    if not len(blanks) and b"U" not in text:
+        return lines
+    filled = text.decode().replace("\0", f"{separator}nan")
+    return (filled.replace("NULL", "nan") if "U" in filled else filled).split("\n")
 
 
 def _lacks_decimals(last: str, earlier: Collection[str]) -> bool:

@@ -15,7 +15,7 @@ from tropism.muscles.recordings.labels import METRES, split_label, with_unit_of
 from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, Reading
 from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
-from tropism.muscles.recordings.sources import described, gather, is_files
+from tropism.muscles.recordings.sources import described, gather, is_files, large_file
 from tropism.settings.fields import Positive, Real
 from tropism.settings.lists import Positives, listed
 
@@ -59,10 +59,24 @@ class Trajectory(NamedTuple):
     source: Source | None = None
 
 
+_LAST_LARGE: dict[str, dict[str, Trajectory]] = {}  # a run makes dozens of copies of its task
+
+
 def read_kinematics(
     options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest: np.ndarray
 ) -> dict[str, Trajectory]:
     """Each condition's trajectory, by name, at steps of `dt` seconds. `rest` [M, 3] is where the markers rest."""
+    if (version := large_file(options.kinematics)) is None:
+        return _read(options, markers, dt, rest)
+    own = {name: getattr(options, name) for name in KinematicsOptions.model_fields}
+    key = repr((version, own, markers, dt, rest.tolist(), reads_as_before()))
+    if (paths := _LAST_LARGE.get(key)) is None:
+        _LAST_LARGE.clear()
+        paths = _LAST_LARGE[key] = _read(options, markers, dt, rest)
+    return paths
+
+
+def _read(options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest: np.ndarray) -> dict[str, Trajectory]:
     if options.cycles is not None:
         options = options.model_copy(update={"periodic": True})
     source, where = options.kinematics, described(options.kinematics)
@@ -91,7 +105,8 @@ def read_kinematics(
         values = series.at(times) if phases is None else series.at_shares(phases % 1)
         if np.isnan(values).all():
             raise UsageError(f"Condition {series.name} has no target: every value is NaN.")
-        paths[series.name] = Trajectory(values.reshape(len(times), -1, 3) + shift, phases, sources[series.name])
+        values += np.tile(shift, len(markers))
+        paths[series.name] = Trajectory(values.reshape(len(times), -1, 3), phases, sources[series.name])
     return paths
 
 
@@ -106,7 +121,8 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
     if series.times is None:
         raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
     factors = [_factor(options.scale, axis, unit or "m") for (_, axis), unit in zip(axes, _units_of(series))]
-    values, places = series.values * factors, [3 * marker + axis for marker, axis in axes]
+    values = np.multiply(series.values, factors, out=series.values)  # every reader gives a copy
+    places = [3 * marker + axis for marker, axis in axes]
     if places != list(range(3 * len(markers))):
         values, given = np.full((len(values), 3 * len(markers)), np.nan), values
         values[:, places] = given

@@ -22,7 +22,6 @@ _ARRAYS = (".npy", ".npz", ".mat")
 _TEXT = (".csv", ".tsv", ".txt")
 _CAPTURES = {".c3d": c3d_capture, ".h5": deeplabcut_capture}
 _LARGE = 10**7  # bytes
-_LAST_LARGE: dict[str, list[Series]] = {}  # a run makes dozens of copies of its task, and each reads the kinematics
 
 
 def is_files(source: Any) -> bool:
@@ -37,6 +36,14 @@ def described(source: Any) -> str:
     if isinstance(source, str | os.PathLike):
         return str(source)
     return "The list of files" if is_files(source) else "The data"
+
+
+def large_file(source: Any) -> tuple[str, int, int] | None:
+    """What tells this version of it from any other, if `source` is one file that is slow to read."""
+    if isinstance(source, str | os.PathLike) and (path := Path(split_variable(str(source))[0]).expanduser()).is_file():
+        status = path.stat()
+        return (str(path.resolve()), status.st_mtime_ns, status.st_size) if status.st_size >= _LARGE else None
+    return None
 
 
 def gather(source: Any, layout: Layout) -> list[Series]:
@@ -57,16 +64,6 @@ def gather(source: Any, layout: Layout) -> list[Series]:
         return gather([f"{entry}:{variable}" if variable else entry for entry in _entries(path, layout)], layout)
     if not path.is_file():
         raise UsageError(f"There is no file at {path.absolute()}.")
-    if (status := path.stat()).st_size < _LARGE or not layout.markers:
-        return _read(path, variable, layout)
-    key = repr((path.resolve(), status.st_mtime_ns, status.st_size, variable, layout, reads_as_before()))
-    if (found := _LAST_LARGE.get(key)) is None:
-        _LAST_LARGE.clear()
-        found = _LAST_LARGE[key] = _read(path, variable, layout)
-    return found
-
-
-def _read(path: Path, variable: str | None, layout: Layout) -> list[Series]:
     suffix = path.suffix.lower()
     if suffix == ".nwb":
         return read_nwb(path, variable, layout)

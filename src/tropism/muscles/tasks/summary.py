@@ -32,8 +32,7 @@ def summarise(paths: Mapping[str, Trajectory], options: Any, held_out: Sequence[
     lows, highs = ([extreme.reduce(path.targets) for path in paths.values()] for extreme in (np.fmin, np.fmax))
     spans = zip("xyz", np.fmin.reduce(np.concatenate(lows)), np.fmax.reduce(np.concatenate(highs)))
     facts["range"] = ", ".join(f"{x} free" if np.isnan(a) else f"{x} {a:.3f} to {b:.3f} m" for x, a, b in spans)
-    gaps = [f"{name} {_gaps(missing, dt)}" for name, path in paths.items() if (missing := _missing(path)).any()]
-    return facts | {"missing": joined(gaps)}
+    return facts | {"missing": _gaps({name: _missing(path) for name, path in paths.items()}, dt)}
 
 
 def warn_of_gaps(paths: Mapping[str, Trajectory]) -> None:
@@ -56,6 +55,12 @@ def _missing(path: Trajectory) -> np.ndarray:
     return (unknown & ~unknown.all(axis=0)).any(axis=2)
 
 
-def _gaps(missing: np.ndarray, dt: float) -> str:
-    start, stop = max((run for marker in missing.T for run in runs(marker).T.tolist()), key=lambda run: run[1] - run[0])
-    return f"{missing.mean():.1%} (longest {dt * (stop - start):.3g} s, from {dt * start:.4g} s)"
+def _gaps(missing: Mapping[str, np.ndarray], dt: float) -> str:
+    found = [
+        (b - a, a, name) for name, block in missing.items() for marker in block.T for a, b in runs(marker).T.tolist()
+    ]
+    if not found:
+        return "none"
+    steps, start, where = max(found, key=lambda gap: gap[0])
+    shares = joined(f"{block.mean():.1%} of {name}" for name, block in missing.items() if block.any())
+    return f"{shares}; the longest gap is {dt * steps:.3g} s, from {dt * start:.4g} s of {where}"
