@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     or where one is lacking, a range that a short trial finds."""
     action_repeat: int
     """Frames that each action is held for. The agent sees the brighter of the last two, which hides flicker."""
-    activation: Literal["tanh", "relu", "leaky_relu"]
+    activation: Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
     """The nonlinearity of the hidden layers."""
     activity_of: Sequence[int] | int
     """Submodules of your own, by name, whose outputs `activity_penalty` is on instead."""
@@ -37,6 +37,8 @@ class Options(TypedDict, total=False):
     """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
     bfloat16: bool
     """Run the image encoder in bfloat16, which is faster on processors that support it."""
+    blank_frame: Sequence[int] | int
+    """Set by `tropism import`: numbers to take the place of those zeros, for all but images, with parts by name."""
     burn_in: int
     """Untrained steps that refresh the state before a window that opens in mid-episode."""
     checkpoint_every: int | None
@@ -46,7 +48,9 @@ class Options(TypedDict, total=False):
     clip_schedule: Literal["linear", "constant"]
     """`linear` takes `clip` to 0 at the horizon."""
     cnn: Literal["nature", "small"]
-    """The image encoder: 32-64-64 and 512 units, or four 3x3 layers of 32."""
+    """The image encoder: 32-64-64 and a dense layer, or four 3x3 layers of 32."""
+    cnn_features: int
+    """Units in that dense layer."""
     core: Literal["none", "rnn", "gru", "lstm"]
     """The policy's memory."""
     core_lr: float | None
@@ -120,8 +124,12 @@ class Options(TypedDict, total=False):
     """Their sampling rate in Hz. None: as the file says, or a sample for each step."""
     fit_units: Sequence[int] | int | None
     """The unit that each neuron is fitted to. None: the first units."""
+    fixed_obs_clip: float | None
+    """Set by `tropism import`: the observation statistics never move, and what they standardise is clipped here."""
+    frame_fill: Literal["first", "zeros"]
+    """What stands for the frames before an episode's start: its first frame, or zeros as in Stable-Baselines3."""
     frame_stack: int
-    """How many of the latest frames make up an observation."""
+    """How many of the latest frames make up an observation, of images or of vectors."""
     fused: bool
     """Record the networks and the loss, and replay them in compiled kernels. False: plain PyTorch, for a debugger."""
     gae_lambda: float
@@ -168,6 +176,9 @@ class Options(TypedDict, total=False):
     """A time limit in agent steps. None: the environment's own."""
     max_grad_norm: float | None
     """Gradients longer than this are scaled down to it."""
+    max_items: int | None
+    """Room for the items of a Sequence or the nodes of a Graph, and for four times as many edges. None: at least four
+    times the most that some random play meets. 0: such parts of an observation are left out."""
     minibatch_size: int
     """Steps in a minibatch. A recurrent policy takes whole sequences of `rollout_steps`, at least one."""
     minutes: float | None
@@ -197,12 +208,13 @@ class Options(TypedDict, total=False):
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     pace: Sequence[int] | int
-    """Where a run of `minutes` passed each 32nd of its time, in steps. It writes this, so that its config repeats
-    it."""
+    """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     pessimistic: bool | None
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
     most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from` or
     `critic=`."""
+    policy_lr_share: float
+    """The share of `lr` at which the policy's own layers learn. Unless given, it is 0.03 for such layers."""
     population: int
     """Members in each generation."""
     ray_address: str | None
@@ -217,6 +229,9 @@ class Options(TypedDict, total=False):
     """Steps that each environment takes in an iteration."""
     seed: int
     """The seed that every random stream derives from."""
+    separate_value: bool
+    """Give the state's value a network of its own, with LayerNorms. Unless given, it is on where `init_from` brings
+    layers with neither LayerNorm nor tanh, as an imported DQN has, except with images or memory."""
     sequence_length: int | None
     """Trained steps in a recurrent policy's replayed window. None: whole episodes."""
     shaping: Literal["ranks", "z_scores"]

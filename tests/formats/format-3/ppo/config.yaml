@@ -1,6 +1,9 @@
 algo: ppo
 env: Pendulum-v1
 steps: 64
+minutes: null
+pace: []
+spent_steps: 0
 seed: 0
 stop_at: null
 eval_every: 0
@@ -35,8 +38,11 @@ joint_actions: false
 normalize_obs: true
 normalize_module_obs: false
 normalize_images: false
+fixed_obs_clip: null
 observer_version: 3
+max_items: null
 cnn: small
+cnn_features: 512
 image_layout: auto
 bfloat16: false
 encoder: null
@@ -47,6 +53,8 @@ greyscale: false
 crop: null
 image_size: null
 frame_stack: 1
+frame_fill: first
+blank_frame: []
 curiosity: null
 extrinsic_weight: 1.0
 intrinsic_weight: 1.0
