@@ -15,6 +15,7 @@ from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.policy import Policy
 from tropism.rollout import Inputs
+from tropism.runs.defaults import resolve
 from tropism.settings import Settings
 
 POINT = Box(-1, 1, (2,))
@@ -217,3 +218,8 @@ def test_a_run_from_before_sets_were_read_goes_on_without_them(tmp_path):
 def test_what_cannot_take_a_set_is_refused_by_name(settings):
     with pytest.raises(UsageError, match=f"{next(iter(settings))} cannot .* Sequence at obs.targets"):
         tp.Run("ppo", Nearest, **settings)
+
+
+def test_sacs_critic_has_no_batch_norm_under_which_its_encoder_would_drift():
+    settings = resolve("sac", partial(Linked, continuous=True), {})[0]
+    assert (settings.critic_batch_norm, settings.critic_layer_norm) == (False, True)

@@ -127,6 +127,7 @@ class Traits:
         self.continuous = actions.continuous  # whether the actions are all Box dimensions
         self.time_limit = task.max_episode_steps
         self.images = bool(images)
+        self.sets = bool(observations.sets)  # whether there is a Sequence or a Graph
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
@@ -207,6 +208,10 @@ def _sac(task: Traits) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if task.warm_start:  # the usual start would push a trained policy back towards noise
         suited["temperature"] = 0.005
+    if (
+        task.sets
+    ):  # half of each batch's statistics give an encoder no gradient, so its features would drift without end
+        suited |= {"critic_batch_norm": False, "critic_layer_norm": True}
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
     small = task.observations + task.actions <= _SMALL_TASK and not task.images
