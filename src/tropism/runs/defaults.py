@@ -15,6 +15,7 @@ from tropism.envs.pixels import image_layout, requested
 from tropism.envs.task import Task
 from tropism.learners.a2c import A2CSettings
 from tropism.learners.dqn import DQNSettings
+from tropism.learners.es import ESSettings
 from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
@@ -234,6 +235,11 @@ def _dqn(task: Traits) -> dict[str, Any]:
     return suited
 
 
+def _es(task: Traits) -> dict[str, Any]:
+    """A set's encoder makes the network deep, and the usual noise and steps would scramble it."""
+    return {"sigma": 0.05, "lr": 0.01} if task.sets else {}
+
+
 _RULES: dict[type[Settings], Callable[[Traits], dict[str, Any]]] = {
     GradientSettings: _warm_up,
     OffPolicySettings: _off_policy,
@@ -241,5 +247,6 @@ _RULES: dict[type[Settings], Callable[[Traits], dict[str, Any]]] = {
     A2CSettings: _a2c,
     SACSettings: _sac,
     DQNSettings: _dqn,
+    ESSettings: _es,
 }
 """A learner gets the rules of every class that its settings derive from, and later ones win."""
