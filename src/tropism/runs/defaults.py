@@ -17,6 +17,7 @@ from tropism.errors import UsageError
 from tropism.experience.hindsight import has_goals
 from tropism.learners.a2c import A2CSettings
 from tropism.learners.dqn import DQNSettings
+from tropism.learners.es import ESSettings
 from tropism.learners.gradient_settings import GradientSettings, OffPolicySettings
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
@@ -153,6 +154,7 @@ class Traits:
         self.has_goals = has_goals(task.observation_space)
         self.time_limit = task.max_episode_steps
         self.images = bool(images)
+        self.sets = bool(observations.sets)  # whether there is a Sequence or a Graph
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
@@ -256,6 +258,10 @@ def _sac(task: Traits) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if task.warm_start:  # the usual start would push a trained policy back towards noise
         suited["temperature"] = 0.005
+    if (
+        task.sets
+    ):  # half of each batch's statistics give an encoder no gradient, so its features would drift without end
+        suited |= {"critic_batch_norm": False, "critic_layer_norm": True}
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
         suited |= {} if "hidden" in task.chosen else {"critic_hidden": (64, 64)}  # of what a memory adds to its values
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
@@ -283,6 +289,11 @@ def _dqn(task: Traits) -> dict[str, Any]:
     return suited
 
 
+def _es(task: Traits) -> dict[str, Any]:
+    """A set's encoder makes the network deep, and the usual noise and steps would scramble it."""
+    return {"sigma": 0.05, "lr": 0.01} if task.sets else {}
+
+
 _RULES: dict[type[Settings], Callable[[Traits], dict[str, Any]]] = {
     GradientSettings: _warm_up,
     OffPolicySettings: _off_policy,
@@ -290,5 +301,6 @@ _RULES: dict[type[Settings], Callable[[Traits], dict[str, Any]]] = {
     A2CSettings: _a2c,
     SACSettings: _sac,
     DQNSettings: _dqn,
+    ESSettings: _es,
 }
 """A learner gets the rules of every class that its settings derive from, and later ones win."""
