@@ -72,6 +72,7 @@ class Rollout:
     final_obs: Obs = field(default_factory=dict)  # [N, ...]: the true last one of each episode, in row-major order
     episodes: list[Episode] = field(default_factory=list)
     explored: np.ndarray | None = None  # bool [T, B], where it is known: the action was drawn to explore
+    lengths: np.ndarray | None = None  # [B], in a game: each column's live steps, after which it is padding
 
     @property
     def obs(self) -> Obs:
@@ -135,6 +136,11 @@ class Rollout:
         self.episodes += [Episode(*episode) for ended in endings for episode in ended.episodes]
         for path, leaf in self.inputs.obs.items():
             self.final_obs[path] = np.concatenate([leaf[0, :0], *(ended.final_obs[path] for ended in endings)])
+
+    @property
+    def last_rows(self) -> np.ndarray:
+        """For each column, the row of `inputs` that the next rollout begins with."""
+        return np.full(self.live.shape[1], len(self.live)) if self.lengths is None else self.lengths
 
     def live_obs(self) -> Obs:
         """The observations that were acted on, with any leading shape."""

@@ -19,6 +19,9 @@ ROOT = "obs"
 MASK = "action_mask"
 """Where a backend has masks, they travel with the observations under this key, as bool [..., Actions.logits]."""
 
+WORLD = "(world)"
+"""In a rollout of a game, what only a critic may see travels under this key."""
+
 READABLE = (Box, Discrete, MultiDiscrete, MultiBinary)
 _BYTES_PER_NUMBER = 32  # of a padded leaf, with its space's bounds and the work of making them
 

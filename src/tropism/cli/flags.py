@@ -152,7 +152,9 @@ def _values(name: str, kinds: set[Any], ahead: list[str], awaiting: bool) -> lis
 
 def _set(settings: dict[str, Any], name: str, kinds: set[Any], values: list[str]) -> None:
     text = " ".join(values)
-    if dict in kinds:
+    if dict in kinds and str in kinds and values and "=" not in text:
+        settings[name] = text
+    elif dict in kinds:
         settings.setdefault("env_args" if name in _ENV_ARG else name, {}).update(map(env_arg, values or [""]))
     elif list in kinds and text.lower() not in _NONE:
         settings[name] = tuple(_spelt_out(item, kinds) for item in text.strip("()[] ").replace(",", " ").split())

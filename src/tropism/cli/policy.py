@@ -18,16 +18,23 @@ from tropism.storage import destination
 def _add_policy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="DIR", help="a run's folder, or a policy file such as a snapshot")
     parser.add_argument("--best", action="store_true", help="take the best evaluated policy, not the latest")
+    parser.add_argument("--agent", metavar="NAME", help="in a game, take this agent's policy")
 
 
-def _open_policy(args: argparse.Namespace) -> Any:
+def _open_policies(args: argparse.Namespace) -> list[Any]:
     from tropism.runs import named_modules, saved
 
-    return named_modules.open_policy(saved.policy_file(args.path, args.best))
+    return named_modules.open_policies(saved.policy_file(args.path, args.best))
+
+
+def _open_policy(args: argparse.Namespace, policies: list[Any] | None = None) -> Any:
+    from tropism.policy.files import policy_for
+
+    return policy_for(args.agent, policies or _open_policies(args))
 
 
 def _add_greedy(parser: argparse.ArgumentParser) -> None:
-    meaning = "or sample actions (greedy, unless curiosity alone trained the policy)"
+    meaning = "or sample actions (greedy, unless curiosity alone trained the policy, or it must mix its play)"
     parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=meaning)
 
 
@@ -36,6 +43,7 @@ def eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=flags.count, default=100, metavar="N", help="episodes to play (100)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses the episodes (0)")
     _add_greedy(parser)
+    parser.add_argument("--opponents", metavar="WHO", help="in a game: random, or a run's folder")
     parser.add_argument("--json", action="store_true", help="print mean_return, returns, lengths and metrics as JSON")
 
 
@@ -43,8 +51,12 @@ def run_eval(args: argparse.Namespace) -> None:
     from tropism.runs import api
 
     with redirect_stdout(sys.stderr):  # an environment's own printing must not spoil the JSON
-        policy = _open_policy(args)
-        result = api.evaluate(policy, args.path, args.episodes, args.seed, greedy=args.greedy)
+        policies = _open_policies(args)
+        own = {
+            agent: each for each in policies for agent in each.notes.get("agents", ()) if args.agent in (None, agent)
+        }
+        played = own or _open_policy(args, policies)
+        result = api.evaluate(played, args.path, args.episodes, args.seed, greedy=args.greedy, opponents=args.opponents)
     returns, lengths = [float(value) for value in result.returns], [int(value) for value in result.lengths]
     if args.json:
         metrics = {name: float(value) for name, value in result.metrics.items()}
@@ -73,9 +85,12 @@ def watch_arguments(parser: argparse.ArgumentParser) -> None:
 def run_watch(args: argparse.Namespace) -> None:
     from tropism.policy import check_fit
     from tropism.runs import saved, watch
+    from tropism.runs.games import among_its_own
     from tropism.threads import limited
 
-    policy, task = _open_policy(args), saved.open_task(args.path)
+    policies = _open_policies(args)
+    policy = policies[0] if args.agent is None else _open_policy(args, policies)
+    task = among_its_own(saved.open_task(args.path), policy, policies, args.greedy)
     check_fit(policy, task)
     with limited(1):
         if args.video:
@@ -156,7 +171,7 @@ def run_analyze(args: argparse.Namespace) -> None:
 
     policy, run = _open_policy(args), args.path.expanduser()
     out = out or (run / "analysis.html" if run.is_dir() else run.with_suffix(".html"))
-    with closing(api.make_env(run)) as env, threads.limited(1):
+    with closing(api.make_env(run, agent=args.agent)) as env, threads.limited(1):
         recording = analysis.record(policy, env, args.episodes, seed=args.seed, max_steps=args.max_steps)
         analysis.write_page(policy, env, out, recording=recording, **options)
     print(f"Wrote {out}.")

@@ -33,7 +33,9 @@ def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "algo", metavar="ALGO", help=f"auto (if left out), {', '.join(LEARNERS)}, or module:Class for your own"
     )
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers")
+    parser.add_argument(
+        "env", metavar="ENV", help="a Gymnasium id, or module:Id for one that a module registers; or a game's id"
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win over them")
     parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
@@ -112,13 +114,14 @@ def _finish(run: "Run", folder: Path) -> None:
     if run.out and run.out != began_in:  # it was renamed meanwhile
         folder = run.out
     rows = read_metrics(run.out or folder)
-    if drawing := curve(rows):
+    if drawing := curve(rows, metric="eval_return" if run.settings.is_competitive else "return"):
         print(f"\n{drawing}\n")
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
     if run.eval_return is not None:
         mark = run.settings.stop_at
         outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
-        played = "greedy" if plays_greedily(run.policy) else "sampled"
+        played = "greedy" if plays_greedily(run._agent.policy) else "sampled"
+        outcome = " against random play" * run.settings.is_competitive + outcome
         print(f"Mean return {run.eval_return:.6g} over {run._counters.eval_episodes} {played} episodes{outcome}.")
     if rows and (errors := verdict.errors_in(rows[-1], "eval_")):
         print(verdict.verdict(*errors))

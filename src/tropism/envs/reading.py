@@ -17,6 +17,8 @@ class EnvReader:
 
     def __call__(self, name: str, is_open: bool, has_stepped: bool) -> list[Any]:
         task = self._task
+        if task.roster:
+            raise UsageError("get_env does not reach games.")
         if task.backend in ("envpool", "ale"):
             raise UsageError(f"get_env cannot reach environments that backend={task.backend!r} keeps outside Python.")
         batch = task.changes.training

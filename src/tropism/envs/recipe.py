@@ -4,20 +4,23 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.wrappers import TimeLimit
 
+from tropism.envs.games.finding import adapter_for
+from tropism.envs.games.game import Game
+from tropism.envs.games.seats import SeatEnv, Seating
 from tropism.envs.masks import layer_that_observes_masks, with_masks_in_info
 from tropism.envs.narrowing import narrow
 from tropism.envs.outside import layers
-from tropism.envs.pixels import preprocess
+from tropism.envs.pixels import preprocess, requested
 from tropism.errors import MissingExtraError, RunError, TropismError, UsageError, as_it_was_read, require, suggest
 from tropism.settings import NOT_SAVED, Settings
 from tropism.workers.failures import OLD_API
@@ -153,6 +156,7 @@ class Recipe:
     pin: Callable[[gym.Env], None] | None = None  # gives a compiled environment the functions that the run began with
     for_training: bool = False  # the muscle tasks then play shorter episodes, which teach more
     from_start: bool = False  # but none that starts late, since rates are fitted by an episode's age
+    seating: Seating = dataclasses.field(default_factory=Seating)  # if the source makes a game
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -169,6 +173,8 @@ class Recipe:
                     env = self._from_spec(self.source, render_mode)
                 else:
                     env = self._from_factory(self.source, render_mode)
+                if adapter := adapter_for(env):
+                    env = self._seated(adapter(env), render_mode)
         except TropismError:
             raise
         except Exception as error:
@@ -178,7 +184,7 @@ class Recipe:
             self.pin(env)
         if self.for_training and hasattr(env.unwrapped, "_practise"):
             env.unwrapped._practise(anywhere=not self.from_start)
-        settings, limit = self.settings, self.settings.max_episode_steps
+        settings, limit = self.settings, None if isinstance(env, SeatEnv) else self.settings.max_episode_steps
         if limit and settings.wrappers and settings.action_repeat == 1:  # they see it, as they would an id's own
             env, limit = TimeLimit(env, limit), None
         env = wrap(env, settings.wrappers)
@@ -187,6 +193,16 @@ class Recipe:
         else:
             env = with_masks_in_info(preprocess(narrow(env, settings.obs_keys, settings.max_items), settings))
         return TimeLimit(env, limit) if limit else env
+
+    def game(self) -> Game:
+        """The whole game, of which a call gives one seat."""
+        return cast(SeatEnv, self().unwrapped).game
+
+    def _seated(self, game: Game, render_mode: str | None) -> SeatEnv:
+        settings, game.limit = self.settings, self.settings.max_episode_steps
+        if given := ["wrappers"] * bool(settings.wrappers) + requested(settings):
+            raise UsageError(f"{', '.join(given)} cannot apply to a game. Pass a function that makes it and wraps it.")
+        return self.seating.env(game, settings.share_policy, render_mode)
 
     def _from_spec(self, spec: EnvSpec, render_mode: str | None) -> gym.Env:
         entry = str(spec.entry_point)
@@ -208,6 +224,10 @@ class Recipe:
         env = factory(**self.settings.env_args)
         if isinstance(env, gym.Env) and render_mode in env.metadata.get("render_modes", ()):
             env.unwrapped.render_mode = render_mode
+        elif adapter_for(env) and hasattr(env, "unwrapped"):  # PettingZoo's functions take any keyword
+            with suppress(TypeError):
+                return factory(**self.settings.env_args | {"render_mode": render_mode})
+            env.unwrapped.render_mode = render_mode
         return env
 
     def _check(self, env: Any) -> None:
@@ -216,7 +236,7 @@ class Recipe:
         if any(base.__module__ == "gym.core" for base in type(env).__mro__):
             raise UsageError(f"{self.name} is built on `gym`, not `gymnasium`. {OLD_API}")
         if not isinstance(env, gym.Env):
-            raise UsageError(f"{self.name} must return a gymnasium.Env, but returned a {type(env).__name__}.")
+            raise UsageError(f"{self.name} must return a gymnasium.Env or a game, but returned a {type(env).__name__}.")
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(env, space, None), gym.Space):
                 raise UsageError(f"{self.name} must set `{space}` to a space from gymnasium.spaces when it is made.")

@@ -10,9 +10,11 @@ import numpy as np
 from tropism.actions import Actions
 from tropism.envs.backends.sync import BorrowedBatch
 from tropism.envs.backends.trial import random_actions
+from tropism.envs.games.trial import blaming, refuse_miscounted_rewards
 from tropism.envs.masks import gives_masks, layer_that_observes_masks
 from tropism.envs.outside import is_users, layers, vector_layers
 from tropism.envs.pixels import refuse_contradicted_layout
+from tropism.envs.sharing import complaint, copies_interfere
 from tropism.envs.task import Task
 from tropism.errors import TropismError, UsageError
 from tropism.spaces import Observations
@@ -31,10 +33,19 @@ def refuse_unsound(task: Task) -> None:
             "ones would be taken. Wrap the task to take Discrete actions, and pass that as a function."
         )
     _refuse_unsound_wrappers(task)
+    if task.roster:
+        _refuse_unsound_game(task)
     if task.compiled is not None:
         from tropism.envs.compiled.comparison import compare_with_python  # Numba is slow to import
 
         compare_with_python(task.compiled, task.name)
+
+
+def _refuse_unsound_game(task: Task) -> None:
+    with closing(task.recipe.game()) as game, blaming(task.name):
+        refuse_miscounted_rewards(game)
+    if copies_interfere(task.recipe, task.name):
+        raise UsageError(complaint(task.name))
 
 
 def _refuse_unsound_wrappers(task: Task) -> None:

@@ -21,6 +21,8 @@ from tropism.envs.backends.trial import workers_pay
 from tropism.envs.backends.vector import check_vector_changes, open_vector
 from tropism.envs.batch import Batch, unwatched
 from tropism.envs.changes import Changes, Values, owners, same, set_on
+from tropism.envs.games.finding import find_game, id_of
+from tropism.envs.games.seats import Opponents, Roster, SeatEnv, Seating
 from tropism.envs.journal import Resumable, resumable
 from tropism.envs.masks import gives_masks, observes_masks, vector_method
 from tropism.envs.max_items import find_max_items
@@ -54,16 +56,20 @@ _COMPILED = {  # the task in `tasks.classic` that does just what an entry point 
 class Task:
     """An id, a function that makes one environment or a ready vector environment, with the settings that shape it."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, settings: Settings, opponents: Opponents = None) -> None:
+        """A game is given as one seat sees it. `opponents` are the players that the setting of that name stands for."""
         self.settings = _common(settings)
         self._rollout_steps = _steps_unattended(settings)
-        self.env_id = source if isinstance(source, str) else None
-        self.name = _name(source)
+        self.env_id = id_of(source)
+        self.name = self.env_id or _name(source)
+        self.roster: Roster | None = None  # if it is a game
         self.num_envs: int | None = None  # set where a ready vector environment fixes it
         self.max_episode_steps: int | None = None
         self.vector = source if isinstance(source, VectorEnv) else None
         fitted = bool(getattr(settings, "fit_rates", None))
-        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted)
+        self.recipe = Recipe(
+            self._resolve(source), self.settings, self.name, from_start=fitted, seating=Seating(opponents)
+        )
         self.facts: dict[str, Any] = {}  # what a built-in task says of itself, for the presets
         self._sharing, self.changes = Sharing(self.name), Changes()
         self._spare: gym.Env | None = None
@@ -79,6 +85,7 @@ class Task:
                 self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
                 self.kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 self.facts = getattr(env.unwrapped, "_preset_facts", {})
+                self.roster = env.unwrapped.roster if isinstance(env.unwrapped, SeatEnv) else None
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled.env import native_opener  # Numba is slow to import
 
@@ -116,6 +123,17 @@ class Task:
             return self
         return self._under(self.settings.model_copy(update={"max_items": max_items}))
 
+    def seated(self, **changes: Any) -> "Task":
+        """The same game, with changes to its `Seating`."""
+        task = self._under(self.settings)
+        task.recipe = dataclasses.replace(task.recipe, seating=dataclasses.replace(self.recipe.seating, **changes))
+        vars(task)["backend"] = self.backend
+        if task.recipe.seating.team != self.recipe.seating.team:
+            with closing(task.recipe()) as env:
+                task.observation_space, task.action_space = env.observation_space, env.action_space
+                task.whole_observation_space, task.masked = env.unwrapped.observation_space, gives_masks(env)
+        return task
+
     def _open_for_trial(self) -> Batch:
         if self.vector is not None:
             return open_vector(self.vector, self.name, self.max_items)
@@ -141,6 +159,8 @@ class Task:
 
         Gives whether any value is a new one.
         """
+        if self.roster:
+            raise UsageError("set_env does not reach games. Start another run with other env_args and init_from.")
         if self.vector is not None:
             check_vector_changes(self.vector, values, self.name)
             return True
@@ -240,7 +260,7 @@ class Task:
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
         if any(getattr(settings, name) != getattr(self.settings, name) for name in _SHAPING):
-            return Task(source, settings)
+            return Task(source, settings, self.recipe.seating.opponents)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
         return task
@@ -273,6 +293,8 @@ class Task:
                 raise UsageError("wrappers cannot apply to backend='envpool', whose environments are not Python's.")
             self._refuse([], "backend='envpool', which prepares its own images. Set them through env_args")
             return Pools(source, settings.env_args, settings.max_episode_steps)
+        if game := find_game(source):
+            return game
         if isinstance(source, str):
             if mario.matches(source):
                 return mario.spec(source)
@@ -315,7 +337,8 @@ class Task:
 
 def _common(settings: Settings) -> Settings:
     """Only the common settings are kept: a learner's own class would bring PyTorch into every worker."""
-    return Settings.model_construct(**{name: value for name, value in settings if name in Settings.model_fields})
+    common = {name: value for name, value in settings if name in Settings.model_fields}
+    return Settings.model_construct(**common | {"opponents": settings.stored_opponents})
 
 
 def _steps_unattended(settings: Settings) -> int:
@@ -330,8 +353,6 @@ def _no_single_environment(**_: Any) -> gym.Env:
 
 
 def _name(source: Any) -> str:
-    if isinstance(source, str):
-        return source
     source = getattr(source, "func", source)  # of a partial
     name = getattr(source, "__name__", type(source).__name__)
     return "the environment" if name == "<lambda>" else name

@@ -178,8 +178,8 @@ class Replay:
         waiting_age = self._data["age"][self._cursor % self.rows, column[0]]
         ages = steps - np.maximum.accumulate(np.where(inputs.starts, steps, -waiting_age), 0)
         # A rollout may be longer than the ring, and then only its end is kept.
-        kept = np.pad(live, ((0, 1), (0, 0)), constant_values=True) & (at > at[-1] - self.rows)
-        follows = np.where(steps < len(live), _STEP, _UNKNOWN) + np.zeros_like(at)
+        kept = (np.pad(live, ((0, 1), (0, 0))) | (steps == rollout.last_rows)) & (at > at[-1] - self.rows)
+        follows = np.where(steps < rollout.last_rows, _STEP, _UNKNOWN)
         self._write(at[kept], column[kept], inputs.select(kept), rollout.states[kept], ages[kept], follows[kept])
         for name, values in zip(_BEYOND, beyond or ()):  # at the row that each step leads from
             self._write_optional(name, at[:-1][kept[:-1]], column[:-1][kept[:-1]], values[kept[:-1]])

@@ -210,7 +210,11 @@ def _train(job: Job) -> Score:
     job.check_claim()
     if run.out != job.folder:
         raise RunError(f"{job.folder} was moved to {run.out} while in use. Move it back to have it scored.")
-    score = Score(api.evaluate(run.policy, job.folder, job.episodes, job.seed).mean_return, job.episodes, run.steps)
+    score = Score(
+        api.evaluate(run.policies or run.policy, job.folder, job.episodes, job.seed).mean_return,
+        job.episodes,
+        run.steps,
+    )
     job.check_claim()
     score.write(job.folder)
     return score

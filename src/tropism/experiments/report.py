@@ -18,8 +18,9 @@ from tropism.experiments.results import Result, RunGroup
 from tropism.experiments.tables import Standings, Table
 from tropism.policy import check_fit
 from tropism.runs import saved, watch
+from tropism.runs.games import among_its_own
 from tropism.runs.layout import POLICY
-from tropism.runs.named_modules import open_policy
+from tropism.runs.named_modules import open_policies
 from tropism.threads import limited
 
 _MOST_CLIPS = 8
@@ -68,6 +69,8 @@ def _curves(groups: Sequence[RunGroup], colour: figures.Colours) -> list[str]:
     if (canvas := figures.learning_curves(groups, colour)) is None:
         return [html.paragraph("No episode has ended yet.")]
     caption = "Training return includes exploration, and evaluation is greedy unless curiosity is the only reward."
+    if any(group.config.settings.is_competitive for group in groups):
+        caption += " In self-play rivals' returns cancel, so evaluation is against random play, from each seat in turn."
     caption += " The seconds leave evaluation out."
     if any(len(group.runs) > 1 for group in groups):
         caption += " A line is the interquartile mean over seeds, and its band the 95% bootstrap interval."
@@ -105,7 +108,8 @@ def _clips(groups: Sequence[RunGroup]) -> list[str]:
 
 def _gif(folder: Path) -> bytes:
     """The start of one episode, as a GIF. Where there can be none, the `TropismError` says why."""
-    image, policy, task = require("PIL.Image", "video"), open_policy(saved.policy_file(folder)), saved.open_task(folder)
+    image, policies = require("PIL.Image", "video"), open_policies(saved.policy_file(folder))
+    policy, task = policies[0], among_its_own(saved.open_task(folder), policies[0], policies)
     check_fit(policy, task)
     with closing(watch.frames(policy, task)) as frames:  # type: ignore[type-var]
         rate = next(frames)[1]

@@ -87,9 +87,14 @@ class PPO(ActorCritic):
     def _minibatches(self, rollout: Rollout, units: np.ndarray) -> list[np.ndarray]:
         """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
         order = self._rng.permutation(units)
-        count = min(len(order), max(1, round(rollout.live.size / self.settings.minibatch_size)))
+        steps = rollout.live.size if rollout.lengths is None or self.policy.recurrent else len(order)
+        count = min(len(order), max(1, round(steps / self.settings.minibatch_size)))
         edges = (k * len(order) // max(count, 1) for k in range(count + 1))
         return [order[start:stop] for start, stop in pairwise(edges)]
+
+    def _whole_size(self, steps: int) -> int:
+        size = self.settings.minibatch_size
+        return steps + -steps % size if steps > size else min(super()._whole_size(steps), size)
 
     def _epoch(
         self, targets: Targets, minibatches: list[np.ndarray], objective: ClippedSurrogate, losses: list[Losses]

@@ -16,6 +16,7 @@ from tropism.experience.bonus import Bonus
 from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration
 from tropism.experience.replay import ExtraLoss
+from tropism.experience.teams import Team
 from tropism.policy import Policy
 from tropism.rollout import Episode
 from tropism.seeding import derive, stream
@@ -68,6 +69,12 @@ class Supplies:
     optimizer: OptimizerFactory | None = None
     demonstrations: list[Demonstration] | None = None
     extra_losses: Callable[[Policy], list[ExtraLoss]] = field(default=lambda policy: [])
+    team: Team | None = None  # where several agents learn at once, it takes the place of a collector
+
+    def collector(self, task: Task, policy: Policy, settings: Settings) -> Collector | Team:
+        if self.team:
+            return self.team.played_by(policy, settings.fused)
+        return Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
 
 
 class Context:

@@ -9,13 +9,22 @@ from tropism.rollout import Ends
 
 
 def advantages(
-    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, ends: Ends, gamma: float, lam: float
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ends: Ends,
+    gamma: float,
+    lam: float,
+    live: np.ndarray | None = None,
 ) -> np.ndarray:
     """Generalised advantage estimates (Schulman et al. 2016).
 
     A time limit still bootstraps from `next_values`; only termination zeroes it. Either cuts the trace.
+    Steps that are not `live` add nothing to those before them.
     """
     errors = np.ascontiguousarray(rewards + gamma * next_values * ~ends.terminated - values, np.float64)
+    if live is not None:
+        errors[~live] = 0
     traces = gamma * lam * ~(ends.terminated | ends.truncated)
     return discounted_sums(errors, traces, np.zeros(errors.shape[1]), True)
 

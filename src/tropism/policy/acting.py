@@ -71,18 +71,19 @@ def checked_leaves(policy: PolicyNetwork, obs: Any, batch: tuple[int, ...] = ())
 
 
 def act(
-    policy: PolicyNetwork, obs: Any, state: Any, greedy: bool, mask: Any, reward: float | None
+    policy: PolicyNetwork, obs: Any, state: Any, greedy: bool, mask: Any, reward: float | None, generator: Any = None
 ) -> tuple[Any, ActingState]:
+    """Without a `generator`, samples come from PyTorch's global one."""
     leaves = checked_leaves(policy, obs)
     if (mask := _mask_for(policy, obs, mask)) is not None:
         leaves[MASK] = policy.actions.mask(mask)
     player = _player_of(policy, 1, leaves)
     if player is not None and player.spec.core is None:  # the usual case, with nothing built that it does not need
-        noise = fused.GREEDY if greedy else _noise(policy, 1)
+        noise = fused.GREEDY if greedy else _noise(policy, 1, generator)
         after = ActingState(_NO_STATE, player(leaves, None, None, None, _NO_STATE_ARRAY, noise)[0])
     else:
         rows = {path: leaf[None] for path, leaf in leaves.items()}
-        after = _step(policy, player, *_inputs(policy, rows, state, None, reward), greedy)
+        after = _step(policy, player, *_inputs(policy, rows, state, None, reward), greedy, generator)
     return policy.actions.decode_one(after.last_action), after
 
 
@@ -163,23 +164,27 @@ def _each(name: str, values: Any, rows: int, dtype: type) -> np.ndarray:
 
 
 def _step(
-    policy: PolicyNetwork, player: fused.Player | None, inputs: Inputs, hidden: Tensor, greedy: bool
+    policy: PolicyNetwork,
+    player: fused.Player | None,
+    inputs: Inputs,
+    hidden: Tensor,
+    greedy: bool,
+    generator: Any = None,
 ) -> ActingState:
     if player is not None:
-        noise = fused.GREEDY if greedy else _noise(policy, len(hidden))
+        noise = fused.GREEDY if greedy else _noise(policy, len(hidden), generator)
         raw, _, after = player(*inputs, hidden.numpy(force=True), noise)
         return ActingState(torch.from_numpy(after), raw)
     inputs = inputs._replace(obs=policy.observer.observations.trimmed(inputs.obs))
     with evaluating(policy):
         params, _, hidden = policy(inputs.select(None).tensors(policy.device), hidden)
-        chosen = policy.head.mode(params) if greedy else policy.head.sample(params)
+        chosen = policy.head.mode(params) if greedy else policy.head.sample(params, generator)
     return ActingState(hidden, chosen[0].double().cpu().numpy())
 
 
-def _noise(policy: PolicyNetwork, rows: int) -> np.ndarray:
-    return torch.cat(
-        [torch.rand(rows, policy.actions.choices), torch.randn(rows, policy.actions.dimensions)], 1
-    ).numpy()
+def _noise(policy: PolicyNetwork, rows: int, generator: Any) -> np.ndarray:
+    uniform = torch.rand(rows, policy.actions.choices, generator=generator)
+    return torch.cat([uniform, torch.randn(rows, policy.actions.dimensions, generator=generator)], 1).numpy()
 
 
 def _mask_for(policy: PolicyNetwork, obs: Any, mask: Any) -> Any:

@@ -1,6 +1,6 @@
 """The policy file: the architecture, both spaces and the weights, which is all that acting needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,18 @@ from tropism.settings.policy import PolicySettings
 
 MODULE_NAMES = "modules"
 """The note of the user's modules that were named as module:function."""
+AGENTS, OTHER_AGENTS = "agents", "other_agents"
+"""The notes of the agents of a game that a policy was trained for, and of those that it was not."""
 
 
-def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
-    """Write the policy. Its notes, and any given here, come back as `policy.notes`."""
-    tree = {
+def save_policy(policy: Policy, path: Path, *others: Policy, **notes: Any) -> None:
+    """Write the policy, and any of a game's other teams. Their notes, and any given here, come back as `notes`."""
+    teams = {"other_teams": [_tree_of(other, notes) for other in others]} if others else {}
+    storage.save(Path(path), "policy", _tree_of(policy, notes) | teams)
+
+
+def _tree_of(policy: Policy, notes: dict[str, Any]) -> dict[str, Any]:
+    return {
         "settings": policy.settings.model_dump(),
         "observation_space": spaces.describe(policy.observation_space),
         "action_space": spaces.describe(policy.action_space),
@@ -30,10 +37,32 @@ def save_policy(policy: Policy, path: Path, **notes: Any) -> None:
         "notes": policy.notes | notes,
         "weights": weights_of(policy),
     }
-    storage.save(Path(path), "policy", tree)
 
 
-def load_policy(
+def load_policies(path: Path, *modules: Any, **options: Any) -> list[Policy]:
+    """Every policy in a file. It takes what `_policy_of` takes."""
+    tree = storage.load(Path(path), "policy")
+    return [_policy_of(each, path, *modules, **options) for each in (tree, *tree.get("other_teams", ()))]
+
+
+def policy_for(agent: Any, policies: Sequence[Policy]) -> Policy:
+    """The one that plays an agent, or with None the only one."""
+    by_agent = {name: policy for policy in policies for name in policy.notes.get(AGENTS, ())}
+    if agent is None and len(policies) == 1:
+        return policies[0]
+    if agent is None or str(agent) not in by_agent:
+        problem = f"has {len(policies)} policies" if agent is None else f"has no policy for the agent {agent!r}"
+        cure = f"Choose an agent from {', '.join(by_agent)}" if by_agent else "It is not of a game"
+        raise UsageError(f"This run {problem}. {cure}: by run.policies[agent], agent= or --agent.")
+    return by_agent[str(agent)]
+
+
+def load_policy(path: Path, *modules: Any, **options: Any) -> Policy:
+    return policy_for(None, load_policies(path, *modules, **options))
+
+
+def _policy_of(
+    tree: dict[str, Any],
     path: Path,
     encoder: nn.Module | None = None,
     network: nn.Module | None = None,
@@ -44,7 +73,6 @@ def load_policy(
 
     `make` makes any other from its keyword, any name that the file has for it, and the spaces.
     """
-    tree = storage.load(Path(path), "policy")
     modules, names = {"encoder": encoder, "network": network}, tree["notes"].get(MODULE_NAMES, {})
     both_spaces = spaces.rebuild(tree["observation_space"]), spaces.rebuild(tree["action_space"])
     for name, module in modules.items():

@@ -12,6 +12,9 @@ from tropism.nets.mlp import MLP
 from tropism.nets.network import PolicyNetwork
 from tropism.nets.weights import load_weights, weights_of
 
+MIXED = "mixed"
+"""The note of a policy whose skill is in how it samples, since a rival could exploit its likeliest actions."""
+
 
 class Policy(PolicyNetwork):
     """Maps observations to actions. It holds its observation statistics and both spaces, and no critic, optimiser
@@ -19,24 +22,32 @@ class Policy(PolicyNetwork):
     """
 
     def act(
-        self, obs: Any, state: Any = None, *, greedy: bool = True, mask: Any = None, reward: float | None = None
+        self, obs: Any, state: Any = None, *, greedy: bool | None = None, mask: Any = None, reward: float | None = None
     ) -> tuple[Any, Any]:
         """One observation in, one action out, both in the environment's own units and dtypes.
 
         Pass `state=None` at an episode's start, and after that the state that the last call returned. `mask` is
         `info["action_mask"]`, or True if all actions are legal, and `reward` is the last reward. A policy that was
         trained with either needs it. With `greedy=False` the action is sampled, from PyTorch's global generator.
+        Unless it is given, actions are greedy, except for a policy that must mix its play, as in poker.
         """
-        return acting.act(self, obs, state, greedy, mask, reward)
+        return acting.act(self, obs, state, MIXED not in self.notes if greedy is None else greedy, mask, reward)
 
     def act_batch(
-        self, obs: Any, state: Any = None, starts: Any = None, greedy: bool = True, mask: Any = None, reward: Any = None
+        self,
+        obs: Any,
+        state: Any = None,
+        starts: Any = None,
+        greedy: bool | None = None,
+        mask: Any = None,
+        reward: Any = None,
     ) -> tuple[Any, Any]:
         """`act` for many observations at once. They, `mask` and `reward` have a leading axis, as a vector env's do.
 
         `starts` marks the rows whose episodes begin with this observation. With `state=None`, they all do.
         A list of masks has one for each row, and a dict or a tuple has all the rows of each part of the action.
         """
+        greedy = MIXED not in self.notes if greedy is None else greedy
         return acting.act_batch(self, obs, state, starts, greedy, mask, reward)
 
     def distribution(self, obs: Any, state: Any = None, mask: Any = None, *, reward: float | None = None) -> Any:

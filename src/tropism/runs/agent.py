@@ -13,6 +13,7 @@ from tropism.envs.task import Task
 from tropism.errors import DivergenceError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
 from tropism.experience.bonus import Bonus
+from tropism.experience.teams import Team
 from tropism.learners import protocol
 from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.imitation import imitate
@@ -37,7 +38,7 @@ from tropism.threads import choose_threads
 
 
 class Agent:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, team: Team | None = None) -> None:
         learner, config, task, objects, start = plan.learner, plan.config, plan.task, plan.objects, plan.start
         self._config, settings = config, config.settings
         is_new = plan.checkpoint is None  # not read in `make_policy`, which would keep the checkpoint in memory
@@ -68,7 +69,7 @@ class Agent:
 
                 self._bonus = make_bonus(settings, *spaces)
             extras = _demonstrations(settings, objects, task), partial(make_penalties, settings, task)
-            supplies = Supplies(self._bonus, objects.critic, objects.optimizer, *extras)
+            supplies = Supplies(self._bonus, objects.critic, objects.optimizer, *extras, team=team)
             self._context = Context(settings, task, make_policy, supplies)
             try:
                 self.learner = learner(settings, self._context)
@@ -77,7 +78,7 @@ class Agent:
             except BaseException:
                 protocol.close_context(self._context)
                 raise
-        self.policy = self.learner.policy
+        self.policy, self.policies = self.learner.policy, [self.learner.policy]
         self.threads = settings.threads or choose_threads(self.policy)
         self._ages: Ages | None = None
         self.guard = PolicyGuard(self.policy)
@@ -89,6 +90,9 @@ class Agent:
 
     def _expect_draws(self) -> None:
         self._sandbox.expect(self._users_code_draws or bool(getattr(self.learner, "extra_losses", None)), self._modules)
+
+    def before_iteration(self) -> None:
+        self.guard.before_iteration()
 
     def retune(self, values: dict[str, Any]) -> None:
         """Change settings in place, where the learner and the bonus read them."""
@@ -118,11 +122,11 @@ class Agent:
     def is_finite(self) -> bool:
         return self.guard.first_bad_weight() is None
 
-    def value(self, obs: Any, eval_task: Task | None) -> float:
+    def value(self, obs: Any, eval_task: Task | None, policy: Policy) -> float:
         if not hasattr(self.learner, "value") or not self._config.settings.extrinsic_weight:
             raise UsageError(f"{self._config.algo} has no critic of the environment's reward here, and so no value.")
         self.guard.before_iteration()
-        leaves = {path: leaf[None, None] for path, leaf in checked_leaves(self.policy, obs).items()}
+        leaves = {path: leaf[None, None] for path, leaf in checked_leaves(policy, obs).items()}
         blank = np.zeros((1, 1, self.policy.actions.size), np.float32)
         with Sandbox(0, self.device).entered(threads=1):
             value = self.learner.value(Inputs(leaves, np.ones((1, 1), bool), blank, np.zeros((1, 1))))

@@ -28,6 +28,7 @@ from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
 from tropism.runs.folder import Folder, settled
 from tropism.runs.layout import CHECKPOINT, CHOOSING, CONFIG
+from tropism.runs.opponents import make_task
 from tropism.runs.plan import MOVABLE
 from tropism.runs.survey import Survey, survey
 from tropism.runs.validation import validate, validate_common
@@ -36,6 +37,7 @@ from tropism.settings import MODULES, Settings
 _SURVEY_STEPS, _SURVEY_SHARE, _SURVEY_SECONDS = 2_000, 0.04, 10.0  # the most that it takes
 _TRIAL_SHARE, _PATIENT_SHARE, _RACE_SHARE = 0.25, 0.5, 0.15  # of what is left: usually, for a rare reward, and each
 _FEWEST_LEFT = 0.3  # of the budget, for another round to be worth beginning
+_GAME_STEPS = 1_000_000
 _OWN_LEARNERS = ("ppo", "sac", "dqn")
 
 
@@ -65,9 +67,8 @@ class Request:
 
     def unsaved(self) -> dict[str, Any]:
         """The settings that no file holds, and that a trial is given again when it goes on."""
-        return (
-            {"wrappers": self.given["wrappers"]} if not yaml_file.survives(_plain(self.given.get("wrappers"))) else {}
-        )
+        given = {name: self.given.get(name) for name in ("wrappers", "opponents")}
+        return {name: value for name, value in given.items() if not yaml_file.survives(_plain(value))}
 
 
 def is_meant(algo: Any) -> bool:
@@ -109,7 +110,7 @@ def unfinished_request(
         return None
     if missing := [f"{name}=" for name in file.header.get("objects") or () if name not in (*objects.given(), *changes)]:
         raise UsageError(f"This run was given {', '.join(missing)} in Python. Hand them over again to tropism.resume.")
-    if refused := changes.keys() - {*MOVABLE, "wrappers"}:
+    if refused := changes.keys() - {*MOVABLE, "wrappers", "opponents"}:
         raise UsageError(f"This run is still choosing its learner, so {min(refused)} cannot be given yet.")
     saved.refuse_code_from(folder.path, *leaves([file.values.get(name) for name in (*MODULES, "wrappers")]))
     if file.values.get("ray_address") and "ray_address" not in changes:
@@ -137,10 +138,12 @@ class _Chooser:
         self._steps = common.steps if "steps" in given else None
 
     def choose(self) -> Any:
-        task = Task(
+        task = make_task(
             self._request.env,
             self._common.model_copy(update={"backend": "envpool" if self._common.backend == "envpool" else "auto"}),
         )
+        if task.roster and task.roster.is_joint:
+            return self._for_several_agents()
         traits = Traits(self._common, task, frozenset(self._request.given), self._request.objects.given())
         seen = self._survey(task)
         if self._steps is None and not self._seconds:
@@ -157,6 +160,17 @@ class _Chooser:
             if winner is not None:
                 return winner
         raise AssertionError("The last round always has a winner.")
+
+    def _for_several_agents(self) -> Any:
+        """Their returns against each other say nothing of which learner is better, so there is no trial."""
+        chosen, budget = Candidate(self._takers[0], {}, "it takes every kind of game"), dict[str, Any]()
+        if self._steps is None and not self._seconds:
+            budget["steps"] = _GAME_STEPS
+            self._say(f"It trains for {_GAME_STEPS:,} steps, since several agents learn.")
+        self._say(_verdict(chosen, [], is_chosen=True))
+        return self._start(
+            chosen.algo, budget | self._request.given, self._place and self._place / f"1-1-{chosen.algo}"
+        )
 
     def _survey(self, task: Task) -> Survey:
         file = self._place and self._place / "survey.json"

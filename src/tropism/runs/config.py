@@ -76,7 +76,7 @@ class Config:
     def stored(self) -> dict[str, Any]:
         """The settings as they go into files: with paths as they were typed, so that the run can move again."""
         wrappers = tuple(NOT_SAVED if callable(wrapper) else wrapper for wrapper in self.settings.wrappers)
-        return {**dict(self.settings), "wrappers": wrappers, **self.typed}
+        return {**dict(self.settings), "wrappers": wrappers, "opponents": self.settings.stored_opponents, **self.typed}
 
     def text(self) -> str:
         for name, value in self.settings.env_args.items():

@@ -22,8 +22,9 @@ from tropism.learners.gradient_settings import GradientSettings, OffPolicySettin
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings
-from tropism.runs import presets
+from tropism.runs import game_plans, presets
 from tropism.runs.config import ConfigFile, merge
+from tropism.runs.opponents import make_task
 from tropism.runs.survey import seconds_per_step
 from tropism.runs.validation import validate
 from tropism.settings import MODULES, UNLIMITED, Settings
@@ -68,7 +69,13 @@ def resolve(
         given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
-        for name in ("backend", "action_range", "joint_actions", "max_items"):  # they were chosen for another task
+        for name in (
+            "backend",
+            "action_range",
+            "joint_actions",
+            "max_items",
+            "game_kind",
+        ):  # they were chosen for another task
             file.values.pop(name, None)
     if "format" not in file.header and file.values.get("normalize_obs"):
         file.values.setdefault("normalize_module_obs", True)
@@ -99,7 +106,7 @@ def resolve(
     done_once |= without_repeats(env, draft, stated={*(inherited or ()), *file.values, *given})
     if done_once:
         draft = settle(facts, {})
-    task = Task(env, draft)
+    task = make_task(env, draft)
     says_how_to_read = own_modules or "cnn" in {*given, *file.values}
     suited = {} if says_how_to_read else _board_layout(task)
     second_draft = settle(facts, suited)
@@ -116,7 +123,11 @@ def resolve(
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
-    if "action_range" not in chosen and not inherited and draft.observer_version > 2:
+    if task.roster and task.roster.is_joint:
+        draft_for_game = settle(facts, suited)
+        suited |= game_plans.suited_to_game(draft_for_game, game_plans.survey(task), draft_for_game.steps)
+    has_one_policy = not task.roster or len(task.roster.teams) == 1
+    if "action_range" not in chosen and not inherited and has_one_policy and draft.observer_version > 2:
         suited["action_range"] = find_action_range(task)
     settings = settle(facts, suited)
     if settings.spent_steps >= settings.steps and not is_timed:

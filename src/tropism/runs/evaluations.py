@@ -5,8 +5,9 @@ of `minutes` counts by the clock.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
 from tropism.envs.task import Task
 from tropism.experience.episodes import STEP_LIMIT
@@ -35,6 +36,10 @@ class Evaluations:
         self._step_seconds = seconds_per_step(task) if horizon.allowed and settings.eval_every != 0 else 0.0
 
     @property
+    def _usual_episodes(self) -> int:
+        return EPISODES
+
+    @property
     def _budget(self) -> float:
         """Steps for the last evaluation, and as many again for all the others together."""
         if not self._is_limited:
@@ -48,7 +53,7 @@ class Evaluations:
     def reserve(self, counters: RunCounters) -> float:
         """The seconds that a run of `minutes` should keep for its last evaluation."""
         length = fmean([each.length for each in counters.recent] or [self.task.max_episode_steps or _USUAL_LIMIT])
-        steps = (self._settings.eval_episodes or EPISODES) * length
+        steps = (self._settings.eval_episodes or self._usual_episodes) * length
         return self._step_seconds * (steps if self._settings.eval_episodes else max(min(steps, self._budget), length))
 
     def is_due(self, counters: RunCounters) -> bool:
@@ -60,21 +65,37 @@ class Evaluations:
             earned &= horizon.seconds + 3 * self.reserve(counters) < horizon.allowed
         return earned and counters.evaluation_is_due(self._settings, horizon.steps)
 
-    def play(self, policy: Policy, counters: RunCounters, after_step: Callable[[int], None]) -> Evaluation:
+    def play(self, policies: Sequence[Policy], counters: RunCounters, after_step: Callable[[int], None]) -> Evaluation:
         settings, budget, progress = self._settings, self._budget, counters.steps / self._horizon.steps
-        self._evaluator = self._evaluator or Evaluator(self.task, settings.eval_episodes or EPISODES)
+        limit = self.task.max_episode_steps or STEP_LIMIT
         if self.task.max_episode_steps is None and budget < math.inf:
             longest = max((episode.length for episode in counters.recent), default=0)
             least = _USUAL_LIMIT if settings.eval_episodes else _LEAST_LIMIT
-            limit = max(budget / 2 / (settings.eval_episodes or 1), least, 2 * longest)
-            self._evaluator.max_steps = int(min(limit, STEP_LIMIT))
+            limit = int(min(max(budget / 2 / (settings.eval_episodes or 1), least, 2 * longest), STEP_LIMIT))
         if progress < 1:
             budget = progress * budget - counters.evaluation_steps
         budget, began = budget if settings.eval_episodes is None else math.inf, working_time()
-        result = self._evaluator(policy, self.seed, fused=settings.fused, budget=budget, after_step=after_step)
+        result = self._score(policies, budget, limit, after_step)
         if self._horizon.allowed:
             self._step_seconds = max(working_time() - began, 1e-6) / sum(result.lengths)
         return result
+
+    def _score(
+        self, policies: Sequence[Policy], budget: float, limit: int, after_step: Callable[[int], None]
+    ) -> Evaluation:
+        self._evaluator = self._evaluator or Evaluator(self.task, self._settings.eval_episodes or EPISODES)
+        self._evaluator.max_steps = limit
+        return self._evaluator(policies[0], self.seed, fused=self._settings.fused, budget=budget, after_step=after_step)
+
+    def is_best(self, result: Evaluation, counters: RunCounters) -> bool:
+        """Asked once after each evaluation."""
+        return counters.best_return is None or result.mean_return >= counters.best_return
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must also hold."""
+        return {}
+
+    def restore(self, checkpoint: dict[str, Any], policies: Sequence[Policy]) -> None: ...
 
     def close(self) -> None:
         if self._evaluator:

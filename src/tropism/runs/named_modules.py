@@ -3,12 +3,14 @@
 import inspect
 import sys
 from pathlib import Path
+from typing import Any
 
 from gymnasium import Space
 from torch import nn
 
 from tropism.errors import UsageError, imported
-from tropism.policy import Policy, load_policy
+from tropism.policy import Policy
+from tropism.policy.files import load_policies, policy_for
 from tropism.randomness import Draws, learning_thread
 from tropism.runs import saved
 from tropism.runs.layout import CONFIG
@@ -47,13 +49,17 @@ def _refuse_pythons_own(keyword: str, name: str, module: str) -> None:
         )
 
 
-def open_policy(
+def open_policy(file: Path, *modules: Any, agent: str | None = None, **options: Any) -> Policy:
+    return policy_for(agent, open_policies(file, *modules, **options))
+
+
+def open_policies(
     file: Path,
     encoder: nn.Module | str | None = None,
     network: nn.Module | str | None = None,
     may_import: bool = True,
     max_items: int | None = None,
-) -> Policy:
+) -> list[Policy]:
     """A policy's file. A module that it names is made again, unless it is given or its code came with the run."""
     folder = file.parent.parent if (file.parent.parent / CONFIG).is_file() else file.parent  # of a snapshot, the run's
     given = {"encoder": encoder, "network": network}
@@ -72,4 +78,4 @@ def open_policy(
         return make_module(keyword, stored_name, spaces, seed=0)
 
     encoder, network = (None if isinstance(module, str) else module for module in (encoder, network))
-    return load_policy(file, encoder, network, make, max_items or saved.latest_max_items(file))
+    return load_policies(file, encoder, network, make, max_items or saved.latest_max_items(file))

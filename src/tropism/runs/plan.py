@@ -23,7 +23,7 @@ from tropism.learners.registry import LEARNERS, Algo, find_learner, name_of
 from tropism.policy import Policy, check_fit
 from tropism.policy.files import MODULE_NAMES
 from tropism.policy.fit import Spaces, check_spaces
-from tropism.runs import defaults, saved
+from tropism.runs import defaults, game_plans, saved
 from tropism.runs.config import Config, ConfigFile, Objects
 from tropism.runs.counters import RunCounters
 from tropism.runs.folder import Folder
@@ -31,6 +31,7 @@ from tropism.runs.footprint import check_memory
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CONFIG, POLICY
 from tropism.runs.named_modules import make_module, open_policy
+from tropism.runs.opponents import make_task
 from tropism.runs.validation import validate
 from tropism.seeding import derive
 from tropism.settings import MODULES, Settings, idle_without_a_bonus
@@ -58,7 +59,9 @@ class Plan:
         """None where there is nothing to evaluate on: a ready vector environment cannot be made again."""
         settings, env = self.config.settings, self.objects.eval_env
         if env is not None:
-            task = Task(env, settings.model_copy(update={"backend": "auto"}))
+            task = make_task(env, settings.model_copy(update={"backend": "auto"}))
+            if (task.roster and task.roster[:2]) != (self.task.roster and self.task.roster[:2]):
+                raise UsageError("eval_env must have the same agents as the environment that is trained on.")
             if task.num_envs is not None:
                 raise UsageError("eval_env must be an id or a function that makes one environment.")
             return task
@@ -83,6 +86,7 @@ def plan_new(
     handed_over, inherited = objects, dict[str, Any]()
     given = {**given, **dict.fromkeys(set(MODULES) & set(objects.given()))}  # a module wins over a file's name for one
     settings, task = resolve(algo, env, given, path, objects=objects.given())
+    game_plans.refuse_unfit(name_of(algo), settings, task, objects)
     objects = _with_named_modules(objects, settings, task)
     start = _start(settings, objects)
     if start is not None:  # its architecture and preprocessing come with it, in place of the presets'
@@ -115,6 +119,7 @@ def plan_new(
     if idle := idle_without_a_bonus(settings, given):
         warnings.warn(f"Without curiosity (icm, rnd or e3b), setting {', '.join(idle)} has no effect.", stacklevel=1)
     needed = _object_keywords(handed_over, env=not task.env_id, wrappers=any(map(callable, settings.wrappers)))
+    needed += ("opponents",) if settings.stored_opponents != settings.opponents else ()
     told = {*given, *inherited, *(ConfigFile.read(path).values if path else ())}
     unusual = settings.model_dump(
         exclude_defaults=True, exclude=told | {"backend", *["steps"] * bool(settings.minutes)}
@@ -127,7 +132,7 @@ def plan_new(
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers", "max_items"}:
+    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers", "opponents", "max_items"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
             f"max_items, {', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
@@ -141,7 +146,9 @@ def plan_resume(
         )
     learner = _same_learner(before.algo, algo, folder.path)
     config = Config.read(path, learner, **changes, **({} if steps is None else {"steps": steps}))
-    _check_objects(config, env, objects, "wrappers" in changes)
+    if config.settings.stored_opponents != before.settings.stored_opponents:
+        raise UsageError(f"This run has opponents={before.settings.opponents}. For others, use init_from.")
+    _check_objects(config, env, objects, changes)
     if "wrappers" not in changes:
         saved.refuse_code_from(folder.path, *config.settings.wrappers)
     # A replay stays in the file until it has a place to be read into, so that it is never held twice.
@@ -153,7 +160,7 @@ def plan_resume(
         counters = RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters(before.settings.spent_steps)
         config = _extend(config, before.settings.steps, counters)
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env
-    task = Task(source, config.settings)
+    task = make_task(source, config.settings)
     saved.refuse_code_from(folder.path, *(getattr(config.settings, name) for name in {*MODULES} - {*objects.given()}))
     objects = _with_named_modules(objects, config.settings, task)
     check_memory(config.settings, task, objects, resumed=True)
@@ -220,8 +227,9 @@ def _object_keywords(objects: Objects, env: bool, wrappers: bool) -> tuple[str, 
     return tuple(names)
 
 
-def _check_objects(config: Config, env: Any, objects: Objects, wrappers: bool) -> None:
-    given = _object_keywords(objects, env=env is not None, wrappers=wrappers)
+def _check_objects(config: Config, env: Any, objects: Objects, changes: Mapping[str, Any]) -> None:
+    given = _object_keywords(objects, env=env is not None, wrappers="wrappers" in changes)
+    given += ("opponents",) if "opponents" in changes and "opponents" in config.objects else ()
     named = [keyword for keyword in MODULES if getattr(config.settings, keyword)]
     if missing := [f"{name}=" for name in config.objects if name not in (*given, *named)]:
         raise UsageError(

@@ -82,9 +82,9 @@ def _shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6) -> str:
-    """The training return against steps, drawn in text. Empty if there is nothing to draw."""
-    points = np.array([(row["steps"], row["return"]) for row in rows if "return" in row]).reshape(-1, 2)
+def curve(rows: Sequence[Mapping[str, Any]], width: int = 60, height: int = 6, metric: str = "return") -> str:
+    """A return against steps, drawn in text. Empty if there is nothing to draw."""
+    points = np.array([(row["steps"], row[metric]) for row in rows if metric in row]).reshape(-1, 2)
     if len(points) < 2:
         return ""
     steps, returns = points.T

@@ -20,13 +20,14 @@ from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.muscles.tasks.verdict import warn_unless_learnt
 from tropism.policy import Policy, check_fit
+from tropism.policy.files import AGENTS, policy_for
 from tropism.runs import auto, saved, watch
-from tropism.runs.agent import Agent
 from tropism.runs.compiling import CompilingNotice
 from tropism.runs.config import AUTO, Config, ConfigFile, Objects, merge
 from tropism.runs.counters import RunCounters
 from tropism.runs.evaluations import Evaluations
 from tropism.runs.folder import Folder
+from tropism.runs.games import GameEvaluations, among_its_own, make_agent
 from tropism.runs.horizon import Horizon
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
@@ -226,9 +227,10 @@ class Run:
         plan = replace(plan, config=replace(plan.config, settings=self._settings))
         self._compiling, self._read = CompilingNotice(progress), EnvReader(self._task)
         with self._compiling.listening():
-            self._agent = Agent(plan)
+            self._agent = make_agent(plan)
         self._horizon, self._is_on_trial = Horizon(self.settings, began), False
-        self._evaluations = self._eval_task and Evaluations(self._eval_task, self.settings, self._horizon)
+        kind = GameEvaluations if self._task.roster else Evaluations
+        self._evaluations = self._eval_task and kind(self._eval_task, self.settings, self._horizon)
         self._waiting: dict[str, Any] = {}  # set after the last step, and so of use only if the run is extended
         self._stale, opened = self._task.stale_copies(), ExitStack()
         for part in filter(None, (self._task, self._agent, self._evaluations, self._stale)):
@@ -241,11 +243,13 @@ class Run:
             History(),
         )
         self._progress: Progress | None = None
-        self._saver = Saver(self._folder, self.policy, self.settings.checkpoint_every, first) if self._folder else None
-        saved.note_origin(self.policy, plan.config, plan.task)
+        policies = self._agent.policies
+        self._saver = Saver(self._folder, policies, self.settings.checkpoint_every, first) if self._folder else None
+        for policy in policies:
+            saved.note_origin(policy, plan.config, plan.task)
         if self._eval_task:
             with self._closing_on_failure():
-                check_fit(self.policy, self._eval_task)
+                check_fit(self._agent.policy, self._eval_task)
 
     def _restore(self, checkpoint: dict[str, Any], path: Path) -> None:
         try:
@@ -253,6 +257,8 @@ class Run:
             self._task.changes.values = dict(checkpoint["set_env"]["values"])
             with own_changes():
                 self._agent.restore(checkpoint["agent"])
+            if self._evaluations:
+                self._evaluations.restore(checkpoint, self._agent.policies)
         except TropismError:
             raise
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
@@ -261,16 +267,24 @@ class Run:
         self._horizon.restore(checkpoint["horizon"])
         unedited = {name for name, value in checkpoint["config"].items() if self._config.stored().get(name) == value}
         self._retune({name: value for name, value in checkpoint["set"].items() if name in unedited})
-        self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
+        self._agent.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
 
     @property
     def policy(self) -> Policy:
         """The latest policy. It goes on changing for as long as the run does."""
-        return self._agent.policy
+        return policy_for(None, self._agent.policies)
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """In a game, the policy of each agent that learns. Agents that share one have the same."""
+        found = {agent: policy for policy in self._agent.policies for agent in policy.notes.get(AGENTS, ())}
+        return (
+            {agent: found[agent] for agent in self._task.roster.agents if agent in found} if self._task.roster else {}
+        )
 
     @property
     def steps(self) -> int:
-        """Live agent steps taken in training."""
+        """Live steps taken in training."""
         return self._counters.steps
 
     @property
@@ -393,14 +407,14 @@ class Run:
             self._task.changes.add(values)
         if differs and self._eval_task is self._task:
             self._counters.best_return = None  # only scores on one task are compared
-        self.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
+        self._agent.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
 
-    def value(self, obs: Any) -> float:
+    def value(self, obs: Any, agent: str | None = None) -> float:
         """The critic's estimate of the discounted return from an observation, in the environment's reward units.
 
-        A critic with memory takes it for the first of an episode.
+        A critic with memory takes it for the first of an episode. `agent` chooses among a game's policies.
         """
-        return self._agent.value(obs, self._eval_task)
+        return self._agent.value(obs, self._eval_task, policy_for(agent, self._agent.policies))
 
     def _repr_html_(self) -> str:
         """In a notebook, a run shows its learning curve."""
@@ -408,7 +422,7 @@ class Run:
 
     def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
-        masks = ", with action masks" if self.policy.notes.get("masked") else ""
+        masks = ", with action masks" if self._agent.policy.notes.get("masked") else ""
         return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend{masks}"
 
     def __repr__(self) -> str:
@@ -435,7 +449,7 @@ class Run:
         try:
             if self._stale:
                 self._stale.look(at_once=after_users_code)
-            self._agent.guard.before_iteration()
+            self._agent.before_iteration()
         except UsageError:  # the run is whole, and can go on once that is undone
             self._pause()
             raise
@@ -543,13 +557,14 @@ class Run:
             if self._progress:
                 self._progress.evaluating(self.steps, ended)
 
-        with Sandbox.to_play(self.policy, seed).entered(self._agent.threads):
-            result = evaluations.play(self.policy, counters, after_step)
+        with Sandbox.to_play(self._agent.policy, seed).entered(self._agent.threads):
+            result = evaluations.play(self._agent.policies, counters, after_step)
             if self._display:
                 with own_changes():
-                    watch.show(self.policy, evaluations.task, seed=seed, stop=lambda: self._interrupts.pending)
+                    task = among_its_own(evaluations.task, self._agent.policy, self._agent.policies)
+                    watch.show(self._agent.policy, task, seed=seed, stop=lambda: self._interrupts.pending)
         counters.add_evaluation(result)
-        if counters.best_return is None or result.mean_return >= counters.best_return:
+        if evaluations.is_best(result, counters):
             counters.best_return = result.mean_return
             if self._saver:
                 self._saver.save_best(self.steps, result.mean_return)
@@ -568,6 +583,7 @@ class Run:
             "set": self._set,
             "horizon": self._horizon.state(),
             "set_env": {"values": self._task.changes.values, "waiting": self._waiting},
+            **(self._evaluations.state() if self._evaluations else {}),
         }
         self._saver.checkpoint(state, self._counters, self.finished)
 

@@ -21,8 +21,9 @@ from tropism.runs import paths
 from tropism.runs.config import Config, merge
 from tropism.runs.folder import settled
 from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
+from tropism.runs.opponents import make_task
 from tropism.runs.validation import validate_common
-from tropism.settings import NOT_SAVED, PixelSettings
+from tropism.settings import NOT_SAVED, GameSettings, PixelSettings
 
 PathLike = str | os.PathLike[str]
 
@@ -46,6 +47,8 @@ def notes(config: Config) -> dict[str, Any]:
     shaping = {name: config.stored()[name] for name in _SHAPING}
     if config.settings.backend == "envpool":  # the one backend that has environments of its own
         shaping["backend"] = "envpool"
+    if config.settings.opponents or config.settings.game_kind:
+        shaping |= {name: config.stored()[name] for name in GameSettings.model_fields}
     origin: dict[str, Any] = {"algo": config.algo, "env": config.env, "task": shaping}
     if names := {keyword: name for keyword in ("encoder", "network") if (name := getattr(config.settings, keyword))}:
         origin[MODULE_NAMES] = names
@@ -148,7 +151,8 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
         folder, saved, trained = path.parent, tree["notes"], tree["settings"]
         folder = folder.parent if (folder.parent / CONFIG).is_file() else folder  # a snapshot
     try:
-        env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in _SHAPING}
+        known = *_SHAPING, *GameSettings.model_fields
+        env_id, shaping = saved["env"], {name: value for name, value in saved["task"].items() if name in known}
         shaping["backend"] = "envpool" if saved["task"].get("backend") == "envpool" else "auto"
     except (KeyError, AttributeError) as error:
         raise FormatError(f"{path} does not say which environment it was trained on.") from error
@@ -162,9 +166,11 @@ def open_task(path: PathLike, env: Any = None, **changes: Any) -> Task:
     if last_set:
         shaping["backend"] = "sync"  # which can set anything
     reading = {"observer_version": trained["observer_version"], "max_items": trained.get("max_items", 0)}
+    if "opponents" in changes:
+        shaping.pop("opponents", None)
     settings = validate_common(merge([shaping, reading, changes]))
     refuse_code_from(folder, *settings.wrappers)
-    task = Task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
+    task = make_task(trusted(env_id, settings.env_args, folder) if env is None else env, settings)
     task.changes.add(last_set)
     return task
 

@@ -17,8 +17,9 @@ _SAVING_SHARE = 0.05  # of the time, at most: a large replay takes many seconds 
 
 
 class Saver:
-    def __init__(self, folder: Folder, policy: Policy, every: int | None, first_step: int) -> None:
-        self._folder, self._policy, self._every = folder, policy, every
+    def __init__(self, folder: Folder, policies: list[Policy], every: int | None, first_step: int) -> None:
+        self._folder, self._every = folder, every
+        self._policy, *self._others = policies
         self.steps = first_step  # of the last checkpoint
         self._policy_steps = 0  # of the policy on disk, which a failure may have left ahead
         self._unscored = False
@@ -41,14 +42,15 @@ class Saver:
         self.steps, self._save_by = steps, began + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
 
     def save_best(self, steps: int, score: float) -> None:
-        save_policy(self._policy, self._folder.path / BEST, steps=steps, eval_return=score)
+        save_policy(self._policy, self._folder.path / BEST, *self._others, steps=steps, eval_return=score)
         self._unscored = False
 
     def save_snapshot(self, steps: int) -> None:
-        save_policy(self._policy, self._folder.snapshot(steps), steps=steps)
+        save_policy(self._policy, self._folder.snapshot(steps), *self._others, steps=steps)
 
     def _save_latest(self, steps: int, **notes: Any) -> None:
-        save_policy(self._policy, self._folder.path / POLICY, steps=steps, **notes | {UNSCORED: self._unscored})
+        notes |= {UNSCORED: self._unscored}
+        save_policy(self._policy, self._folder.path / POLICY, *self._others, steps=steps, **notes)
         self._policy_steps = steps
 
     def rescue(self, steps: int, error: Exception) -> None:

@@ -3,8 +3,9 @@
 A field's docstring is its help on the command line and its line in the manual.
 """
 
+import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,12 +14,12 @@ from tropism.settings.fields import Count, Fraction, Group, Indices, Natural, No
 from tropism.settings.policy import PolicySettings
 
 NOT_SAVED = "(an object)"
-"""What a file has in place of a wrapper that cannot be imported by name."""
+"""What a file has in place of a wrapper that cannot be imported by name, or of an opponent that is an object."""
 
 
 class RunSettings(Group):
     steps: Count = 200_000
-    """Agent steps to train for, rounded up to a whole iteration."""
+    """Steps to train for, rounded up to a whole iteration. In a game, moves that are made at once are one."""
     minutes: Positive | None = None
     """Train for this long by the clock, evaluation included. With `steps` too, whichever comes first ends the run."""
     pace: Indices = ()
@@ -87,6 +88,39 @@ def _importable_name(wrapper: Any) -> Any:
     module, name = getattr(wrapper, "__module__", ""), getattr(wrapper, "__name__", "")
     found = module != "__main__" and getattr(sys.modules.get(module), name, None) is wrapper
     return f"{module}:{name}" if found else wrapper
+
+
+class GameSettings(Group):
+    opponents: str | Callable[..., Any] | dict[str, str | Callable[..., Any]] | None = None
+    """Who plays a game's other agents: `random` or a run's folder, or in Python a policy or a function. Give one for
+    every seat but the learner's, which takes each in turn, or a dict by agent. None: all the agents learn."""
+    share_policy: bool = True
+    """Agents whose spaces are equal share a policy."""
+    game_kind: Literal["cooperative", "perfect_information", "hidden_information"] | None = None
+    """Whether agents that learn together are a team, or rivals who see everything, or rivals who must mix their play.
+    None: some random play decides."""
+
+    @field_validator("opponents", mode="before")
+    @classmethod
+    def _as_they_are_stored(cls, given: Any) -> Any:
+        def plain(one: Any) -> Any:
+            if not (isinstance(one, str | os.PathLike) or callable(one)):
+                raise ValueError("an opponent should be 'random', a run's folder, a policy or a function")
+            return one if callable(one) or one in ("random", NOT_SAVED) else os.path.abspath(os.path.expanduser(one))  # noqa: PTH100, PTH111
+
+        if isinstance(given, Mapping):
+            return {str(agent): plain(one) for agent, one in given.items()} or None
+        return None if given is None else plain(given)
+
+    @property
+    def is_competitive(self) -> bool:
+        return self.game_kind not in (None, "cooperative")
+
+    @property
+    def stored_opponents(self) -> Any:
+        if isinstance(self.opponents, dict):
+            return {agent: NOT_SAVED if callable(one) else one for agent, one in self.opponents.items()}
+        return NOT_SAVED if callable(self.opponents) else self.opponents
 
 
 class PixelSettings(Group):
@@ -169,5 +203,7 @@ class ModuleSettings(Group):
 MODULES = tuple(ModuleSettings.model_fields)
 
 
-class Settings(CuriositySettings, PixelSettings, ModuleSettings, PolicySettings, EnvSettings, RunSettings):
+class Settings(
+    CuriositySettings, PixelSettings, ModuleSettings, PolicySettings, GameSettings, EnvSettings, RunSettings
+):
     """One flat namespace: a setting has the same name in Python, in YAML and as a flag."""

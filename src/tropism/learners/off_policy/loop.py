@@ -13,7 +13,6 @@ import numpy as np
 
 from tropism.envs.task import Task
 from tropism.errors import UsageError
-from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
 from tropism.experience.hindsight import Hindsight
 from tropism.experience.replay import Replay, Windows
@@ -63,7 +62,7 @@ class OffPolicyLoop:
             )
         if settings.tau == 0:
             warnings.warn(_FROZEN_TARGETS, stacklevel=1)
-        columns = task.num_envs or settings.num_envs
+        columns = supplies.team.size if supplies.team else task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
         horizon = 1 if settings.minutes or settings.pace else horizon  # nobody knows, so it grows as it fills
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
@@ -74,7 +73,7 @@ class OffPolicyLoop:
         self.demonstrations: Replay | None = None
         if supplies.demonstrations is not None:
             self.demonstrations = self._load_demonstrations(supplies.demonstrations, task)
-        self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
+        self.collector = supplies.collector(task, policy, settings)
         self._trust_region = WeightTrustRegion(policy, settings.critic_warmup if settings.init_from else 0)
         self.observer = FusedObserver(policy.observer)
         self.rng = stream(settings.seed, "minibatches")

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from tropism.errors import UsageError
-from tropism.experience.collector import Collector
+from tropism.experience.replay import rounded_up
 from tropism.learners.gradient_settings import OnPolicySettings
+from tropism.learners.on_policy.anchor import Anchor
 from tropism.learners.on_policy.critic import Valuer, make_critic
 from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective
 from tropism.learners.on_policy.update import Targets, Update
@@ -17,7 +18,7 @@ from tropism.learners.optimizers import RATES, learning, make_optimizer, set_rat
 from tropism.learners.protocol import BONUS_WEIGHTS, Context, task_and_supplies
 from tropism.maths.returns import RewardScale, advantages, explained_variance, standardize
 from tropism.maths.rewards import Conditioner
-from tropism.maths.schedules import actor_lr_scale
+from tropism.maths.schedules import actor_lr_scale, scheduled
 from tropism.nets.encoder import evaluating
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs
@@ -45,7 +46,9 @@ class ActorCritic:
         task, supplies = task_and_supplies(context)
         self.settings, self.bonus = settings, supplies.bonus
         self.policy = policy = context.make_policy()
-        self.critic = critic = make_critic(policy, settings, supplies.critic)
+        self.critic = critic = make_critic(
+            policy, settings, supplies.critic, supplies.team.world_size if supplies.team else 0
+        )
         self._is_mixed = self.bonus is not None and critic.streams == 1  # one value, of the reward and the bonus
         policy.eval()
         critic.eval()
@@ -57,7 +60,8 @@ class ActorCritic:
         self.captured = self.update.captured
         self._valuer = Valuer(policy, critic, settings)
 
-        self.collector = Collector(task, policy, settings.num_envs, settings.seed, settings.fused)
+        self.collector = supplies.collector(task, policy, settings)
+        self._anchor = Anchor(policy) if settings.anchor_weight else None
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.conditioner = Conditioner(settings.gamma, on_policy=True)
         self._critic_state = np.zeros((self.collector.size, critic.state_size), np.float32)
@@ -84,10 +88,15 @@ class ActorCritic:
 
     def rewards(self, rollout: Rollout, remaining: float) -> Rewards:
         """Scale the rewards and score any bonus. Call it once for each rollout, since both learn from it."""
+        if self.settings.entropy_schedule != "constant":
+            self._loss.retune(self.settings, scheduled(self.settings.entropy_schedule, remaining))
+        if self._anchor:
+            self._anchor.follow(remaining)
         # With no weight the reward must not even train the critic, whose encoder the policy may share.
         extrinsic = rollout.rewards * (self.settings.extrinsic_weight > 0)
         if self.settings.normalize_reward and self.settings.extrinsic_weight:
-            if self.conditioner.observe(rollout, 1 - remaining):
+            # Among rivals, a cost's true size decides how often it is worth risking.
+            if not self.settings.is_competitive and self.conditioner.observe(rollout, 1 - remaining):
                 self._reward_scale = RewardScale(self.collector.size, self.settings.gamma)
             extrinsic = self.conditioner(extrinsic) * rollout.live
             self._reward_scale.update(extrinsic, rollout.starts)
@@ -108,7 +117,8 @@ class ActorCritic:
         values, following, next_state = self._valuer(rollout, self._critic_state)
         predicted, returns = values[:-1], values[:-1].copy()
 
-        extrinsic = advantages(rewards.extrinsic, predicted[..., 0], following[..., 0], ends, settings.gamma, lam)
+        live = None if rollout.lengths is None else rollout.live
+        extrinsic = advantages(rewards.extrinsic, predicted[..., 0], following[..., 0], ends, settings.gamma, lam, live)
         returns[..., 0] += extrinsic
         advantage = extrinsic * (1.0 if self._is_mixed else settings.extrinsic_weight)
         if rewards.intrinsic is not None:  # the bonus has a value and a discount of its own
@@ -121,6 +131,8 @@ class ActorCritic:
         if settings.normalize_advantages:
             weight = self.conditioner.catastrophes.weight_of(advantage[rollout.live])
             advantage = standardize(advantage, rollout.live) * weight
+        if self._anchor:
+            advantage -= settings.anchor_weight * self._anchor.log_ratios(rollout)
         return Targets(rollout, advantage.astype(np.float32), returns, predicted, self._critic_state, next_state)
 
     def warm_up(self, rollout: Rollout, rewards: Rewards, objective: Objective) -> None:
@@ -138,7 +150,18 @@ class ActorCritic:
 
     def units(self, rollout: Rollout) -> np.ndarray:
         """What minibatches are made of: whole columns for a recurrent policy, and otherwise steps, as t * B + b."""
-        return np.arange(self.collector.size) if self.policy.recurrent else np.flatnonzero(rollout.live)
+        if self.policy.recurrent:
+            return np.arange(self.collector.size)
+        steps = np.flatnonzero(rollout.live)
+        return steps if rollout.lengths is None else self._to_few_sizes(steps)
+
+    def _to_few_sizes(self, steps: np.ndarray) -> np.ndarray:
+        """A game's rollouts vary in their steps. A few are repeated, so that few tapes serve them all."""
+        more = self._whole_size(len(steps)) - len(steps)
+        return np.concatenate([steps, steps[np.linspace(0, len(steps) - 1, more, dtype=np.int64)]])
+
+    def _whole_size(self, steps: int) -> int:
+        return rounded_up(steps, sizes_in_a_doubling=4)
 
     @contextmanager
     def learning(self, rate: float, policy_share: float | None = None) -> Iterator[None]:
@@ -190,7 +213,7 @@ class ActorCritic:
             "reward_scale": self._reward_scale.state(),
             "conditioner": self.conditioner.state(),
             "steps": self._steps,
-        }
+        } | ({"anchor": self._anchor.state()} if self._anchor else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         load_weights(self.critic, state["critic"])
@@ -200,6 +223,8 @@ class ActorCritic:
         self._reward_scale.restore(state["reward_scale"])
         self.conditioner.restore(state["conditioner"])
         self._steps = state["steps"]
+        if self._anchor:
+            self._anchor.restore(state.get("anchor"))
 
     def close(self) -> None:
         self._both.close()

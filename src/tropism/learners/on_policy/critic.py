@@ -21,6 +21,7 @@ from tropism.nets.mlp import MLP
 from tropism.nets.module_checks import check_module, random_rows
 from tropism.policy import Policy
 from tropism.rollout import Inputs, Rollout
+from tropism.spaces import WORLD
 
 _ROWS_AT_ONCE, _ROUND = 1024, 32  # when only values are wanted; and a number of rows that vectorises
 
@@ -29,13 +30,16 @@ class Critic(nn.Module):
     """Gives a value for each stream of reward: the environment's, and then curiosity's if there is any.
 
     It reads the policy's encoder features. A user's `critic=` reads what their `network=` would: their encoder's
-    features if they gave one, and otherwise the observations.
+    features if they gave one, and otherwise the observations. In a game it also reads `world_size` numbers of the
+    world's state.
     """
 
-    def __init__(self, policy: Policy, settings: GradientSettings, streams: int, custom: nn.Module | None) -> None:
+    def __init__(
+        self, policy: Policy, settings: GradientSettings, streams: int, custom: nn.Module | None, world_size: int = 0
+    ) -> None:
         super().__init__()
         settings = settings.for_critic(policy.recurrent)
-        self.streams = streams
+        self.streams, self._sees_world = streams, world_size > 0
         self.encoder: Encoder | UserEncoder | None = None  # None: it shares the policy's
         if "encoder" not in policy.user_modules:
             if custom is not None:
@@ -45,7 +49,9 @@ class Critic(nn.Module):
         if custom is not None:
             settings = settings.model_copy(update={"core": "none"})
         encoder = self.encoder or policy.encoder
-        self.memory = Memory(encoder.features, policy.actions, settings, encoder.ids, policy.observer.reward_normalizer)
+        self.memory = Memory(
+            encoder.features + world_size, policy.actions, settings, encoder.ids, policy.observer.reward_normalizer
+        )
         self.state_size, self.shares_encoder = self.memory.state_size, self.encoder is None
         if custom is None:
             sizes = [self.memory.features, *self.memory.later_layers, streams]
@@ -78,6 +84,8 @@ class Critic(nn.Module):
             features = self.encoder(policy.observer, obs).reshape(*shape, -1)
         elif features is None:
             features = policy.encode(inputs)
+        if self._sees_world:
+            features = torch.cat([features, inputs.obs[WORLD]], -1)
         remembered, state = self.memory(features, inputs, state)
         return self.mlp(remembered.flatten(0, 1)).reshape(*shape, self.streams), state
 
@@ -109,10 +117,12 @@ class ValueHead(nn.Module):
         return features, state
 
 
-def make_critic(policy: Policy, settings: GradientSettings, custom: nn.Module | None) -> Critic | ValueHead:
+def make_critic(
+    policy: Policy, settings: GradientSettings, custom: nn.Module | None, world_size: int = 0
+) -> Critic | ValueHead:
     if policy.value_size:
         return ValueHead(policy, settings, custom)
-    return Critic(policy, settings, 2 if settings.curiosity else 1, custom).to(policy.device)
+    return Critic(policy, settings, 2 if settings.curiosity else 1, custom, world_size).to(policy.device)
 
 
 class Values(NamedTuple):
@@ -125,7 +135,7 @@ class Valuer:
     """Values whole rollouts, with no gradient."""
 
     def __init__(self, policy: Policy, critic: Critic | ValueHead, settings: GradientSettings) -> None:
-        self.policy, self.critic = policy, critic
+        self.policy, self.critic, self._acts_on_every_row = policy, critic, settings.game_kind is None
         self._taped = captured(partial(_values, policy, critic), settings, policy, critic, warn=False)
         self._observer = FusedObserver(policy.observer)
         self._kept: list[Tensor] = []  # [B, F] for each step
@@ -134,7 +144,7 @@ class Valuer:
     def keeping_features(self) -> Iterator[None]:
         """Surrounds the collecting of a rollout, so that the features that acting makes of images can be valued."""
         self.forget_features()
-        if not self.critic.shares_encoder or not self.policy.observer.images:
+        if not self.critic.shares_encoder or not self.policy.observer.images or not self._acts_on_every_row:
             yield
             return
         with self.policy.encoder.register_forward_hook(lambda _, __, features: self._kept.append(features.clone())):
@@ -173,9 +183,10 @@ class Valuer:
         timed_out = rollout.ends.truncated & rollout.live
         cuts = {*range(0, steps, max(1, _ROWS_AT_ONCE // size)), steps + 1}
         if state.size:  # pause where its state is needed: at time limits, before the reset, and at the end
-            cuts |= {*(timed_out.any(1).nonzero()[0] + 1).tolist(), steps}
+            cuts |= {*(timed_out.any(1).nonzero()[0] + 1).tolist(), *rollout.last_rows.tolist(), steps}
         values = np.empty((steps + 1, size, self.critic.streams), np.float32)
         after = np.empty((steps + 1, *state.shape), np.float32)
+        before, last = state, rollout.last_rows
         if self._kept:  # the last row has yet to be acted on
             cuts.add(steps)
         for start, stop in pairwise(sorted(cuts)):
@@ -189,7 +200,7 @@ class Valuer:
         if timed_out.any():
             final = rollout.final_inputs().select((None, timed_out[rollout.ended]))
             following[timed_out] = self._values(final, after[:-1][timed_out])[0][0]
-        return Values(values, following, after[steps - 1].copy())
+        return Values(values, following, np.where(last[:, None] > 0, after[last - 1, np.arange(size)], before))
 
     def _values(self, inputs: Inputs, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A tape has fixed shapes, so the pieces of a rollout are cut or padded to a few sizes."""

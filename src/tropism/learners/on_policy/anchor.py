@@ -1,0 +1,50 @@
+"""What makes self-play converge: a pull towards a copy of the policy that follows it slowly.
+
+Among rivals, plain policy gradients circle an equilibrium for ever. A KL penalty towards a fixed policy makes them
+spiral in to a point between the two, and moving that policy there in turn leads to the equilibrium itself (Perolat et
+al. 2021; Sokota et al. 2023).
+"""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from tropism.nets.encoder import evaluating
+from tropism.nets.weights import load_weights, weights_of
+from tropism.policy import Policy
+from tropism.rollout import Rollout
+
+_LAG = 0.05  # as a share of the run
+
+
+class Anchor:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._copy, self._remaining = policy, copy.deepcopy(policy), 1.0
+
+    @torch.no_grad()
+    def follow(self, remaining: float) -> None:
+        """Move the copy's weights towards the policy's. It reads observations just as the policy does."""
+        share, self._remaining = 1 - math.exp(-abs(self._remaining - remaining) / _LAG), remaining
+        for ours, theirs in zip(self._copy.parameters(), self._policy.parameters()):
+            ours.lerp_(theirs, share)
+        for ours, theirs in zip(self._copy.buffers(), self._policy.buffers()):
+            ours.copy_(theirs)
+
+    def log_ratios(self, rollout: Rollout) -> np.ndarray:
+        """log p(a) - log q(a), [T, B], for the policy p that acted and the copy q. Its mean is their KL."""
+        with evaluating(self._copy):
+            params = self._copy.outputs(rollout.inputs.select(np.s_[:-1]), rollout.states[0])
+            actions = torch.as_tensor(rollout.actions, device=params.device)
+            log_probs = self._copy.head.log_prob_and_entropy(params, actions)[0].cpu().numpy()
+        return np.where(rollout.live, rollout.log_probs - log_probs, 0)
+
+    def state(self) -> dict[str, Any]:
+        return {"weights": weights_of(self._copy), "remaining": self._remaining}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """A run that had no anchor gets one where its policy is."""
+        load_weights(self._copy, state["weights"] if state else weights_of(self._policy))
+        self._remaining = state["remaining"] if state else 1.0
