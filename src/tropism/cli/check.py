@@ -9,7 +9,7 @@ from tropism.learners.registry import LEARNERS
 
 
 def check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id, or a game's id")
     parser.add_argument("--steps", type=flags.count, default=5000, metavar="N", help="random steps to take (5000)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses episodes and actions (0)")
     parser.epilog = "It also takes --env-arg KEY=VALUE, --max-episode-steps N and the pixel settings, as train does."
@@ -18,11 +18,11 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_check(args: argparse.Namespace) -> int:
     from tropism.envs.check import check
-    from tropism.envs.task import Task
+    from tropism.runs.opponents import make_task
     from tropism.runs.validation import validate_common
 
     try:
-        task = Task(args.env, validate_common(args.settings))
+        task = make_task(args.env, validate_common(args.settings))
     except UsageError as error:
         if notes := getattr(error, "__notes__", None):  # what a muscle task had read before it gave up
             print(args.env, *notes, "", sep="\n", flush=True)

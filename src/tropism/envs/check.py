@@ -20,6 +20,7 @@ from tropism.actions import Actions, mask_in
 from tropism.envs.backends.sync import SyncBatch
 from tropism.envs.backends.trial import random_actions
 from tropism.envs.batch import Step
+from tropism.envs.games.trial import blaming, state_size, survey_game
 from tropism.envs.sharing import complaint, copies_interfere
 from tropism.envs.soundness import refuse_unsound
 from tropism.envs.task import Task
@@ -64,6 +65,23 @@ class Diagnosis:
 
 
 def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
+    """A game is played from the seats of each team in turn."""
+    if task.roster is None:
+        return _check(task, steps, seed)
+    roster, teams = task.roster, range(len(task.roster.teams))
+    diagnosis, *others = [_check(task.seated(team=k), max(steps // len(teams), 1), seed) for k in teams]
+    findings = diagnosis.findings = list(dict.fromkeys(x for each in (diagnosis, *others) for x in each.findings))
+    diagnosis.summary = {"policies": "; ".join(" and ".join(roster.names(k)) for k in teams)}
+    if roster.is_joint and not any(finding.level == "error" for finding in findings):
+        with closing(task.recipe.game()) as game, blaming(task.name):
+            kind, size = task.settings.game_kind or survey_game(game, roster.learners).kind, state_size(game)
+        diagnosis.summary |= {"game_kind": kind, "world state": f"{size} numbers, for a critic" if size else "none"}
+        if kind != "cooperative" or len(teams) > 1:
+            diagnosis.unfit |= dict.fromkeys(("sac", "dqn", "es", "ars", "cem"), "it needs opponents")
+    return diagnosis
+
+
+def _check(task: Task, steps: int, seed: int) -> Diagnosis:
     diagnosis = Diagnosis([], [], None, _unfit(Actions(task.action_space)))
     findings, episodes, watched = diagnosis.findings, diagnosis.episodes, _Watched(task.make(), task.max_items)
     diagnosis.summary = getattr(watched.unwrapped, "_summary", {})
@@ -82,7 +100,7 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     if note := task.note_on_unread():
         findings.append(Finding("warning", note))
     diagnosis.masked = watched.masked
-    if not any(finding.level == "error" for finding in findings):
+    if not (task.roster or any(finding.level == "error" for finding in findings)):
         findings += _ask_gymnasium(task, watched.masked)
     findings.sort(key=lambda finding: finding.level)
     return diagnosis
@@ -201,6 +219,9 @@ def _seeding(task: Task, episodes: list[Played]) -> list[Finding]:
         cause = (
             f"Seeding does not repeat: the same seed and actions gave a different result at {where}. Call "
             "super().reset(seed=seed), and draw all randomness from self.np_random."
+        ) if task.roster is None else (
+            f"Seeding does not repeat: the same seed and moves gave a different result at {where}. Draw all randomness "
+            "from a generator that reset() makes from its seed."
         )
     elif len(episodes) > 2 and (where := _replay(task, episodes[-2:])):
         cause = (

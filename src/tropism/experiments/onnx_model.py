@@ -19,6 +19,7 @@ from tropism.capture import unvalidated
 from tropism.errors import RunError, require
 from tropism.nets.images import ImageEncoder
 from tropism.policy import Inputs, Policy
+from tropism.policy.policy import MIXED
 from tropism.spaces import MASK
 from tropism.threads import limited
 from tropism.version import __version__
@@ -28,7 +29,8 @@ _MEANINGS = {
     MASK: "True where an action is legal, with the groups of all discrete parts end to end.",
     "state": "Zeros at an episode's start, and after that the last step's next_state.",
     "reward": "The last step's reward. It is ignored at an episode's start.",
-    "action": "The greedy action, in the environment's own units and dtype.",
+    "noise": "Fresh numbers, uniform between 0 and 1, by which a policy that must mix its play samples.",
+    "action": "The action, in the environment's own units and dtype.",
     "next_state": "The next step's state.",
 }
 
@@ -63,6 +65,8 @@ class _Step(nn.Module):
             inputs |= padded.random(batch)
         if not policy.actions.continuous:
             inputs[MASK] = np.ones((batch, policy.actions.logits), bool)
+        if MIXED in policy.notes:
+            inputs["noise"] = rng.random((batch, policy.actions.width + policy.actions.dimensions), np.float32)
         if policy.recurrent:
             inputs["state"] = rng.random((batch, sum(self.sizes)), np.float32).round()
             if policy.settings.reward_input:
@@ -70,17 +74,26 @@ class _Step(nn.Module):
         return inputs
 
     def forward(self, given: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
-        obs = {name: value[None] for name, value in given.items() if name not in ("state", "reward")}
+        obs = {name: value[None] for name, value in given.items() if name not in ("state", "reward", "noise")}
         if MASK in obs and self.policy.actions.nested:
             obs[MASK] = obs[MASK][..., self.get_buffer("mask_order")]
         zeros = torch.zeros(next(iter(given.values())).shape[0], sum(self.sizes))
         hidden, last_action, begun = given.get("state", zeros).split(self.sizes, 1)
         inputs = Inputs(obs, begun.T == 0, last_action[None], given.get("reward", zeros[:, 0])[None])
         params, _, hidden = self.policy(inputs, hidden)
-        raw = self.policy.head.mode(params[0])
+        raw = self.policy.head.mode(self._sampled(params[0], given["noise"]) if "noise" in given else params[0])
         if not self.policy.recurrent:
             return self._decode(raw)
         return *self._decode(raw), torch.cat([hidden, raw, torch.ones_like(begun)], 1)
+
+    def _sampled(self, params: Tensor, noise: Tensor) -> Tensor:
+        """Parameters whose mode is a sample: by the Gumbel-max trick for logits, and by Box and Muller's for means."""
+        sizes = [self.policy.actions.logits, self.policy.actions.dimensions, self.policy.actions.dimensions]
+        logits, mean, log_std = params.split(sizes, 1)
+        choice, radius, angle = noise.clamp(1e-30, 1 - 1e-7).split(sizes, 1)
+        normal = (-2 * radius.log()).sqrt() * (2 * torch.pi * angle).cos()
+        parts = logits - (-choice.log()).log(), mean + log_std.exp() * normal, log_std
+        return torch.cat([part for part, size in zip(parts, sizes) if size], 1)
 
     def _decode(self, raw: Tensor) -> tuple[Tensor, ...]:
         """`Actions.decode` on tensors, part by part."""
@@ -186,7 +199,7 @@ def _describe(model: Any, policy: Policy) -> None:
         "observations": policy.observer.observations.routes,
     }
     model.producer_name, model.producer_version = "tropism", __version__
-    model.doc_string = "A greedy policy. The first axis of every input and output is the batch.\n" + "\n".join(
+    model.doc_string = "A policy. The first axis of every input and output is the batch.\n" + "\n".join(
         f"{value.name}: {value.doc_string}" for value in (*graph.input, *graph.output)
     )
     onnx.helper.set_model_props(model, {"tropism": json.dumps(facts, default=str)})

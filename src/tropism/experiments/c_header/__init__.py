@@ -11,10 +11,13 @@ from tropism.experiments.c_header.layout import Layout
 from tropism.experiments.c_header.step import refuse
 from tropism.experiments.c_header.text import header_text, identifier
 from tropism.policy import Policy
+from tropism.policy.policy import MIXED
 
 
 def write_header(policy: Policy, path: Path) -> str | None:
     """Write the header. Returns the compiler with which it was checked against the policy, if there was one."""
+    if MIXED in policy.notes:
+        refuse("it must mix its play, and a header acts greedily")
     for leaf in policy.observer.images:
         refuse(f"it has an image at {leaf}")
     for leaf, padded in policy.observer.observations.sets.items():
