@@ -58,9 +58,9 @@ class Game(ABC):
 
     def _settled(self, turns: list[Turn]) -> list[Turn]:
         """Every agent that has had a turn gets exactly one ending, and no other gets any."""
-        is_going = not all(turn.ending for turn in turns)
+        is_going = GOING in [turn.ending for turn in turns]
         if not is_going or (self.limit and self.steps >= self.limit):
-            turns = [lasting(turn._replace(ending=turn.ending or TRUNCATED)) for turn in turns]
+            turns = [turn if turn.ending else lasting(turn._replace(ending=TRUNCATED)) for turn in turns]
             waiting = sorted(self.in_play.keys() - {turn.seat for turn in turns})
             turns += [lasting(self._out_of_turn(seat, TRUNCATED if is_going else TERMINATED)) for seat in waiting]
         settled = []
@@ -74,7 +74,7 @@ class Game(ABC):
                     last.obs if turn.obs is None else turn.obs,
                     last.state if turn.state is None else turn.state,
                 )
-                settled.append(turn._replace(obs=obs, state=state))
+                settled.append(Turn(turn.seat, obs, *turn[2:-1], state))
         return settled
 
     @abstractmethod
