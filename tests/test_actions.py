@@ -68,7 +68,7 @@ def test_ppos_fused_gradient_and_acting_are_autograds(core):
     learner = build("ppo", partial(Workshop, length=3), core=core, rollout_steps=6, entropy_weight=0.1)
     shake(learner.policy, learner.critic, scale=0.1)
     rollout = learner.collect()
-    targets, rows = learner.estimate(rollout, learner.rewards(rollout)), learner.units(rollout)
+    targets, rows = learner.estimate(rollout, learner.rewards(rollout, 1.0)), learner.units(rollout)
     assert assert_ppos_tape_is_autograd(learner, targets, rows).kl == pytest.approx(0, abs=1e-6)
 
 

@@ -29,7 +29,11 @@ SPELLINGS = {
 def recording_of(names, order=None):
     rows = list(range(len(names)) if order is None else order)
     return replace(
-        Recording(**dict.fromkeys(field.name for field in fields(Recording) if field.default is MISSING)),
+        Recording(
+            **dict.fromkeys(
+                field.name for field in fields(Recording) if field.default is field.default_factory is MISSING
+            )
+        ),
         conditions=tuple(names[k] for k in rows),
         lengths=np.full(len(rows), 12),
         hidden=HIDDEN[rows],

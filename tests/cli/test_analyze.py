@@ -20,9 +20,9 @@ def test_the_page_for_a_muscle_task_is_whole_and_self_contained(tmp_path, capsys
     env_args = {"targets": 2, "duration": 0.3}
     tp.train("ppo", "tropism/Reach-v0", core="rnn", out=run, env_args=env_args, **BRIEF, **ON_POLICY)
     hidden = tp.analysis.record(tp.load(run), tp.make_env(run)).hidden
-    np.save(tmp_path / "rates.npy", hidden[..., :3])
+    np.savez(tmp_path / "rates.npz", **dict(zip(("0", "180"), hidden[..., :3])))
 
-    assert main(["analyze", str(run), "--rates", str(tmp_path / "rates.npy"), "--recording", str(arrays)]) == 0
+    assert main(["analyze", str(run), "--rates", str(tmp_path / "rates.npz"), "--recording", str(arrays)]) == 0
     assert headings(run / "analysis.html") == [
         *("Movement", "Muscles", "Units", "Fixed points", "Rotations", "Perturbations"),
         "Comparison with recorded neurons",
@@ -32,7 +32,7 @@ def test_the_page_for_a_muscle_task_is_whole_and_self_contained(tmp_path, capsys
     assert "href=" not in text and "<script" not in text and ">nan<" not in text
     np.testing.assert_array_equal(tp.analysis.Recording.load(arrays).hidden, hidden)
 
-    assert main(["analyze", str(run), "--rates", str(tmp_path / "rates.npy"), "--rate", "1000"]) == 2
+    assert main(["analyze", str(run), "--rates", str(tmp_path / "rates.npz"), "--rate", "1000"]) == 2
     assert "lasts 0.3 s, but its rates last 0.014 s" in capsys.readouterr().err
 
 

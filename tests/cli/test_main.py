@@ -83,7 +83,7 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
         ("train ppo CartPole-v1 --gamma 99", "gamma cannot be '99'"),
         ("train ppo CartPole-v1 --lr", "lr cannot be"),
         ("train ppo CartPole-v1 --sigma 1", "not of ppo"),
-        ("train ppo CartPole-v1 --encoder mine", "--encoder is not a setting"),
+        ("train ppo CartPole-v1 --encoder mine", "as module:function"),
         ("train ppo CartPole-v1 --env-arg size", "key=value"),
         ("train ppo CartPole-v1 --config missing.yaml", "missing.yaml"),
         ("train ppo CartPole-v1 --out my_project.py", "is a file"),

@@ -104,7 +104,7 @@ def test_stacked_pictures_in_a_dict_train_a_curious_recurrent_policy_that_loads(
 
     pipeline = {"greyscale": True, "image_size": 12, "frame_stack": 2, "cnn": "small"}
     start("ppo", camera, curiosity="icm", core="gru", out=tmp_path, **pipeline).finish()
-    obs = {"view": np.zeros((2, 12, 12), np.uint8), "bias": np.ones(1, np.float32)}
+    obs = {"view": np.zeros((2, 12, 12), np.uint8), "bias": np.ones(2, np.float32)}
     assert tp.load(tmp_path).act(obs, None)[0] in range(4)
 
 

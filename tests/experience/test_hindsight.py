@@ -253,7 +253,7 @@ class Arriving(Tiring):
 
 def after_set_env(env, **values):
     loop = build("sac", env, hidden=(2,), normalize_reward=False, minibatch_size=400, backend="sync").loop
-    loop.collect()
+    loop.collect(1.0)
     loop.hindsight.set_env(values)
     batch = loop.sample()
     obs = {

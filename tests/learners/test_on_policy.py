@@ -34,7 +34,7 @@ def compare_paths(head, **settings):
     learner.step(1.0)
     rollout = learner.collect()
     shake(learner.policy, learner.critic)
-    targets = learner.estimate(rollout, learner.rewards(rollout))
+    targets = learner.estimate(rollout, learner.rewards(rollout, 1.0))
     shake(learner.critic)  # away from its own targets, or its errors can cancel until only their rounding is left
     chosen = np.random.default_rng(0).permutation(learner.units(rollout))[:-2]
     assert 0 < assert_ppos_tape_is_autograd(learner, targets, chosen).clip_fraction < 1
@@ -73,7 +73,7 @@ def test_the_first_ratio_is_one(core, fused):
     shake(learner.policy)
     learner.step(1.0)  # so that the next rollout starts in mid-episode, with statistics that have moved
     rollout = learner.collect()
-    targets = learner.estimate(rollout, learner.rewards(rollout))
+    targets = learner.estimate(rollout, learner.rewards(rollout, 1.0))
     assert not rollout.starts[0].all()
     assert learner.update(targets, [learner.units(rollout)], ClippedSurrogate(0.2))[0].kl < 1e-6
 
@@ -208,7 +208,7 @@ def test_the_features_kept_from_acting_give_the_same_values_with_no_second_convo
     shake(learner.policy, learner.critic)
     learner.collect()  # the first rollout is seen again, with its own statistics
     rollout = learner.collect()
-    rewards = learner.rewards(rollout)
+    rewards = learner.rewards(rollout, 1.0)
     learner.policy.encoder.cnns[0].register_forward_hook(lambda _, __, out: convolved.append(len(out)))
     kept = learner.estimate(rollout, rewards)
     assert rollout.ends.truncated.any() and sum(convolved) == 3 + rollout.ends.truncated.sum()

@@ -120,7 +120,9 @@ def test_ppos_fused_gradient_is_autograds(shape):
     learner = build("ppo", noise(), num_envs=4, rollout_steps=40, **shape)
     rollout = learner.collect()
     shake(learner.policy, learner.critic, scale=0.05)
-    assert_ppos_tape_is_autograd(learner, learner.estimate(rollout, learner.rewards(rollout)), learner.units(rollout))
+    assert_ppos_tape_is_autograd(
+        learner, learner.estimate(rollout, learner.rewards(rollout, 1.0)), learner.units(rollout)
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -166,7 +168,7 @@ def test_adam_moves_only_the_rows_that_have_a_gradient_as_sparse_adam_does():
 def test_a_run_can_move_to_the_adam_of_other_devices():
     learner = build("ppo", noise(), **SHORT | LEARNERS["ppo"], fused=False)
     rollout = learner.collect()
-    given = learner.estimate(rollout, learner.rewards(rollout)), [learner.units(rollout)], ClippedSurrogate(0.2)
+    given = learner.estimate(rollout, learner.rewards(rollout, 1.0)), [learner.units(rollout)], ClippedSurrogate(0.2)
     learner.update(*given)
     moved = DeviceAdam(dict.fromkeys(learner.optimizer._rates, 1e-3), 0.5, 1e-5)
     moved.restore(learner.optimizer.state())

@@ -70,5 +70,5 @@ def test_the_clock_stands_while_a_run_is_stopped_and_steps_may_end_it_first(cloc
     clock.now += 1000
     finished = tp.resume(tmp_path, env=env)
     assert 1054 < clock.now < 1063
-    assert tp.resume(tmp_path, env=env, steps=finished.steps + 100).settings.pace == ()
+    assert tp.resume(tmp_path, env=env, steps=finished.steps + 100).settings.schedule_stages == ()
     assert 200 <= tp.train("ppo", env, minutes=1, steps=200, num_envs=1).steps < 300

@@ -217,7 +217,7 @@ def test_best_is_the_policy_of_the_highest_evaluation(tmp_path):
 def evaluations(**settings):
     settings, counters, found = Settings(**settings), RunCounters(), []
     for counters.steps in range(100, settings.steps + 1, 100):
-        if counters.evaluation_is_due(settings):
+        if counters.evaluation_is_due(settings, settings.steps):
             counters.evaluated_at = counters.steps
             found.append(counters.steps)
     return found

@@ -55,7 +55,8 @@ def parse(parser: Parser, words: list[str]) -> argparse.Namespace:
         return parser.parse_args(words)
     split = _split(parser, words, unknown={str})
     usual, lone = parser.get_default("usual_algo"), split.algos[0] if len(split.algos) == 1 else ""
-    if usual and not split.whole and lone and lone.lower() not in (*LEARNERS, usual):  # it is the environment
+    wants_help = bool({"-h", "--help"} & set(split.own))
+    if usual and not (split.whole or wants_help) and lone.lower() not in ("", *LEARNERS, usual):  # the environment
         with_usual = _split(parser, [usual, *words], unknown={str})
         as_switches = _split(parser, words, unknown={bool})
         split = (
@@ -66,7 +67,7 @@ def parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     if not split.whole:  # a misspelt switch may have taken ALGO or ENV, and should be refused by its own name
         split = _split(parser, words, unknown={bool})
     learners = [algo for algo in split.algos if algo.lower() in LEARNERS or ":" in algo]
-    if learners and {"-h", "--help"} & set(split.own):
+    if learners and wants_help and not re.search(r"-v\d+$", learners[0]):  # which would be an environment's id
         parser.epilog, parser.formatter_class = settings_help(learners[0]), argparse.RawDescriptionHelpFormatter
     args = parser.parse_args(split.own)
     args.settings = {}

@@ -17,11 +17,17 @@ from tropism.spaces import MASK, Obs
 _UNKNOWN, _STEP, _TERMINAL = range(3)
 # Fields that are added when a row first has anything but zero for them: its illegal actions, and its `BeyondRules`.
 _FORBIDDEN, _BEYOND = "forbidden", ("extra_reward", "other_ending")
+_FEWEST_ROWS = 4  # between two lengths of padded windows
 
 
-def rounded_up(n: int, sizes_in_a_doubling: int) -> int:
-    step = max((1 << max(n - 1, 1).bit_length() - 1) // sizes_in_a_doubling, 1)
-    return n + -n % step
+def round_size(n: float) -> int:
+    """The nearest of 1, 2, 3, 4, 6, 8, 12 and so on. Each size of a minibatch needs a tape, so there are few."""
+    step = _spacing(math.ceil(n), sizes_in_a_doubling=2)
+    return max(round(n / step), 1) * step
+
+
+def _spacing(n: int, sizes_in_a_doubling: int) -> int:
+    return max((1 << max(n - 1, 1).bit_length() - 1) // sizes_in_a_doubling, 1)
 
 
 class Windows(NamedTuple):
@@ -41,7 +47,8 @@ class Windows(NamedTuple):
 
     def padded(self) -> "Windows":
         """With more padding, so that windows come in few lengths, and few tapes serve them all."""
-        more = rounded_up(len(self.valid), sizes_in_a_doubling=4) - len(self.valid)
+        step = max(_spacing(len(self.valid), sizes_in_a_doubling=4), _FEWEST_ROWS)
+        more = -len(self.valid) % step
         if not more:
             return self
 

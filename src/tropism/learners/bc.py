@@ -127,7 +127,7 @@ class BC:
         # Each half has a schedule of its own, or the episodes that come late would be learnt at a rate near 0.
         rate = scheduled(settings.lr_schedule, left if self._held_out is None else min(left / _HELD_UNTIL, 1))
         self.optimizer.schedule(rate)
-        most = math.inf if settings.minutes or settings.pace else max(round(left * settings.steps), 1)
+        most = math.inf if settings.minutes or settings.schedule_stages else max(round(left * settings.steps), 1)
         with learning(self.policy), self.captured.trusting():
             while len(losses) < _UPDATES and steps < most:
                 windows = self._draw(source, settings.minibatch_size)

@@ -44,6 +44,7 @@ class Agent:
         _refuse_unused(learner, config, objects)
         self.device = find_device(settings.device)
         self._sandbox = Sandbox(derive(settings.seed, "torch"), self.device)
+        self._sandbox.expect(True, objects.modules())  # they are tried out as they are taken in
         # An earlier policy fixes the order in which a Dict's parts are read, whatever order the task has them in.
         earlier = start.observation_space if start else plan.observation_space
         spaces = ordered_like(task.observation_space, earlier), task.action_space

@@ -13,7 +13,7 @@ STAGES = 32
 class Horizon:
     def __init__(self, settings: Settings, began: float) -> None:
         """`began` is when its time started to count, by `time.monotonic`."""
-        self._first, self._last, self._pace = settings.spent_steps, settings.steps, list(settings.pace)
+        self._first, self._last, self._stages = settings.spent_steps, settings.steps, list(settings.schedule_stages)
         self.allowed = None if settings.minutes is None else 60 * settings.minutes
         self._used, self._since = 0.0, began  # seconds before the present stretch, and when that began
         self._is_paused = False
@@ -33,9 +33,9 @@ class Horizon:
 
     def remaining(self, steps: int) -> float:
         """For schedules: it falls from 1 to 0."""
-        if self.allowed is None and not self._pace:
+        if self.allowed is None and not self._stages:
             return 1 - (steps - self._first) / (self._last - self._first)
-        return 1 - bisect_right(self._pace, steps) / STAGES
+        return 1 - bisect_right(self._stages, steps) / STAGES
 
     def after_iteration(self, steps: int, taken: int, seconds: float, reserve: float) -> None:
         """An iteration has `taken` some steps in `seconds`. The last evaluation needs `reserve` seconds."""
@@ -43,17 +43,17 @@ class Horizon:
             return
         left = self.allowed - reserve - self.seconds
         progress = max(1 - left / max(self.allowed - reserve, 1e-9), (steps - self._first) / (self._last - self._first))
-        self._pace += [steps] * (min(int(STAGES * progress), STAGES - 1) - len(self._pace))
+        self._stages += [steps] * (min(int(STAGES * progress), STAGES - 1) - len(self._stages))
         iterations = round(left / max(seconds, 1e-6))
         self.steps = min(self._last, steps + max(iterations, 0) * max(taken, 1))
 
     def as_plain_settings(self, steps: int) -> dict[str, Any]:
         """For a run of `minutes` that has ended: what repeats it, with no clock."""
-        return {"minutes": None, "steps": steps, "pace": (*self._pace, steps)[:STAGES]}
+        return {"minutes": None, "steps": steps, "schedule_stages": (*self._stages, steps)[:STAGES]}
 
     def state(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "pace": self._pace, "steps": self.steps}
+        return {"seconds": self.seconds, "stages": self._stages, "steps": self.steps}
 
     def restore(self, state: dict[str, Any] | None) -> None:
         if state and self.allowed is not None:
-            self._used, self._pace, self.steps = state["seconds"], list(state["pace"]), state["steps"]
+            self._used, self._stages, self.steps = state["seconds"], list(state["stages"]), state["steps"]

@@ -24,9 +24,9 @@ def make_module(keyword: str, name: str, spaces: tuple[Space, Space], seed: int)
     if isinstance(function, nn.Module) or not callable(function):
         raise UsageError(f"{keyword}={name} must be a function or a class that makes a new module each time.")
     _refuse_pythons_own(keyword, name, getattr(function, "__module__", None) or "builtins")
-    parameters = inspect.signature(function).parameters.values()
-    needed = [each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
     try:
+        parameters = inspect.signature(function).parameters.values() if not inspect.isbuiltin(function) else ()
+        needed = [each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
         with learning_thread(Draws(derive(seed, keyword))):
             module = function(*spaces[: len(needed)])
     except Exception as error:

@@ -207,8 +207,6 @@ class Options(TypedDict, total=False):
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
-    pace: Sequence[int] | int
-    """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     pessimistic: bool | None
     """Value an action by the lower of the two critics, and not by their mean. None: only with a plain critic, or while
     most episodes have terminated. Unless given, it is None, except for a small task, a core, images, `init_from` or
@@ -227,6 +225,8 @@ class Options(TypedDict, total=False):
     """Give a recurrent policy its previous reward."""
     rollout_steps: int
     """Steps that each environment takes in an iteration."""
+    schedule_stages: Sequence[int] | int
+    """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     seed: int
     """The seed that every random stream derives from."""
     separate_value: bool

@@ -39,7 +39,7 @@ from tropism.spaces import rebuild
 
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
-_EDITABLE: tuple[str, ...] = (*MOVABLE, "steps", "minutes", "pace", "stop_at", "eval_every", "eval_episodes")
+_EDITABLE: tuple[str, ...] = (*MOVABLE, "steps", "minutes", "schedule_stages", "stop_at", "eval_every", "eval_episodes")
 _EDITABLE += ("snapshots", "init_from", "target_kl", *MODULES)  # a module's code may move, but its weights must fit
 
 
@@ -202,7 +202,9 @@ def _with_named_modules(objects: Objects, settings: Settings, task: Task) -> Obj
 
 def _trial_policy(settings: Settings, task: Task, objects: Objects) -> Policy:
     """It shows what a user's network returns, and whether it has a memory, on which defaults depend."""
-    with Sandbox(derive(settings.seed, "trial"), torch.device("cpu")).entered(threads=1):
+    sandbox = Sandbox(derive(settings.seed, "trial"), torch.device("cpu"))
+    sandbox.expect(True, objects.modules())
+    with sandbox.entered(threads=1):
         return Policy(
             task.observation_space, task.action_space, settings, encoder=objects.encoder, network=objects.network
         )
@@ -237,8 +239,8 @@ def _extend(config: Config, horizon: int, counters: RunCounters) -> Config:
     settings, reached = config.settings, counters.reached(config.settings.stop_at)
     if reached and settings.steps > counters.steps:
         return replace(config, settings=settings.model_copy(update={"stop_at": None}))
-    if settings.steps > horizon and settings.pace:  # its schedules now follow its steps
-        return replace(config, settings=settings.model_copy(update={"pace": ()}))
+    if settings.steps > horizon and settings.schedule_stages:  # its schedules now follow its steps
+        return replace(config, settings=settings.model_copy(update={"schedule_stages": ()}))
     if settings.steps < horizon and not settings.minutes:
         raise UsageError(
             f"steps is the whole run's length, and can only grow: {settings.steps:,} is short of the saved horizon, "

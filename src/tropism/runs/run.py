@@ -444,7 +444,7 @@ class Run:
                 report = self._iterate()
             if self.finished:
                 self._read.keep_last()
-                self._settle_pace()
+                self._settle_horizon()
                 self.close()
                 warn_unless_learnt(report.metrics)
             elif self._interrupts.pending:
@@ -510,7 +510,7 @@ class Run:
             self._horizon.after_iteration(self.steps, iteration.steps, seconds, reserve)
         return metrics
 
-    def _settle_pace(self) -> None:
+    def _settle_horizon(self) -> None:
         """A run of `minutes` that has ended becomes one of steps, which its config repeats."""
         if self._horizon.allowed:
             plain = self._horizon.as_plain_settings(self.steps)

@@ -21,7 +21,7 @@ class RunSettings(Group):
     """Agent steps to train for, rounded up to a whole iteration."""
     minutes: Positive | None = None
     """Train for this long by the clock, evaluation included. With `steps` too, whichever comes first ends the run."""
-    pace: Indices = ()
+    schedule_stages: Indices = ()
     """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     spent_steps: Natural = 0
     """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""

@@ -16,7 +16,7 @@ from tropism.errors import UsageError
 from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
 from tropism.experience.hindsight import Hindsight
-from tropism.experience.replay import Replay, Windows
+from tropism.experience.replay import Replay, Windows, round_size
 from tropism.fused import FusedObserver
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.minibatches import Experience, Minibatch, sequences, transitions
@@ -65,7 +65,9 @@ class OffPolicyLoop:
             warnings.warn(_FROZEN_TARGETS, stacklevel=1)
         columns = task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
-        horizon = 1 if settings.minutes or settings.pace else horizon  # nobody knows, so it grows as it fills
+        horizon = (
+            1 if settings.minutes or settings.schedule_stages else horizon
+        )  # nobody knows, so it grows as it fills
         self.replay = Replay(policy, settings.replay_size, columns, horizon)
         self.rewards = Rewards(settings, columns, self.bonus, plain=supplies.critic is not None)
         self._changes = task.changes
@@ -158,7 +160,7 @@ class OffPolicyLoop:
         if self.policy.recurrent:
             for number in updates:
                 drawn = self.sample()
-                batch = sequences(drawn, self.observer)
+                batch = sequences(drawn, self.observer, self.rng.random())
                 noise = self.rng.standard_normal((1, 2, batch.t.size, noise_size), dtype=np.float32)
                 yield range(number, number + 1), batch, noise, drawn.windows
             return
@@ -206,7 +208,7 @@ class OffPolicyLoop:
         if not self.policy.recurrent:
             return self._relabelled(replay.transitions(self.rng, steps, settings.n_step), replay)
         length = min(settings.sequence_length or math.inf, replay.mean_episode_length)
-        count = max(1, round(steps / length))
+        count = round_size(steps / length)
         return self._relabelled(replay.sequences(self.rng, count, settings.sequence_length, settings.burn_in), replay)
 
     def _relabelled(self, windows: Windows, replay: Replay) -> Windows:

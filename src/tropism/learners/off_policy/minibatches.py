@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism.experience.replay import Windows, rounded_up
+from tropism.experience.replay import Windows, round_size
 from tropism.fused import FusedObserver
 from tropism.policy import Inputs
 
@@ -44,9 +44,13 @@ def transitions(batch: Minibatch, count: int, observer: FusedObserver) -> Experi
     return Experience(inputs, None, slice(size), slice(size, None), *fields)
 
 
-def sequences(batch: Minibatch, observer: FusedObserver) -> Experience:
-    """With a core: a stack of one. A few steps are taken twice, so that minibatches come in few sizes."""
-    windows, size = batch.windows.padded(), rounded_up(len(batch.t), sizes_in_a_doubling=2)
-    steps, inputs = np.arange(size)[None] * len(batch.t) // size, windows.inputs.select(None)
+def sequences(batch: Minibatch, observer: FusedObserver, offset: float) -> Experience:
+    """With a core: a stack of one. A few steps are left out or taken twice, so that minibatches come in few sizes.
+
+    With an `offset` that is uniform in [0, 1), every step counts alike on average.
+    """
+    windows, size = batch.windows.padded(), round_size(len(batch.t))
+    steps = (np.arange(size)[None] * len(batch.t) + int(offset * len(batch.t))) // size
+    inputs = windows.inputs.select(None)
     inputs = inputs._replace(obs=observer.prepared(inputs.obs))
     return Experience(inputs, windows.state[None], *(field[steps] for field in batch[1:]))

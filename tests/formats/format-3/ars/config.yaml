@@ -2,7 +2,7 @@ algo: ars
 env: Pendulum-v1
 steps: 80
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null

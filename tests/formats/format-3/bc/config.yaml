@@ -8,7 +8,7 @@ relative_paths:
   start_from_run: .
 steps: 512
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null

@@ -2,7 +2,7 @@ algo: dqn
 env: Acrobot-v1
 steps: 40
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null

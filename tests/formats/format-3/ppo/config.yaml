@@ -2,7 +2,7 @@ algo: ppo
 env: Pendulum-v1
 steps: 64
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null
