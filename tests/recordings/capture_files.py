@@ -89,7 +89,7 @@ def deeplabcut_h5(path, points, rate, names=NAMES, stored_labels=None):
     return path
 
 
-def c3d(path, points, rate, names=NAMES, scale=-1.0):
+def c3d(path, points, rate, names=NAMES, scale=-1.0, angle=None):
     """A hidden marker keeps a position, and has a residual of -1."""
     import c3d
 
@@ -98,6 +98,8 @@ def c3d(path, points, rate, names=NAMES, scale=-1.0):
     writer = c3d.Writer(point_rate=rate, point_scale=scale, point_units="mm")
     writer.add_frames([(frame, np.zeros((0, 0))) for frame in frames.astype(np.float32)])
     writer.set_point_labels(names)
+    if angle:
+        writer.point_group.add_str("ANGLES", "", angle, len(angle), 1)
     with path.open("wb") as file:
         writer.write(file)
     return path

@@ -25,6 +25,18 @@ TABLES = {
     "skipped times": ([["time", "x", "y"], *np.c_[TIMES, PATH][~LOST]], {}),
     "skipped ticks": ([["time", "x", "y"], *np.c_[np.arange(61), PATH][~LOST]], {"rate": 50}),
     "skipped frames": ([["frame", "x", "y"], *([k, *PATH[k]] for k in np.flatnonzero(~LOST))], {"rate": 50}),
+    "frames as floats": ([["frame", "x", "y"], *np.c_[np.arange(61), PATH][~LOST]], {"rate": 50}),
+    "frames along a row": (
+        [[name, *row] for name, row in zip(["frame", "x", "y"], np.c_[np.arange(61), PATH][~LOST].T)],
+        {"rate": 50, "transpose": True},
+    ),
+    "SLEAP's frames": ([["frame_idx", "x", "y"], *np.c_[np.arange(61), PATH][~LOST]], {"rate": 50, "columns": "x,y"}),
+    "a likelihood": (
+        [["time", "paw_x", "paw_y", "paw_likelihood", "nose_likelihood"], *np.c_[TIMES, PATH, ~LOST, LOST]],
+        {"columns": "paw_x,paw_y"},
+    ),
+    "one likelihood": ([["time", "a", "b", "likelihood"], *np.c_[TIMES, PATH, ~LOST]], {"columns": "a,b"}),
+    "German Excel's": ([["x", "y"], *(["#NV"] * 2 if lost else row for lost, row in zip(LOST, PATH))], {"rate": 50}),
 }
 
 
@@ -41,6 +53,46 @@ def test_an_empty_row_is_refused_where_no_clock_says_what_it_is(tmp_path):
         targets(write(tmp_path / "a.csv", [["x", "y"], [0.1, 0.2], ["", ""], [0.1, 0.3]]), rate=50)
 
 
+def test_a_blank_line_in_a_single_column_is_an_empty_row(tmp_path):
+    path = write(tmp_path / "a.csv", [["emg"], [0.5], [0.7], [""], [0.6], [0.4]])
+    with pytest.raises(UsageError, match="line 4, is an empty row"):
+        read_rates(path, 50, {"a": 4}, DT)
+
+
+@pytest.mark.parametrize(
+    ("label", "numbers", "step"),
+    [
+        ("", np.flatnonzero(~LOST), "4 to 6"),
+        ("sample", np.flatnonzero(~LOST), "4 to 6"),
+        ("seconds", TIMES[~LOST], "0.08 to 0.12"),
+        ("", [*range(44), "mean"], "43 to mean"),
+        ("frame", np.arange(45) // 2, "0 to 0"),  # two animals
+    ],
+)
+def test_numbers_of_rows_that_may_show_a_gap_are_refused(tmp_path, label, numbers, step):
+    path = write(tmp_path / "a.csv", [[label, "x", "y"], *([k, *row] for k, row in zip(numbers, PATH))])
+    with pytest.raises(UsageError, match=f"from {step} in.*ignore={label or 0}"):
+        targets(path, rate=50, columns="x,y")
+    np.testing.assert_allclose(targets(path, rate=50, columns="x,y", ignore=[label or 0]), PATH[:45])
+
+
+def test_rounded_times_show_no_gaps_at_the_rate_that_they_keep(tmp_path):
+    times = np.arange(91) / 75
+    path = write(tmp_path / "a.csv", [["time", "x", "y"], *np.c_[times.round(2), circle(times)]])
+    np.testing.assert_allclose(targets(path, rate=75), circle(TIMES), atol=1e-4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_times_come_before_a_rate_in_whichever_order_they_were_saved(order):
+    np.testing.assert_allclose(targets(dict([("t", TIMES[~LOST]), ("kin", PATH[~LOST]), ("fs", 1000)][::order])), HOLED)
+
+
+def test_a_structs_own_rate_comes_before_the_files():
+    np.testing.assert_allclose(targets({"hand": {"kin": PATH, "fs": 50}, "fs": 1000}), PATH)
+    with pytest.raises(UsageError, match="both 'fs' and 'dt', which disagree"):
+        targets({"kin": PATH, "fs": 1000, "dt": DT})
+
+
 def test_the_callers_arrays_are_left_as_they_were():
     given = np.nan_to_num(HOLED)
     targets(given, rate=50, scale=2), targets({"a": given[:, 0], "b": given[:, 1]}, rate=50, scale=2, columns="a,b")
@@ -49,6 +101,8 @@ def test_the_callers_arrays_are_left_as_they_were():
 
 def test_an_arrays_masked_or_skipped_samples_are_missing():
     np.testing.assert_allclose(targets({"kin": PATH[~LOST], "time": np.flatnonzero(~LOST)}, rate=50), HOLED)
+    durations = np.flatnonzero(~LOST) * np.timedelta64(20, "ms")
+    np.testing.assert_allclose(targets({"kin": PATH[~LOST], "time": durations}, rate=50), HOLED)
     np.testing.assert_allclose(targets(np.ma.array(PATH, mask=np.isnan(HOLED)), rate=50), HOLED)
 
 

@@ -11,6 +11,7 @@ from tests.recordings.test_kinematics import DT, read
 from tropism import UsageError
 from tropism.errors import as_it_was_read
 from tropism.muscles.recordings import kinematics, sources
+from tropism.muscles.recordings.delimited import Delimited
 from tropism.muscles.recordings.rates import read_rates
 
 pytestmark = pytest.mark.filterwarnings("ignore:No analog data")
@@ -156,9 +157,110 @@ def test_a_rate_that_contradicts_the_times_is_refused(written):
     check(hand(path, rate=RATE))
 
 
-def test_markers_are_not_rates(written):
+@pytest.mark.parametrize("name", ["blanks.trc", "vicon.csv"])
+def test_markers_are_not_rates(written, name):
     with pytest.raises(UsageError, match="markers alone"):
-        read_rates(written("blanks.trc"), None, {"blanks": 100}, DT)
+        read_rates(written(name), None, {"blanks": 100}, DT)
+
+
+def edited(path, pattern, replacement):
+    text, count = re.subn(pattern, replacement, path.read_text(), flags=re.MULTILINE)
+    assert count
+    path.write_text(text)
+    return path
+
+
+def doubled(frame):
+    return f"{2 * int(frame[0])}"
+
+
+FRAME = r"^\d+(?=[\t,].*\.)"
+AS_LABS_WRITE = {
+    "times coarser than a frame": ("blanks.trc", r"^(\d+)\t(\d\.\d+)", lambda m: f"{m[1]}\t{float(m[2]):.2f}"),
+    "a camera twice as fast": ("optitrack.csv", FRAME, doubled),
+    "a name over each axis": ("blanks.trc", r"(R[A-Z]+)\t\t", r"\1_X\t\1_Y\t\1_Z"),
+    "columns counted as markers": ("blanks.trc", r"\t2\tmm", r"\t6\tmm"),
+    "a blank among the facts": ("blanks.trc", r"^120\t120", r"120\t"),
+    "Windows's NaN": ("nans.trc", "NaN", "-nan(ind)"),
+    "its older NaN": ("nans.trc", "NaN", "1.#QNAN0"),
+    "a comma in the notes": ("optitrack.csv", "Take Notes,", "Take Notes,left, tired"),
+}
+
+
+@pytest.mark.parametrize("form", AS_LABS_WRITE)
+def test_a_file_with_one_reading_is_read(written, form):
+    name, *edit = AS_LABS_WRITE[form]
+    check(hand(edited(written(name), *edit)))
+
+
+def test_the_times_show_dropped_rows_that_were_numbered_again(written):
+    path = written("blanks.trc")
+    lines = path.read_text().replace("\t241\t2\t", "\t223\t2\t").splitlines()
+    rows = [line.split("\t", 1)[1] for k, line in enumerate(lines[6:]) if not 140 <= k < 158]
+    path.write_text("\n".join(lines[:6] + [f"{k + 1}\t{row}" for k, row in enumerate(rows)]) + "\n")
+    check(hand(path))
+    check(hand(path, rate=RATE))
+
+
+def test_every_other_frame_does_not_hide_that_a_file_was_cut(written):
+    path = edited(written("optitrack.csv"), FRAME, doubled)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-50]))
+    with pytest.raises(UsageError, match="cut short"):
+        hand(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "replacement", "message"),
+    [
+        ("blanks.trc", r"\tmm\t", r"\t\t", "OpenSim's header.*lacks 'units'"),
+        ("blanks.trc", r"^120", "fast", "'fast' where a number belongs"),
+        ("blanks.trc", r"^Frame#.*\n", "", "lacks 'Frame#'"),
+        ("vicon.csv", r"^,,mm.*\n", "", "not its row of units"),
+        ("vicon.csv", "Model Outputs", "Trajectories", "has 1 fields"),
+        ("qualisys.tsv", r"\tRELB", "", "counts 2 markers and names 1"),
+        ("optitrack.csv", "Length Units", "Units", "lacks 'length units'"),
+        ("dlc.csv", FRAME, doubled, "one frame in 2, so `rate`"),
+    ],
+)
+def test_a_refusal_names_what_is_wrong_with_the_file(written, name, pattern, replacement, message):
+    with pytest.raises(UsageError, match=message):
+        hand(edited(written(name), pattern, replacement))
+
+
+def test_a_bone_is_a_position_only_in_global_coordinates(written):
+    path = edited(edited(written("optitrack.csv"), ",Marker", ",Bone"), "Meters", "Meters,Coordinate Space,Global")
+    check(hand(path))
+    with pytest.raises(UsageError, match="local coordinates"):
+        hand(edited(path, "Global", "Local"))
+
+
+def test_an_angle_in_a_c3d_file_is_no_position(tmp_path):
+    pytest.importorskip("c3d")
+    path = files.c3d(tmp_path / "a.c3d", POINTS, RATE, angle="RELB")
+    check(hand(path))
+    with pytest.raises(UsageError, match="one of the angles"):
+        hand(path, columns="RELB")
+
+
+def test_a_short_c3d_file_may_run_past_the_last_frame_that_its_header_counts(written):
+    path = written("floats.c3d")
+    data = bytearray(path.read_bytes())
+    data[6:10] = np.array([65400, 65535], "<u2").tobytes()
+    path.write_bytes(data.replace(b"ACTUAL_", b"UNUSED_").replace(b"FRAMES", b"UNUSED"))
+    np.testing.assert_allclose(hand(path)[1:100], hand(written("blanks.trc"))[1:100], atol=1e-6)
+
+
+@pytest.mark.parametrize(("hidden", "decimal"), [("", ","), ("NA", "."), ("#N/A", ","), (" ", ".")])
+def test_only_the_first_rows_are_read_cell_by_cell(tmp_path, monkeypatch, hidden, decimal):
+    path, slow = files.trc(tmp_path / "a.trc", POINTS, RATE, hidden=hidden), []
+    monkeypatch.setattr(Delimited, "numbers", lambda *given, read=Delimited.numbers: slow.append(1) or read(*given))
+    check(hand(edited(path, r"\.", decimal)))
+    assert len(slow) <= 1
+
+
+def test_a_late_decimal_point_among_commas_is_refused(written):
+    with pytest.raises(UsageError, match="beside"):
+        hand(edited(edited(written("blanks.trc"), r"\.", ","), r"^230\t1,", r"230\t1."))
 
 
 def test_an_h5_file_cannot_run_code(tmp_path):
@@ -171,6 +273,12 @@ def test_a_stored_run_still_reads_an_export_by_its_column_numbers(written):
     with as_it_was_read(2):
         targets = hand(written("dlc.csv"), columns="4,5")
     np.testing.assert_allclose(targets[[0, 50], :2], [[0.01575] * 2, wrist(np.ones(1))[0, :2] / 1000], atol=1e-6)
+
+
+def test_a_stored_run_still_reads_an_export_by_its_column_names(tmp_path):
+    path = files.deeplabcut_csv(tmp_path / "dlc.csv", POINTS[:, 1:], RATE, ["RWRA"])
+    with as_it_was_read(2):
+        assert np.isfinite(hand(path, columns="x,y")[:, :2]).all()
 
 
 def test_a_large_file_is_read_once_until_it_changes(written, monkeypatch):

@@ -14,8 +14,9 @@ from scipy.io.matlab import MatReadError, mat_struct, matfile_version
 from tropism.errors import UsageError, reads_as_before, require
 from tropism.muscles.recordings.columns import assign, by_column, select_columns, series_of
 from tropism.muscles.recordings.conditions import spelt
-from tropism.muscles.recordings.gaps import hide_zeros, with_skipped_samples
+from tropism.muscles.recordings.gaps import hide_zeros
 from tropism.muscles.recordings.labels import METRES, SECONDS, TIME_NAMES, role_of, split_label
+from tropism.muscles.recordings.old_guesses import turned_if_ragged
 from tropism.muscles.recordings.preparing import mean_of_known
 from tropism.muscles.recordings.reading import DIMENSIONS, Layout
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
@@ -71,11 +72,12 @@ def _conditions(node: Any, name: str | int, where: str, layout: Layout) -> list[
         return [replace(node, name=str(name), named=named)]
     if isinstance(node, Mapping):
         return _named(node, name, where, layout)
-    if hasattr(node, "columns") and (layout.reading.columns or layout.reading.ignore or _FROM_FILE in node.attrs):
+    if hasattr(node, "columns") and (layout.reading.columns or layout.reading.ignore or _has_header(node)):
         return _data_frame(node, str(name), where, layout)
     if isinstance(node, list | tuple) and all(isinstance(item, Mapping) or _is_table(item) for item in node):
         parts = [_conditions(item, k, where, layout) for k, item in enumerate(node)]
-        return [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
+        found = [replace(one, session=str(k + 1)) if part[1:] else one for k, part in enumerate(parts) for one in part]
+        return turned_if_ragged(found, layout.reading) if reads_as_before() else found
     try:
         if np.iscomplexobj(node) or _is_clock(node):
             raise ValueError(
@@ -114,10 +116,17 @@ def _in_order(values: np.ndarray, layout: Layout, what: str) -> np.ndarray:
     return values.reshape(-1, 1) if vector else np.swapaxes(values, -1, -2) if order else values
 
 
+def _has_header(frame: Any) -> bool:
+    """A DataFrame in Python is only an array, unless its labels say what some column is."""
+    labels = [] if reads_as_before() else [str(label) for label in frame.columns]
+    has_axes = any(split_label(label)[0].split("_")[-1] in ("x", "y", "z") for label in labels)
+    return _FROM_FILE in frame.attrs or has_axes or any(map(role_of, labels))
+
+
 def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Series]:
     """A MATLAB table or a pandas DataFrame, read as a CSV file would be."""
     labels = [str(label) for label in frame.columns]
-    columns = assign(labels, frame.shape[1], layout.reading, where)
+    columns = assign(labels, frame.shape[1], layout, where)
     values = np.empty((len(frame), len(columns.numeric)))
     for place, k in enumerate(columns.numeric):
         column = frame.iloc[:, k]
@@ -130,7 +139,7 @@ def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Serie
     def names_in(column: int) -> list[str]:
         return [spelt(np.ravel(label)[0]) for label in frame.iloc[:, column]]
 
-    return series_of(values, name, names_in, columns, layout.timed, where)
+    return series_of(values, name, names_in, columns, layout, where)
 
 
 def _is_clock(value: Any) -> bool:
@@ -177,18 +186,36 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
         if role_of(str(key)) == "condition":
             labels = _each(np.ravel(value), len(found), key, where, shared=False)
             found = [replace(series, name=spelt(label), named=True) for series, label in zip(found, labels)]
-        elif layout.timed:
-            found = _timed(found, str(key), value, where, layout.reading.transpose is None)
-        elif role_of(str(key)) == "time" and isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
-            found = [_with_gaps_of(value.ravel().astype(np.float64), series) for series in found]
-    return found
+    clocks = {str(key): value for key, value in about.items() if role_of(str(key)) != "condition"}
+    return _on_one_clock(found, clocks, where, layout)
 
 
-def _with_gaps_of(ticks: np.ndarray, series: Series) -> Series:
-    """A clock whose unit `rate` overrules still shows what was skipped."""
-    if len(ticks) != len(series.values) or not (np.diff(ticks) > 0).all():
+def _on_one_clock(found: list[Series], clocks: dict[str, Any], where: str, layout: Layout) -> list[Series]:
+    """Times come before a sampling rate, and a struct's own rate before the file's."""
+    may_turn, stamps = layout.reading.transpose is None, [key for key in clocks if role_of(key) == "time"]
+    if reads_as_before():  # the last one held
+        for key in clocks if layout.timed else ():
+            found = _timed(found, key, clocks[key], where, may_turn)
+        return found
+    if not layout.timed:
+        return [_with_ticks(series, clocks[stamps[0]], k) for k, series in enumerate(found)] if stamps else found
+    keys = stamps or [key for key in clocks if any(series.times is None for series in found)]
+    if not keys:
+        return found
+    first, *others = (_timed(found, key, clocks[key], where, may_turn) for key in keys)
+    for key, other in zip(keys[1:], others):
+        if not np.allclose([one.interval for one in first], [one.interval for one in other], rtol=1e-3):
+            raise UsageError(f"{where} has both {keys[0]!r} and {key!r}, which disagree. Leave one out with `ignore`.")
+    return [new if stamps or old.times is None else old for old, new in zip(found, first)]
+
+
+def _with_ticks(series: Series, clock: Any, place: int) -> Series:
+    """With the clock that `rate` overrules, or with its own of a list of them, if that has a tick for each sample."""
+    if isinstance(clock, list) and place < len(clock) and np.ndim(clock[place]):
+        clock = clock[place]
+    if not isinstance(clock, np.ndarray) or clock.dtype.kind not in "iufmM" or clock.size != len(series.values):
         return series
-    return replace(series, values=with_skipped_samples(series.values, ticks)[0])
+    return replace(series, times=(_seconds(clock) if _is_clock(clock) else clock.astype(np.float64)).ravel())
 
 
 def _is_note(value: Any) -> bool:

@@ -9,9 +9,11 @@ import numpy as np
 
 from tropism.errors import UsageError, reads_as_before, suggest
 from tropism.muscles.recordings.conditions import joined, meaning, spelt
-from tropism.muscles.recordings.gaps import spread, with_skipped_samples
-from tropism.muscles.recordings.labels import COUNTERS, ROLES, SECONDS, role_of, split_label, with_unit_of
-from tropism.muscles.recordings.reading import Column, Layout, Reading
+from tropism.muscles.recordings.delimited import is_number
+from tropism.muscles.recordings.gaps import spread
+from tropism.muscles.recordings.labels import COUNTERS, FRAME_NAME, ROLES, SECONDS, role_of, split_label, with_unit_of
+from tropism.muscles.recordings.old_guesses import first_rising
+from tropism.muscles.recordings.reading import Column, Layout
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
 
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
@@ -24,11 +26,14 @@ class Columns(NamedTuple):
     labelled: bool  # whether the labels of the data are names, and not only places
     data: list[int]
     roles: dict[str, int]  # of the time, rate, condition and trial, where there is one
-    frame: int | None  # of the frames' numbers, which show any that were dropped
+    frame: int | None  # of the frames' or the rows' numbers, which show any that were dropped
+    likelihoods: dict[int, int]  # of a pose estimator's confidence in each column of data that has one
+    clocks: list[int]  # labelled as some kind of time, such as "bin (ms)", in a stored run's file
 
     @property
     def numeric(self) -> list[int]:
-        return sorted({*self.data, *(self.roles[r] for r in ("time", "rate") if r in self.roles)})
+        timing = [self.roles[role] for role in ("time", "rate") if role in self.roles]
+        return sorted({*self.data, *timing, *self.likelihoods.values(), *self.clocks})
 
     @property
     def worded(self) -> list[int]:
@@ -57,8 +62,9 @@ def _place(wanted: Column, header: Sequence[str] | None, width: int, setting: st
     )
 
 
-def assign(header: Sequence[str] | None, width: int, reading: Reading, where: str) -> Columns:
-    labels = list(header or [f"column {k}" for k in range(width)])
+def assign(header: Sequence[str] | None, width: int, layout: Layout, where: str) -> Columns:
+    labels, reading = list(header or [f"column {k}" for k in range(width)]), layout.reading
+    names = [split_label(label)[0] for label in labels]
     ignored = {_place(column, header, width, "ignore", where) for column in reading.ignore}
     given = [(label, _place(column, header, width, "columns", where)) for label, column in reading.labelled_columns]
     taken = [place for _, place in given]
@@ -81,17 +87,31 @@ def assign(header: Sequence[str] | None, width: int, reading: Reading, where: st
             one, other = labels[found[0]], labels[found[1]]
             raise UsageError(f"{where} has both {one!r} and {other!r} columns. Choose with columns={{{role}: NAME}}.")
         roles = {role: found[0]} | roles if found else roles
-    names = [split_label(label)[0] for label in labels]
-    rest = [k for k in free if not role_of(labels[k]) and not (names[k] in COUNTERS | _NOTES and (names[k] or k == 0))]
-    clocks = [labels[k] for k in rest if _is_timelike(labels[k])]
-    if clocks and "time" not in roles and not (chosen and (reading.rate or "rate" in roles)):
-        raise UsageError(
-            f"{where} has a column {clocks[0]!r}, which may be its clock. If so, set columns={{time: {clocks[0]}}}, "
-            "with time_s or time_ms if it has no unit. If not, leave it out with `ignore`."
-        )
-    frame = next((k for k in free if names[k] == "frame" and not reads_as_before()), None)
+    if chosen and ("time" in roles or not layout.timed):
+        roles.pop("rate", None)
+
+    rest = [k for k in free if not role_of(labels[k]) and names[k] not in _NOTES]
+    counters = [k for k in rest if names[k] in COUNTERS and (names[k] or k == 0)]
+    frames = [k for k in rest if FRAME_NAME.fullmatch(names[k])]
+    rest = [k for k in rest if k not in counters]
+    clocks = [k for k in rest if _is_timelike(labels[k]) and "time" not in roles]
     labelled = header is not None or any(label and not role_of(label) for label, _ in given)
-    return Columns(labels, labelled, chosen or rest, roles, frame)
+    if reads_as_before():
+        return Columns(labels, labelled, chosen or rest, roles, None, {}, clocks)
+    if clocks and not (chosen and (not layout.timed or "rate" in roles)):
+        raise UsageError(
+            f"{where} has a column {labels[clocks[0]]!r}, which may be its clock. If so, set columns={{time: "
+            f"{labels[clocks[0]]}}}, with time_s or time_ms if it has no unit. If not, leave it out with `ignore`."
+        )
+
+    scored = [k for k in rest if layout.markers and names[k].endswith("likelihood")]
+    scores = {names[k].removesuffix("likelihood"): k for k in scored}  # hand_likelihood is that of hand_x
+    data = chosen or [k for k in rest if k not in frames and k not in scored]
+    likelihoods = {k: scores[stem] for k in data for stem in ("", names[k][:-1]) if stem in scores}
+    counting = frames + counters + clocks
+    if "time" in roles:
+        counting = [] if layout.timed else frames
+    return Columns(labels, labelled, data, roles, next(iter(counting), None), likelihoods, [])
 
 
 def _is_timelike(label: str) -> bool:
@@ -100,7 +120,7 @@ def _is_timelike(label: str) -> bool:
 
 
 def series_of(
-    values: np.ndarray, name: str, names_in: Callable[[int], list[str]], columns: Columns, timed: bool, where: str
+    values: np.ndarray, name: str, names_in: Callable[[int], list[str]], columns: Columns, layout: Layout, where: str
 ) -> list[Series]:
     """A series for each condition and trial of a table, in order of appearance. `values` are its numeric columns.
 
@@ -110,40 +130,62 @@ def series_of(
     trials = names_in(columns.roles["trial"]) if "trial" in columns.roles else [""] * len(values)
     labels, time, rate = columns.labels, columns.roles.get("time"), columns.roles.get("rate")
     data, place = columns.data, {k: place for place, k in enumerate(columns.numeric)}
+    if columns.clocks:
+        conditions = _rows_of(names, trials).values()
+        time = first_rising(values[:, [place[k] for k in columns.clocks]], conditions, columns.clocks)
+        data = [k for k in data if k != time]
     if not data and rate is not None:
         data, rate = [rate], None  # the only signal: a firing rate, not a sampling rate
     if not data:
         raise UsageError(f"{where} has no column of data beside its times and conditions.")
+    for k, likelihood in columns.likelihoods.items():
+        values[~(values[:, place[likelihood]] >= layout.likelihood), place[k]] = np.nan
 
     if time is not None and "condition" in columns.roles:
         names = _respelt(np.array(names), values[:, place[time]]).tolist()
-    frames = None if columns.frame is None or (timed and time is not None) else np.array(names_in(columns.frame))
+    frames = None if columns.frame is None else np.array(names_in(columns.frame))
     found, places = [], [place[k] for k in data]
     for (name, _), rows in _rows_of(names, trials).items():
         block, at = values if len(rows) == len(values) else values[rows], f"{where} (condition {name})"
         signals = block[:, places[0] : places[-1] + 1] if (np.diff(places) == 1).all() else block.take(places, axis=1)
-        if frames is not None:
-            signals = _in_frames(signals, frames[rows])
-        elif time is not None and not timed and (np.diff(block[:, place[time]]) > 0).all():
-            signals = with_skipped_samples(signals, block[:, place[time]])[0]  # in whatever unit, it shows the gaps
+        if frames is not None and columns.frame is not None:
+            signals = in_frames(signals, frames[rows], labels[columns.frame], at)
         series = Series(name, signals, columns=tuple(labels[k] for k in data) if columns.labelled else None)
-        if timed and time is not None:
+        if rate is not None:
+            (word, unit), rates = split_label(labels[rate]), block[:, place[rate]]
+            is_the_clock = layout.timed and time is None
+            if not (rates[0] > 0 and (rates == rates[0]).all()) and (is_the_clock or not reads_as_before()):
+                raise UsageError(
+                    f"{at} must have one positive sampling rate in its column {word!r}. If that is a signal, name the "
+                    "data with `columns`."
+                )
+            if is_the_clock:
+                series = replace(series, times=np.arange(len(signals)) / hertz(rates[0], unit, at))
+        if time is not None and layout.timed:
             word, unit = split_label(labels[time])
             series = with_times(series, block[:, place[time]], word if word in SECONDS else unit, at)
-        elif timed and rate is not None:
-            (word, unit), rates = split_label(labels[rate]), block[:, place[rate]]
-            if not (rates[0] > 0 and (rates == rates[0]).all()):
-                raise UsageError(f"{at} must have one positive sampling rate in its column {word!r}.")
-            series = replace(series, times=np.arange(len(signals)) / hertz(rates[0], unit, at))
+        elif time is not None and frames is None and not reads_as_before():
+            series = replace(series, times=block[:, place[time]].copy())
         found.append(series)
     return found
 
 
-def _in_frames(values: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """With NaN for the frames that were dropped, if these are numbers that count up."""
-    if not np.char.isdecimal(frames).all() or not ((steps := np.diff(frames.astype(int))) > 0).all():
+def in_frames(values: np.ndarray, cells: np.ndarray, label: str, where: str) -> np.ndarray:
+    """With NaN for the frames that were dropped. Other numbers of rows may skip for other reasons."""
+    numbers = np.array([float(cell.replace(",", ".")) if is_number(cell) else np.nan for cell in cells.tolist()])
+    steps, are_frames = np.diff(numbers), FRAME_NAME.fullmatch(split_label(label)[0])
+    if not np.nan_to_num(steps).any():
         return values
-    return spread(values, np.r_[0, steps.cumsum()] // max(np.gcd.reduce(steps), 1))
+    if are_frames and (steps > 0).all() and not (steps % 1).any():
+        return spread(values, np.r_[0, steps.cumsum()].astype(int) // np.gcd.reduce(steps.astype(int)))
+    odd = ~((steps > 0) & (steps < 1.5 * steps[steps > 0].min(initial=np.inf)))
+    if not odd.any() or ((steps <= 0).any() and not are_frames):  # rows that were sorted keep their old numbers
+        return values
+    k, column = int(odd.argmax()), label or 0
+    raise UsageError(
+        f"{where} goes from {cells[k]} to {cells[k + 1]} in its column {column!r}. If each row follows the last, set "
+        f"ignore={column}. If not, give each sample one row, and name the column `frame`: those it skips are missing."
+    )
 
 
 def _rows_of(names: Sequence[str], trials: Sequence[str]) -> dict[tuple[str, str], list[int]]:
@@ -169,10 +211,10 @@ def select_columns(series: Series, layout: Layout, where: str) -> list[Series]:
     """An array's series, read as a table whose columns `columns` and `ignore` name."""
     if not (layout.reading.columns or layout.reading.ignore):
         return [series]
-    columns = assign(series.columns, series.values.shape[1], layout.reading, where)
+    columns = assign(series.columns, series.values.shape[1], layout, where)
     values, named = series.values, series.named or "condition" in columns.roles
     numbers = values[:, columns.numeric]
-    found = series_of(numbers, series.name, lambda k: list(map(spelt, values[:, k])), columns, layout.timed, where)
+    found = series_of(numbers, series.name, lambda k: list(map(spelt, values[:, k])), columns, layout, where)
     if found[0].times is None and series.times is not None and len(found) == 1:
         found = [replace(found[0], times=series.times, start=series.start)]
     kept = {name: getattr(series, name) for name in ("session", "unit", "spikes", "sources", "closed")}

@@ -12,12 +12,16 @@ from unicodedata import normalize
 import numpy as np
 
 from tropism.decoding import open_text
-from tropism.errors import UsageError
+from tropism.errors import UsageError, reads_as_before
 
-MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "<na>"}
+_OTHER_NAN = re.compile(  # Excel's #N/A in other languages, and what C prints on Windows
+    r"#(NV|N/[DB]|\u041d/\u0414)|-?(1[.,]#(QNAN|IND)0*|nan\(ind\))"
+)
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand or so in one country and about one in another
 _COMMENT = re.compile(r'[ "]*(%|#(?![A-Z/0]+[!?]|N/A))')  # but not a spreadsheet's #DIV/0!
+_OTHER_MARK = bytes.maketrans(b",.", b".,")
 _HEAD, _PART = 1000, 100  # lines: those that show the layout, and those parsed at once, which then stay in the cache
 _FEWEST_ALIKE = 10  # rows with the same decimals, to show that a last number with fewer was cut
 
@@ -39,7 +43,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_comment(text: str) -> bool:
-    return _COMMENT.match(text) is not None
+    return _COMMENT.match(text) is not None and (reads_as_before() or not _OTHER_NAN.match(text.lstrip(' "')))
 
 
 class Delimited:
@@ -48,6 +52,7 @@ class Delimited:
     def __init__(self, path: Path, transposed: bool = False) -> None:
         self.path, self._separator = path, ""
         self._marks: dict[str, tuple[int, str]] = {}  # the first number with a point, a comma, and a sure decimal comma
+        self._nans: set[str] = set()  # the words that it has for a missing sample
         tail = [re.sub(r'"[^"]*"', "0", line) for _, line in deque(islice(self._lines(), _HEAD), 20)]
         if transposed:  # a few long lines of data, which titles may outnumber
             tail = [line for line in tail if 2 * len(line) >= max(map(len, tail))]
@@ -86,6 +91,11 @@ class Delimited:
             if not from_title and any((row := self._row(number, line)).cells):
                 yield row
 
+    def quotes_its_place(self, row: Row) -> bool:
+        """Whether the row starts with a whole number in quotes, and its other numbers have none."""
+        line = next(line for number, line in self._lines() if number == row.line)
+        return re.match(r'"\d+"', line) is not None and re.search(r'.[^"]"[-\d.,]+"', line) is None
+
     def body(
         self,
         after: int,
@@ -100,11 +110,12 @@ class Delimited:
         lines = self._table_lines(after, len(header), short, until, body.empty)
         while part := list(islice(lines, _PART)):
             try:
-                filled = _with_nans([line for _, line in part], separator)
+                commas = "sure" in self._marks and separator != ","
+                filled = _with_nans([line for _, line in part], separator, self._nans, commas)
                 block = np.loadtxt(filled, comments=None, delimiter=separator, usecols=numeric, ndmin=2, quotechar='"')
-                if "." not in self._marks and len(fractions := np.argwhere(np.modf(block)[0] ** 2 > 0)):
+                if not (commas or "." in self._marks) and len(fractions := np.argwhere(np.modf(block)[0] ** 2 > 0)):
                     self._marks["."] = part[fractions[0, 0]][0], f"{block[*fractions[0]]:g}"
-            except ValueError:  # anything but plain numbers is read cell by cell
+            except ValueError:  # read cell by cell, which finds the decimal mark and the words for NaN
                 block = self.numbers([self._row(*line) for line in part], numeric, header)
             for number, line in part if worded else ():
                 cells = self._row(number, line).cells if '"' in line else line.split(separator, max(worded) + 1)
@@ -159,7 +170,10 @@ class Delimited:
         values = np.full((len(rows), len(columns)), np.nan)
         for (line, cells), into in zip(rows, values):
             for place, k in enumerate(columns):
-                if k >= len(cells) or (cell := cells[k]).lower() in MISSING:
+                if k >= len(cells) or (cell := cells[k]) in ("", "-"):
+                    continue
+                if cell.lower() in MISSING or _OTHER_NAN.fullmatch(cell):
+                    self._nans.add(cell)
                     continue
                 try:
                     into[place] = float(cell.replace(",", "."))
@@ -186,16 +200,18 @@ class Delimited:
             )
 
 
-def _with_nans(lines: list[str], separator: str) -> list[str]:
-    """With "nan" in each cell that is blank or NULL. A search for one character is many times faster than for two."""
-    codes = np.frombuffer(text := bytearray("".join(lines), "utf-8"), np.uint8)
+def _with_nans(lines: list[str], separator: str, words: Collection[str], commas: bool) -> list[str]:
+    """As NumPy reads them: with "nan" for blanks and `words`, and with decimal `commas` and points changed over."""
+    text = "".join(lines)
+    for word in words:
+        text = text if word.lower() == "nan" else text.replace(word, "nan")
+    if separator != " " and " " in text:
+        text = text.replace(f"{separator} ", separator)
+    data = bytearray(text, "utf-8").translate(_OTHER_MARK) if commas else bytearray(text, "utf-8")
+    codes = np.frombuffer(data, np.uint8)  # a search for one character is many times faster than for two
     parted = codes == ord(separator)
-    blanks = np.flatnonzero(parted[:-1] & (parted[1:] | (codes[1:] == ord("\n"))))
-    codes[blanks] = 0
-    if not len(blanks) and b"U" not in text:
-        return lines
-    filled = text.decode().replace("\0", f"{separator}nan")
-    return (filled.replace("NULL", "nan") if "U" in filled else filled).split("\n")
+    codes[np.flatnonzero(parted[:-1] & (parted[1:] | (codes[1:] == ord("\n"))))] = 0
+    return data.decode().replace("\0", f"{separator}nan").split("\n")
 
 
 def _lacks_decimals(last: str, earlier: Collection[str]) -> bool:

@@ -10,7 +10,7 @@ from tropism.errors import UsageError, reads_as_before
 
 LONG_GAP = 0.25  # seconds: nothing is carried from one side of a longer gap to the other
 _FURTHEST = 0.1  # seconds for which a path is continued past either end
-_FEWEST_STEPS, _NEARBY_STEPS = 10, 31  # of a clock, to tell its usual step by
+_FEWEST_STEPS, _NEARBY_STEPS, _FAR_STEPS = 10, 31, 200  # of a clock, to tell its usual step by
 _MOST_INSERTED = 10_000  # rows for one gap
 _SPARSEST = 100  # ticks for each sample: more is a wrong clock
 _JUMP = 3  # times a path's fastest step
@@ -22,6 +22,10 @@ def with_skipped_samples(values: np.ndarray, times: np.ndarray) -> tuple[np.ndar
     if len(steps) < _FEWEST_STEPS or steps.max() < 1.5 * steps.min() or reads_as_before():
         return values, times
     usual = median_filter(steps, min(_NEARBY_STEPS, len(steps)), mode="mirror")
+    for k in np.flatnonzero(steps > 2.5 * usual):  # a long gap would multiply the rounding of that one step
+        nearby = steps[max(k - _FAR_STEPS, 0) : k + _FAR_STEPS]
+        alike = nearby[np.abs(nearby / usual[k] - 1) < 0.4]
+        usual[k] = alike.mean() if len(alike) else usual[k]
     ticks = np.ceil(steps / usual - 0.51).clip(1, _MOST_INSERTED)
     rows = np.concatenate([[0], ticks.cumsum()]).astype(int)
     return spread(values, rows), np.interp(np.arange(rows[-1] + 1), rows, times)

@@ -12,6 +12,7 @@ from tropism.errors import UsageError, reads_as_before, refuse_ambiguous, sugges
 from tropism.muscles.recordings.conditions import find_condition, for_each_condition, joined, pair_by_distinct_parts
 from tropism.muscles.recordings.gaps import bridged, first_known, hide_zeros
 from tropism.muscles.recordings.labels import METRES, split_label, with_unit_of
+from tropism.muscles.recordings.old_guesses import turned_if_wide
 from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, Reading
 from tropism.muscles.recordings.series import Series, close_cycle, cycle_gap
@@ -84,6 +85,8 @@ def _read(options: KinematicsOptions, markers: tuple[str, ...], dt: float, rest:
     found = _gather_axes(source, layout) if _is_by_axis(source, markers) else gather(source, layout)
     found = prepared(found, options.rate, options, where)
     check_channels(found, where)
+    if reads_as_before():
+        found = [turned_if_wide(series, len(markers), options) for series in found]
     sources = {series.name: _source_of(series) for series in found}
     found = [cropped(_in_metres(series, markers, options), options) for series in found]
     _check_unit(found, options)
@@ -266,7 +269,8 @@ def _gather_axes(source: Mapping[Any, Any], layout: Layout) -> list[Series]:
     found = []
     for first, *axes in zip(lead, *(_in_order_of(lead, part, key) for key, part in parts.items())):
         clock = next((axis for axis in axes if axis.times is not None), first)
-        if len({len(axis.values) for axis in axes}) > 1 or not all(_on_clock_of(clock, axis) for axis in axes):
+        apart = layout.timed and not all(_on_clock_of(clock, axis) for axis in axes)
+        if apart or len({len(axis.values) for axis in axes}) > 1:
             counts = ", ".join(f"{len(axis.values)} of {key}" for key, axis in zip(parts, axes))
             raise UsageError(f"The axes of condition {first.name} are not sampled at the same times: it has {counts}.")
         labels = tuple(with_unit_of(axis.columns[0] if axis.columns else "", key) for key, axis in zip(parts, axes))

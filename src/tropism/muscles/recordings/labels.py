@@ -15,6 +15,7 @@ RATE_NAMES = {"rate", "fs", "sample_rate", "sampling_rate", "samplerate", "sampl
 CONDITION_NAMES = {"condition", "conditions", "cond"}
 ROLES = {"condition": CONDITION_NAMES, "time": TIME_NAMES, "rate": RATE_NAMES, "trial": {"trial"}}
 COUNTERS = {"", "index", "frame", "sample", "unnamed_0"}  # row numbers that pandas, R and trackers add
+FRAME_NAME = re.compile(r"frames?_?(idx|index|id|no|nr|num|number)?")
 
 _SUFFIXES = {*SECONDS, *METRES, "hz", "khz"}
 _BRACKETED = re.compile(r"(.+?)\s*[(\[]\s*([^()\[\]]+?)\s*[)\]]")

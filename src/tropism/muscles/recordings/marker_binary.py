@@ -14,6 +14,7 @@ from tropism.muscles.recordings.series import unpadded
 
 _BLOCK, _MOST_IN_HEADER = 512, 65535  # a C3D file's unit of bytes, and the last frame that its header can count
 _PART = 10_000  # frames
+_MODELLED = ("ANGLES", "FORCES", "MOMENTS", "POWERS")  # which C3D stores as if they were points
 
 
 def c3d_capture(path: Path) -> Capture:
@@ -22,8 +23,9 @@ def c3d_capture(path: Path) -> Capture:
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of parts that are not used
             reader = c3d.Reader(file)
-        groups = [reader.get(f"POINT:LABELS{k if k > 1 else ''}") for k in range(1, 2 + reader.point_used // 255)]
-        names = [str(name).strip(" \0") for group in groups if group for name in group.string_array]
+        groups = [f"LABELS{k if k > 1 else ''}" for k in range(1, 2 + reader.point_used // 255)]
+        names = [name for group in groups for name in _names(reader, group)]
+        modelled = {name: f"one of the {kind.lower()}" for kind in _MODELLED for name in _names(reader, kind)}
         units, start = reader.get("POINT:UNITS"), reader.get("TRIAL:ACTUAL_START_FIELD")
         unit = units.string_value.strip(" \0").lower() if units and units.dimensions else ""
         first = int(reader.first_frame if start is None else start.uint16_array[:2] @ np.array([1, 1 << 16]))
@@ -49,12 +51,17 @@ def c3d_capture(path: Path) -> Capture:
             values = raw.take(axes, axis=1) * (1.0 if scale < 0 else scale)
             table[row : row + _PART, :-1] = np.where(raw.take(axes | 3, axis=1) < 0, np.nan, values)
         table[:, -1] = first + np.arange(count)
-        padding = _BLOCK * uncounted  # zeros, in fewer frames than that
+        padding = min(_BLOCK, count) * uncounted  # zeros, in fewer frames than that
         ending = table[len(table) - padding :, :-1]
         return table[: len(table) - padding + len(unpadded(np.where(ending == 0, np.nan, ending)))]
 
-    markers = [Marker(name, range(4 * k, 4 * k + 3)) for k, name in enumerate(names[:points])]
-    return Capture(markers, read, unit or "no stated unit", float(reader.point_rate), frame=-1)
+    markers = [Marker(name, range(4 * k, 4 * k + 3), None, modelled.get(name, "")) for k, name in enumerate(names)]
+    return Capture(markers[:points], read, unit or "no stated unit", float(reader.point_rate), frame=-1)
+
+
+def _names(reader: Any, parameter: str) -> list[str]:
+    found = reader.get(f"POINT:{parameter}")
+    return [str(name).strip(" \0") for name in found.string_array] if found and all(found.dimensions or [0]) else []
 
 
 class _Labels(pickle.Unpickler):

@@ -3,7 +3,7 @@
 Each is known by its header, whatever the file is called.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,33 +13,57 @@ from tropism.muscles.recordings.markers import Capture, Marker, tracked
 
 _VICON_SECTIONS = {"trajectories", "objects", "devices", "model outputs", "joints", "segments", "events"}
 _TOP = 20  # rows in which a header begins
+_SOFTWARE = {
+    "pathfiletype": "OpenSim",
+    "no_of_frames": "Qualisys",
+    "format version": "OptiTrack",
+    "scorer": "DeepLabCut",
+    "frame,sub frame": "Vicon",
+    "trajectories": "Vicon",
+}
+
+
+def software_of(text: Delimited) -> str | None:
+    """Whose header the file seems to have."""
+    return next((software for software, _ in _headers(text)), None)
 
 
 def capture_in(text: Delimited) -> Capture | None:
     """None for any other table."""
     readers = {
-        "pathfiletype": _trc,
-        "no_of_frames": _qualisys,
-        "format version": _optitrack,
-        "scorer": _deeplabcut,
-        "frame,sub frame": _vicon,
-        "trajectories": _vicon,
+        "OpenSim": _trc,
+        "Qualisys": _qualisys,
+        "OptiTrack": _optitrack,
+        "DeepLabCut": _deeplabcut,
+        "Vicon": _vicon,
     }
+    for software, rows in _headers(text):
+        try:
+            if capture := readers[software](text, rows):
+                return capture
+        except UsageError:
+            raise
+        except (LookupError, StopIteration, ValueError) as error:
+            cause = "it lacks a row or a cell"
+            if isinstance(error, KeyError):
+                cause = f"it lacks {error.args[0]!r}"
+            elif isinstance(error, ValueError):
+                cause = str(error)
+            raise UsageError(
+                f"{text.path} is cut short, or {software}'s header from line {rows[0].line} on is damaged: {cause}."
+            ) from error
+    return None
+
+
+def _headers(text: Delimited) -> Iterator[tuple[str, list[Row]]]:
+    """Each software whose header may begin near the top, and the rows from there."""
     for k, row in enumerate(text.head[:_TOP]):
         start = ",".join(row.cells[:2]).lower()
-        reader = next((reader for key, reader in readers.items() if start.startswith(key)), None)
-        if reader is _deeplabcut and not _row(text.head[k : k + 4], "bodyparts"):
+        software = next((software for key, software in _SOFTWARE.items() if start.startswith(key)), None)
+        if software == "DeepLabCut" and not _row(text.head[k : k + 4], "bodyparts"):
             continue  # a column of that name
-        if start.startswith("trajectories") and start.rstrip(",") != "trajectories":
-            continue
-        try:
-            if reader and (capture := reader(text, text.head[k:])):
-                return capture
-        except (LookupError, StopIteration, ValueError) as error:
-            if isinstance(error, UsageError):
-                raise
-            raise UsageError(f"{text.path} is cut short, or the header from line {row.line} on is damaged.") from error
-    return None
+        if software and not (start.startswith("trajectories") and start.rstrip(",") != "trajectories"):
+            yield software, text.head[k:]
 
 
 def _row(rows: list[Row], label: str) -> int:
@@ -48,6 +72,8 @@ def _row(rows: list[Row], label: str) -> int:
 
 
 def _number(cell: str) -> float:
+    if not is_number(cell):
+        raise ValueError(f"it has {cell!r} where a number belongs")
     return float(cell.replace(",", "."))
 
 
@@ -55,7 +81,7 @@ def _capture(
     text: Delimited, header: Row, width: int, markers: list[Marker], until: Collection[str] = (), **facts: Any
 ) -> Capture:
     """With its table under `header`. A row may leave out its last markers, if they were hidden."""
-    short = {marker.axes[0] for marker in markers if marker.axes} | {width}
+    short = {k for marker in markers if marker.axes for k in (marker.axes[0], marker.axes[-1] + 1)} | {width}
     return Capture(
         markers, lambda wanted: text.body(header.line, [""] * width, wanted, (), short, until).values, **facts
     )
@@ -66,10 +92,16 @@ def _triples(names: list[str], firsts: list[int]) -> list[Marker]:
 
 
 def _trc(text: Delimited, rows: list[Row]) -> Capture:
-    facts = dict(zip(map(str.lower, filter(None, rows[1].cells)), filter(None, rows[2].cells)))
+    keys, values = (list(filter(None, row.cells)) for row in (rows[1], rows[2]))  # which may be padded
+    keys, values = (keys, values) if len(keys) == len(values) else (rows[1].cells, rows[2].cells)
+    facts = {key.lower(): value for key, value in zip(keys, values) if value}
     count, labels = int(_number(facts["nummarkers"])), rows[3].cells
+    if is_number(labels[0]) or labels[2].upper() == "X1":
+        raise KeyError("Frame#")
     firsts = [k for k, label in enumerate(labels) if label and k > 1]
     names = [labels[k] for k in firsts]
+    if len(names) == 3 * count:  # a name over each axis, which may end in that axis
+        names = [x if x == y else x[:-1].rstrip("_. ") for x, y in zip(names[::3], names[1::3])]
     if len(names) == count:
         firsts = list(range(2, 2 + 3 * count, 3))
     elif any(k % 3 != 2 for k in firsts):
@@ -94,13 +126,17 @@ def _vicon(text: Delimited, rows: list[Row]) -> Capture | None:
         return None  # only a table's title
     if not section:
         raise UsageError(f"{text.path} is an export from Vicon with no section of Trajectories.")
-    _, rate, names, axes, units = section
+    title, rate, names, axes, units = (section[k] for k in range(5))
+    hertz = _number(rate.cells[0])
+    if units.cells[0]:
+        raise ValueError(f"line {units.line} is not its row of units")
     labels = [label.lower().removeprefix("t") for label in axes.cells]  # an object's are RX, RY, RZ, TX, TY, TZ
-    firsts = [k for k in range(len(labels)) if labels[k : k + 3] == ["x", "y", "z"]]
+    firsts = [k for k in range(len(labels)) if labels[k : k + 3] == ["x", "y", "z"] and "/" not in units.cells[k]]
     markers = _triples([next(filter(None, names.cells[k::-1])) for k in firsts], firsts)
-    (unit,) = {units.cells[k].lower() for k in firsts}
+    unit = " and ".join(sorted({units.cells[k].lower() or "no stated unit" for k in firsts}))
     width = max(k + 1 for k, label in enumerate(labels) if label)
-    return _capture(text, units, width, markers, _VICON_SECTIONS, unit=unit, rate=_number(rate.cells[0]), frame=0)
+    others = _VICON_SECTIONS - {title.cells[0].lower()}  # a second of its own is another recording, and is refused
+    return _capture(text, units, width, markers, others, unit=unit, rate=hertz, frame=0)
 
 
 def _qualisys(text: Delimited, rows: list[Row]) -> Capture:
@@ -109,7 +145,9 @@ def _qualisys(text: Delimited, rows: list[Row]) -> Capture:
     facts = {row.cells[0].lower(): list(filter(None, row.cells[1:])) for row in rows[:first]}
     if facts["data_included"][0].upper() != "3D":
         raise UsageError(f"{text.path} holds Qualisys's {facts['data_included'][0]} data. Export the 3D markers.")
-    count, header = int(facts["no_of_markers"][0]), rows[first - 1]
+    names, count, header = facts["marker_names"], int(_number(facts["no_of_markers"][0])), rows[first - 1]
+    if len(names) != count:
+        raise ValueError(f"it counts {count} markers and names {len(names)}")
     labelled = not header.cells[0].lower().startswith(("marker_names", "trajectory_types", "event"))
     if not labelled and rows[first].cells[0].lower().endswith(" x"):
         header, labelled = rows[first], True
@@ -122,7 +160,7 @@ def _qualisys(text: Delimited, rows: list[Row]) -> Capture:
         raise UsageError(f"{text.path} is cut short, or its {width} columns are not those of {count} markers.")
     clock: dict[str, Any] = {"frame": 0, "time": 1} if firsts[0] else {}
     rate = _number(facts["frequency"][0]) if is_number(facts["frequency"][0]) else None  # an external clock's is EXT
-    markers, frames = _triples(facts["marker_names"], firsts), int(facts["no_of_frames"][0])
+    markers, frames = _triples(names, firsts), int(_number(facts["no_of_frames"][0]))
     return _capture(text, header, width, markers, unit="mm", rate=rate, frames=frames, **clock)
 
 
@@ -132,16 +170,19 @@ def _is_null(row: Row) -> bool:
 
 def _optitrack(text: Delimited, rows: list[Row]) -> Capture:
     """Motive also lists where it expects each marker of a bone or a rigid body. Those are no measurements."""
-    facts, last = dict(zip(map(str.lower, rows[0].cells[::2]), rows[0].cells[1::2])), _row(rows, "frame")
-    (_, kinds), (_, names), (_, measures), header = rows[1], rows[2], rows[last - 1], rows[last or len(rows)]
+    facts, last = dict(zip(map(str.lower, rows[0].cells), rows[0].cells[1:])), _row(rows, "frame")
+    if not last:
+        raise KeyError("Frame")
+    (_, kinds), (_, names), (_, measures), header = rows[1], rows[2], rows[last - 1], rows[last]
     places = [k for k, cells in enumerate(zip(measures, header.cells)) if ",".join(cells).lower() == "position,x"]
     firsts = [k for k in places if not kinds[k].lower().endswith(" marker")]
     width = max(k + 1 for k, cell in enumerate(measures) if cell)
     clock: dict[str, Any] = {
         "rate": _number(facts["export frame rate"]),
-        "frames": int(facts.get("total exported frames", 0)),
+        "frames": int(_number(facts.get("total exported frames", "0"))),
     }
-    markers = _triples([names[k] for k in firsts], firsts)
+    kinds_of = {"bone": "a bone in local coordinates"} if facts.get("coordinate space", "").lower() == "local" else {}
+    markers = [Marker(names[k], range(k, k + 3), None, kinds_of.get(kinds[k].lower(), "")) for k in firsts]
     return _capture(text, header, width, markers, unit=facts["length units"].lower(), frame=0, time=1, **clock)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ from tropism.muscles.recordings.reading import Layout
 from tropism.muscles.recordings.series import Series, with_times
 
 _CLOCKS_AGREE = 0.01  # of the duration
+_ON_A_TICK = 0.25  # of a frame
 
 
 class Marker(NamedTuple):
     name: str
     axes: Sequence[int]  # the columns of x, y and any z
     likelihood: int | None = None  # and of the tracker's confidence in them
+    is_really: str = ""  # what it is, if it is no position in the lab
 
 
 class Capture(NamedTuple):
@@ -53,6 +56,8 @@ def read_markers(capture: Capture, path: Path, variable: str | None, layout: Lay
     wanted += [k for marker in markers for k in marker.axes if k not in wanted] + [k for k in others if k is not None]
     table = capture.read(wanted)
     for marker in markers:
+        if marker.is_really:
+            raise UsageError(f"In {path}, {marker.name!r} is {marker.is_really}, and not a position in the lab.")
         own = [place for place, k in enumerate(wanted) if k in marker.axes]
         lost = np.flatnonzero(table[:, own[0]] == 0)
         lost = lost[~table[lost[:, None], own].any(axis=1)]
@@ -67,15 +72,22 @@ def read_markers(capture: Capture, path: Path, variable: str | None, layout: Lay
     steps = np.diff(frames)
     if not ((steps >= 1).all() and (frames % 1 == 0).all()):
         raise UsageError(f"{path} has frame numbers that do not count up. Save each recording in a file of its own.")
-    rows = (frames - frames[0]).astype(int) // max(np.gcd.reduce(steps.astype(int)), 1)  # an export may keep every nth
-    if frames[-1] - frames[0] + 1 < capture.frames:
+    stride = max(np.gcd.reduce(steps.astype(int)), 1)  # an export may keep every nth
+    rows = (frames - frames[0]).astype(int) // stride
+    spanned = capture.frames == rows[-1] + 1 or 0 <= capture.frames - 1 - np.ptp(frames) < stride  # rows were left out
+    if len(frames) < capture.frames and not spanned:
         raise UsageError(f"{path} is cut short: its header gives {capture.frames} frames, and it has {len(frames)}.")
+    if stride > 1 and capture.rate is None and capture.time is None:
+        raise UsageError(
+            f"{path} has one frame in {stride}, so `rate` could be the video's or the rows'. Number its rows 0, 1, 2, "
+            "and give theirs."
+        )
     labels, sources = tuple(label for label, _, _ in chosen), tuple(used)
     series = Series(path.stem, spread(table[:, : len(chosen)], rows), None, labels, unit=capture.unit, sources=sources)
+    stamps, every = None if capture.time is None else table[:, wanted.index(capture.time)], np.arange(rows[-1] + 1)
     if not layout.timed:
-        return [series]
-    times = _times(capture, frames, None if capture.time is None else table[:, wanted.index(capture.time)], path)
-    return [with_times(series, np.interp(np.arange(rows[-1] + 1), rows, times), "s", str(path))]
+        return [replace(series, times=None if stamps is None else np.interp(every, rows, stamps))]
+    return [with_times(series, np.interp(every, rows, _times(capture, frames, stamps, path)), "s", str(path))]
 
 
 def _times(capture: Capture, frames: np.ndarray, stamps: np.ndarray | None, path: Path) -> np.ndarray:
@@ -86,10 +98,14 @@ def _times(capture: Capture, frames: np.ndarray, stamps: np.ndarray | None, path
         return stamps
     if stamps is None or not np.isfinite(stamps).all():
         return (frames - 1) / capture.rate
-    counted = stamps[0] + (frames - frames[0]) / capture.rate
+    counted, steps = stamps[0] + (frames - frames[0]) / capture.rate, np.diff(stamps)
     apart = np.abs(counted - stamps).max()
-    if apart <= 0.5 / capture.rate:
+    last_digit = steps[np.diff(frames) == 1].max(initial=0) if (steps == 0).any() else 0  # if coarser than a frame
+    if apart <= max(0.5 / capture.rate, last_digit):
         return counted
+    ticks = (stamps - stamps[0]) * capture.rate
+    if np.abs(ticks - ticks.round()).max() < _ON_A_TICK and np.median(np.diff(ticks.round())) == 1:
+        return stamps[0] + ticks.round() / capture.rate  # the times keep the header's rate, and the numbers do not
     if not apart <= _CLOCKS_AGREE * np.ptp(counted):
         raise UsageError(
             f"{path} lasts {np.ptp(counted):g} s at the {capture.rate:g} Hz of its header, and {np.ptp(stamps):g} s by "

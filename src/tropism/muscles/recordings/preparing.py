@@ -11,12 +11,13 @@ import numpy as np
 from tropism.errors import UsageError
 from tropism.muscles.recordings.conditions import choose_conditions, find_condition, for_each_condition, joined
 from tropism.muscles.recordings.gaps import with_skipped_samples
-from tropism.muscles.recordings.labels import split_label
+from tropism.muscles.recordings.labels import SECONDS, split_label
 from tropism.muscles.recordings.reading import Reading
 from tropism.muscles.recordings.series import Series, close_cycle, seam_of
 
 NO_TIMES = "Add a `time` column, say which column is the time with columns={time: NAME}, or give `rate` in Hz."
 _UNEVEN = 1.25  # the longest repeat over the shortest
+_ROUNDING = 0.75  # of a sample: less than one that was skipped
 
 
 def prepared(found: list[Series], rate: Any, reading: Reading, where: str) -> list[Series]:
@@ -55,7 +56,17 @@ def _sampled_at(found: list[Series], rate: Any) -> list[Series]:
     if len(rates) not in (1, len(names)) or not (np.isfinite(rates) & (rates > 0)).all():
         raise UsageError(f"Give one positive sampling rate, or one for each of {len(names)} conditions, not {rate}.")
     hertz = dict(zip(names, np.broadcast_to(rates, len(names))))
-    return [replace(series, times=np.arange(len(series.values)) / hertz[series.name]) for series in found]
+    return [_at_rate(series, hertz[series.name]) for series in found]
+
+
+def _at_rate(series: Series, rate: float) -> Series:
+    """A clock that `rate` overrules still shows what was skipped, unless it lasts as long as the samples do."""
+    values, ticks = series.values, series.times
+    if ticks is not None and (np.diff(ticks) > 0).all():
+        skipped = np.ptp(ticks) * np.array([*SECONDS.values()]) * rate - (len(values) - 1)  # in each unit it may have
+        if np.abs(skipped).min() > _ROUNDING:
+            values = with_skipped_samples(values, ticks)[0]
+    return replace(series, values=values, times=np.arange(len(values)) / rate)
 
 
 def cropped(series: Series, reading: Reading) -> Series:

@@ -103,7 +103,7 @@ class Layout(NamedTuple):
     """What the reader of a format is told."""
 
     reading: Reading
-    timed: bool = True  # take times from the file
+    timed: bool = True  # take times from the file. If not, its clock is kept in any unit, to show what it skips
     one_axis: bool = False  # the file holds one axis of kinematics, so a table has a column for each condition
     markers: tuple[str, ...] = ()  # the task's, if these are kinematics
     likelihood: float = 0.0  # under which a tracker's sample is missing

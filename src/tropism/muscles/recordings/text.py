@@ -3,18 +3,20 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tropism.errors import UsageError, reads_as_before, refuse_ambiguous
-from tropism.muscles.recordings.columns import assign, by_column, find_label, series_of
+from tropism.muscles.recordings.columns import assign, by_column, find_label, in_frames, series_of
 from tropism.muscles.recordings.conditions import meaning
 from tropism.muscles.recordings.delimited import MISSING, Delimited, Row, is_comment, is_number
 from tropism.muscles.recordings.labels import (
     CONDITION_NAMES,
     COUNTERS,
+    FRAME_NAME,
     HERTZ,
     METRES,
     SECONDS,
@@ -23,7 +25,7 @@ from tropism.muscles.recordings.labels import (
     same_unit,
     split_label,
 )
-from tropism.muscles.recordings.marker_text import capture_in
+from tropism.muscles.recordings.marker_text import capture_in, software_of
 from tropism.muscles.recordings.markers import read_markers
 from tropism.muscles.recordings.reading import Layout, is_place
 from tropism.muscles.recordings.series import Series, unpadded
@@ -38,9 +40,25 @@ def read_text(path: Path, variable: str | None, layout: Layout) -> list[Series]:
     order = layout.reading.transpose
     transposed = order is True or (isinstance(order, tuple) and order[0] != "time")
     text = Delimited(path, transposed)
-    numbered = any(is_place(column) for _, column in layout.reading.labelled_columns) or layout.reading.ignore
-    if layout.markers and not (numbered and reads_as_before()) and (capture := capture_in(text)):
+    if reads_as_before() and (layout.reading.columns or layout.reading.ignore):  # every file was a bare table
+        with suppress(UsageError):
+            return _bare(Delimited(path, transposed), variable, layout, transposed)
+    if layout.markers and (capture := capture_in(text)):
         return read_markers(capture, path, variable, layout)
+    try:
+        return _bare(text, variable, layout, transposed)
+    except UsageError as error:
+        if layout.markers or not (software := software_of(text)):
+            raise
+        raise UsageError(
+            f"{path} is an export from {software}, which is read for its markers alone. Save rates or EMG as a table "
+            "with one row of names."
+        ) from error
+
+
+def _bare(text: Delimited, variable: str | None, layout: Layout, transposed: bool) -> list[Series]:
+    """A table that does not state its layout."""
+    path, order = text.path, layout.reading.transpose
     if layout.one_axis and variable is not None:
         roles = {label: column for label, column in layout.reading.labelled_columns if role_of(label)}
         layout = layout.changed(columns=roles | {"axis": variable})
@@ -57,13 +75,20 @@ def read_text(path: Path, variable: str | None, layout: Layout) -> list[Series]:
 def _table(text: Delimited, layout: Layout) -> list[Series]:
     path, named = text.path, [*(column for _, column in layout.reading.labelled_columns), *layout.reading.ignore]
     wanted = {split_label(str(column))[0] for column in named if not is_place(column)}
-    after, labels, kept = _header(text.head, wanted, path)
+    after, labels, kept = _header(text, text.head, wanted)
     if len(kept) < len(labels):  # a column that is empty at first may not stay so
-        after, labels, kept = _header(list(text.rows()), wanted, path)
-    columns = assign([labels[k] for k in kept] if any(labels) else None, len(kept), layout.reading, str(path))
+        after, labels, kept = _header(text, list(text.rows()), wanted)
+    if not (any(labels) or layout.markers) and _starts_with_ids([row for row in text.head if row.line > after]):
+        refuse_ambiguous(
+            f"{path} starts with whole numbers that rise, which could be data or the numbers of neurons. Give the "
+            "columns names, in place of that row or above it."
+        )
+    columns = assign([labels[k] for k in kept] if any(labels) else None, len(kept), layout, str(path))
     body = text.body(after, labels, [kept[k] for k in columns.numeric], [kept[k] for k in columns.worded])
     inside = [line for line in body.empty if line < body.lines[-1]]
-    if inside and not (columns.worded or (layout.timed and "time" in columns.roles)):
+    if len(labels) == 1 and len(steps := np.diff(body.lines)):  # a blank cell is then a blank line
+        inside += [body.lines[k] + 1 for k in np.flatnonzero(steps > steps.min())]
+    if inside and not (columns.worded or "time" in columns.roles):
         refuse_ambiguous(
             f"{path}, line {inside[0]}, is an empty row, which could be a missing sample or none at all. Write NaN in "
             "it, delete it, or add a `time` column."
@@ -73,7 +98,15 @@ def _table(text: Delimited, layout: Layout) -> list[Series]:
         cells = body.words[kept[column]]
         return cells if column == columns.frame else _conditions(cells, body.lines, path)
 
-    return series_of(body.values, path.stem, names_in, columns, layout.timed, str(path))
+    return series_of(body.values, path.stem, names_in, columns, layout, str(path))
+
+
+def _starts_with_ids(rows: list[Row]) -> bool:
+    """Whether the first row is three or more whole numbers that rise, and no other is all whole numbers."""
+    first, *others = ([cell for cell in row.cells if is_number(cell)] for row in rows)
+    if len(first) < 3 or not all(map(str.isdecimal, first)) or (np.diff(np.array(first, float)) <= 0).any():
+        return False
+    return bool(others) and not any(cells and all(map(str.isdecimal, cells)) for cells in others)
 
 
 def _conditions(cells: Sequence[str], lines: Sequence[int], path: Path) -> list[str]:
@@ -122,13 +155,24 @@ def _transposed(text: Delimited, layout: Layout) -> list[Series]:
         samples = range(lead, max(map(_width, part)))
         if not samples:
             raise UsageError(f"{path} has no numbers for condition {name}.")
-        columns = assign(labels, len(part), layout.reading, str(path))._replace(frame=None)
+        columns = assign(labels, len(part), layout, str(path))
         values = text.numbers([part[k] for k in columns.numeric], samples).T
         words = {k: (part[k].cells + [""] * samples.stop)[lead : samples.stop] for k in columns.worded}
-        names = {k: _conditions(cells, [part[k].line] * len(cells), path) for k, cells in words.items()}
-        found += series_of(values, name, names.__getitem__, columns, layout.timed, str(path))
+        names = {k: _conditions(words[k], [part[k].line] * len(samples), path) for k in words if k != columns.frame}
+        found += series_of(values, name, (words | names).__getitem__, columns, layout, str(path))
     text.check_decimal_mark()
-    return [series if series.times is not None else replace(series, values=unpadded(series.values)) for series in found]
+    found = [_unpadded(series) if series.times is None or not layout.timed else series for series in found]
+    if header and FRAME_NAME.fullmatch(split_label(header[0])[0]) and not reads_as_before():
+        for k, series in enumerate(found):
+            frames = np.array(header[lead : lead + len(series.values)])
+            if series.times is None and len(frames) == len(series.values):
+                found[k] = replace(series, values=in_frames(series.values, frames, header[0], str(path)))
+    return found
+
+
+def _unpadded(series: Series) -> Series:
+    values = unpadded(series.values)
+    return replace(series, values=values, times=None if series.times is None else series.times[: len(values)])
 
 
 def _heading(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
@@ -211,11 +255,12 @@ def _first_data_line(rows: list[Row], wanted: Set[str], path: Path) -> int:
     return first.line
 
 
-def _header(rows: list[Row], wanted: Set[str], path: Path) -> tuple[int, list[str], list[int]]:
+def _header(text: Delimited, rows: list[Row], wanted: Set[str]) -> tuple[int, list[str], list[int]]:
     """The last line above the data, each column's label, and the columns that hold anything.
 
     Titles and comments are skipped. The header is the last row above the data, if it is as wide as they are.
     """
+    path = text.path
     first = _first_data_line(rows, wanted, path)
     counting = [str(k) for k in range(len(rows[0].cells))]
     if len(counting) > 2 and rows[0].cells in (counting, ["", *counting[:-1]]):
@@ -232,6 +277,8 @@ def _header(rows: list[Row], wanted: Set[str], path: Path) -> tuple[int, list[st
 
     units = above.pop() if len(above) > 1 and _gives_units(above[-1], above[-2]) else None
     header = _labels(above[-1], width) if above else None
+    if header and len(header) == width - 1 and text.quotes_its_place(body[0]):  # R heads no column of rows' names
+        header = ["", *header]
     labels = (_with_units(header, units, path) if units else header) if header else [""] * width
     kept = [k for k, label in enumerate(labels) if label or any(any(row.cells[k : k + 1]) for row in body)]
     return after, labels, kept if header else list(range(kept[0], width))  # with no names, a column keeps its place
