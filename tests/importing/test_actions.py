@@ -218,6 +218,31 @@ def test_missing_statistics_are_noticed(algo, space, wrappers, tmp_path):
     assert_acts_alike(model, tp.load(tmp_path / "moved"), tp.make_env(tmp_path / "moved", env=noise(space)))
 
 
+def test_an_on_policy_file_shows_whether_it_had_statistics(tmp_path):
+    env, brief = noise(Box(-np.inf, np.inf, (3,))), {"learn": 10, "options": {"n_delta": 2}}
+    _, statistics = make_model(tmp_path, "ARS", env, [normalized()], **brief)
+    with pytest.raises(tp.UsageError, match="behind VecNormalize"):
+        tp.import_sb3(tmp_path / "model.zip", env)
+    make_model(tmp_path, "ARS", env, **brief)
+    with pytest.raises(tp.UsageError, match="without VecNormalize"):
+        tp.import_sb3(tmp_path / "model.zip", env, vec_normalize=statistics)
+
+
+def test_a_model_that_was_loaded_and_saved_again_is_read(tmp_path):
+    make_model(tmp_path, "SAC", env := noise(SMALL), learn=3, **NARROW)
+    (model := sb3.SAC.load(tmp_path / "model.zip", env())).save(tmp_path / "model.zip")
+    assert_acts_alike(model, tp.import_sb3(tmp_path / "model.zip", env), env())
+
+
+def test_gymnasiums_stack_is_not_taken_for_one_that_starts_with_zeros(tmp_path):
+    def env():
+        return gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(gym.make("Pendulum-v1"), 2))
+
+    make_model(tmp_path, "PPO", env)
+    with pytest.raises(tp.UsageError, match="Give the wrappers"):
+        tp.import_sb3(tmp_path / "model.zip", "Pendulum-v1")
+
+
 def test_a_score_below_that_of_training_is_pointed_out(tmp_path):
     model, _ = make_model(tmp_path, "SAC", "Pendulum-v1", learn=5, **NARROW)
     model.ep_info_buffer.extend({"r": -150.0 - n, "l": 200} for n in range(10))

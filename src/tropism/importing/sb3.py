@@ -29,6 +29,7 @@ _TASK_SETTINGS: tuple[str, ...] = ("env_args", "wrappers", "obs_keys", "max_epis
 _TASK_SETTINGS += ("action_repeat", "greyscale", "crop", "image_size")
 _KIND = "a Stable-Baselines3 model"
 _EPISODES = 10
+_ON_POLICY = ("ppo", "ars")  # whose files always show whether there was a VecNormalize
 _SAY_WHICH = (
     "Give the file from `VecNormalize.save` as --vec-normalize (in Python, vec_normalize=), or --no-vec-normalize "
     "(vec_normalize=False) if observations were not normalised"
@@ -67,6 +68,8 @@ def import_sb3(
     with reading(source.path, _KIND):
         if vec_normalize is None and _shows_vec_normalize(source, actor, task):
             refuse(source, f"it was trained behind VecNormalize, whose statistics it does not hold. {_SAY_WHICH}")
+        if statistics.mean and source.last_obs and not source.last_original_obs and actor.learner in _ON_POLICY:
+            refuse(source, "it was trained without VecNormalize, so those statistics are another model's")
         _check_statistics(source, actor, statistics, task)
         if blank := blank_frame(source, actor.cnns, statistics, task):
             found["blank_frame"] = blank
@@ -77,7 +80,7 @@ def import_sb3(
     relative = RelativePaths.note(env, settled, None)
     saved.note_origin(policy, Config(actor.learner, task.env_id, settled, relative_paths=relative), task)
     policy.notes |= {"steps": source.steps} | ({"masked": True} if actor.masked else {})
-    if vec_normalize is None and actor.learner != "ppo":
+    if vec_normalize is None and actor.learner not in _ON_POLICY:
         _warn_if_worse(policy, source, task)
     if actor.sde_std is not None:
         warnings.warn("Greedy actions carry over exactly, but gSDE's noise becomes plain Gaussian noise.", stacklevel=2)
@@ -108,13 +111,13 @@ def _shows_vec_normalize(model: Model, actor: Actor, task: Task) -> bool:
 
     Off-policy algorithms keep an "original" in any case. Without a VecNormalize, it is like the other.
     """
-    if actor.learner == "ppo" and model.last_original_obs:
+    if actor.learner in _ON_POLICY and model.last_original_obs:
         return True
     leaves, seen = Observations(task.observation_space).leaves, Observations(model.observation_space).leaves
     if any(was_converted(leaf, seen[path]) for path, leaf in leaves.items()):
         return True
-    for path, original in model.last_original_obs.items():
-        last, leaf = model.last_obs[path], leaves[path]
+    for path in model.last_original_obs.keys() & model.last_obs.keys():  # `load` with an environment drops the latter
+        original, last, leaf = model.last_original_obs[path], model.last_obs[path], leaves[path]
         if last.shape != original.shape or last.dtype != original.dtype:
             return True
         if isinstance(leaf, Box) and last.shape[1:] == leaf.shape:

@@ -99,12 +99,12 @@ def _depth(seen: dict[str, Any], leaves: dict[str, Any]) -> int:
 
 
 def _repeats_bounds(theirs: Any, leaf: Any, depth: int) -> bool:
-    """In any order, and however "no bound" is written."""
+    """As `VecFrameStack` does, each in turn, however "no bound" is written. Other stacks repeat a whole frame's."""
     if not isinstance(leaf, Box) or not isinstance(theirs, Box):
         return depth == 1
     if was_converted(leaf, theirs):
         return True
-    own, other = (np.sort(np.reshape([box.low, box.high], (2, -1)).astype(float)) for box in (leaf, theirs))
+    own, other = (np.reshape([box.low, box.high], (2, -1)).astype(float) for box in (leaf, theirs))
     own, other = (bounds.clip(-DOUBTFUL_BOUND, DOUBTFUL_BOUND) for bounds in (np.repeat(own, depth, 1), other))
     return own.shape == other.shape and np.allclose(own, other)
 
