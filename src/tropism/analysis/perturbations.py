@@ -106,7 +106,9 @@ def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]
     ends = np.cumsum([int(np.prod(leaf.shape)) for leaf in leaves.values()])
     everything = np.arange(ends[-1])
     found = dict(zip((path.removeprefix(f"{ROOT}.") for path in leaves), np.split(everything, ends[:-1])))
-    found |= {name: np.ravel(everything[where]) for name, where in channels.items()}
+    depth = policy.notes.get("task", {}).get("frame_stack", 1)
+    if depth == 1 or [len(leaf.shape) for leaf in leaves.values()] == [1]:  # in a stack, a channel is in every frame
+        found |= {name: np.ravel([at[where] for at in np.split(everything, depth)]) for name, where in channels.items()}
     return {f"{ROOT}.{name}" if name in NEURAL_SITES else name: at for name, at in found.items()} | {ROOT: everything}
 
 
