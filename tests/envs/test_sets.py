@@ -204,6 +204,37 @@ def test_a_users_encoder_gets_all_the_rows_and_a_mask():
     assert run.fused
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.cell = nn.Embedding(3, 2), nn.GRUCell(2, 3)
+
+    def forward(self, obs, state):
+        items, mask = obs["things"]["items"], obs["things"]["mask"]
+        x = (self.kinds(items["kind"]) * items["at"]).masked_fill(~mask[..., None], 0).sum(1)
+        state = self.cell(x + obs["own"], state)
+        return 2 * state, state
+
+
+def test_a_network_with_its_own_memory_gets_each_leaf_in_its_place_and_dtype():
+    space = Dict([("things", Sequence(Dict([("kind", Discrete(3)), ("at", POINT)]))), ("own", POINT)])
+    settings = Settings(max_items=4, outputs=["logits", "state"])
+    policy = Policy(space, Discrete(3), settings, network=(network := Remembering()))
+    at, own = torch.tensor([0.3, -0.8]), torch.tensor([0.5, 0.1])
+    expected = (2 * network.cell(network.kinds.weight[2] * at + own)).softmax(0).detach()
+    found = policy.distribution({"things": ({"kind": 2, "at": at.numpy()},), "own": own.numpy()})
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_an_encoder_is_not_tried_on_empty_sets():
+    class Packing(nn.GRU):
+        def forward(self, obs):
+            packed = nn.utils.rnn.pack_padded_sequence(obs["items"], obs["mask"].sum(1), True, enforce_sorted=False)
+            return super().forward(packed)[1][0]
+
+    assert Policy(Sequence(POINT), Discrete(2), Settings(), encoder=Packing(2, 5)).encoder.features == 5
+
+
 def test_a_run_from_before_sets_were_read_goes_on_without_them(tmp_path):
     with pytest.warns(UserWarning, match="will not see 'targets'"):
         tp.train("ppo", Nearest, steps=32, max_items=0, out=tmp_path, **PPO)

@@ -128,6 +128,10 @@ class Observer(nn.Module):
 
     def nested(self, obs: Mapping[str, Tensor]) -> Any:
         """What a user's module gets: the space's own structure and shapes, [N, *shape], with categories as int64."""
+        return self.observations.nest(self.for_module(obs))
+
+    def for_module(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same, by path."""
         as_given = [*self.bits, *([*self.numbers, *self._measured] if self.raw_for_modules else ())]
         leaves = {path: obs[path].to(self.like.dtype, copy=True) for path in as_given}  # a module may work in place
         leaves |= {path: self._standardized_image(obs, path) for path in self.images if path not in leaves}
@@ -138,7 +142,7 @@ class Observer(nn.Module):
             leaves |= {path: part.reshape(obs[path].shape) for path, part in zip(self.numbers, parts)}
         for items in self.items:
             leaves |= items.for_module(obs, self.like.dtype, self.raw_for_modules)
-        return self.observations.nest(leaves)
+        return leaves
 
     def raw_numbers(self, obs: Obs) -> np.ndarray:
         """The leaves that get normalised, side by side, as [N, size]. Leading dimensions are merged."""
@@ -186,10 +190,11 @@ class Observer(nn.Module):
     def example(self, count: int) -> dict[str, Tensor]:
         """Placeholder observations, [count, ...], for finding a module's output size."""
         obs = {}
-        for path, leaf in self.observations.leaves.items():
-            values = np.zeros((count, *leaf.shape), leaf.dtype) + getattr(leaf, "start", 0)
-            obs[path] = torch.as_tensor(values, device=self.normalizer.mean.device)
-        return obs
+        for path, leaf in self.observations.plain.items():
+            obs[path] = np.zeros((count, *leaf.shape), leaf.dtype) + getattr(leaf, "start", 0)
+        for padded in self.observations.sets.values():  # a task may never give an empty one
+            obs |= padded.random(count)
+        return {path: torch.as_tensor(leaf, device=self.normalizer.mean.device) for path, leaf in obs.items()}
 
     def random_obs(self, numbers: Tensor) -> dict[str, Tensor]:
         """An observation of moderate size for each of some numbers under 16, and always the same one."""

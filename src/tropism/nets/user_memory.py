@@ -31,20 +31,21 @@ class FlatObservations(nn.Module):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self._observations, self._categories = observer.observations, list(observer.categories)
+        self._observations, example = observer.observations, observer.for_module(observer.example(1))
+        self._dtypes = {path: x.dtype for path, x in example.items() if not x.is_floating_point()}
         self._sizes = {path: math.prod(leaf.shape) for path, leaf in observer.observations.leaves.items()}
         self.features = sum(self._sizes.values())
 
     def forward(self, observer: Observer, obs: Mapping[str, Tensor]) -> Tensor:
-        given = leaves(observer.nested(obs))
-        parts = [x.reshape(-1, size).to(observer.like.dtype) for x, size in zip(given, self._sizes.values())]
+        given = observer.for_module(obs)
+        parts = [given[path].reshape(-1, size).to(observer.like.dtype) for path, size in self._sizes.items()]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def nested(self, features: Tensor) -> Any:
         """What `Observer.nested` gave."""
         parts = dict(zip(self._sizes, features.split(list(self._sizes.values()), 1)))
         found = {path: x.reshape(-1, *self._observations.leaves[path].shape) for path, x in parts.items()}
-        return self._observations.nest({p: x.long() if p in self._categories else x.clone() for p, x in found.items()})
+        return self._observations.nest({p: x.to(self._dtypes.get(p, x.dtype), copy=True) for p, x in found.items()})
 
 
 class UserMemory(nn.Module):
