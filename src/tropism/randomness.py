@@ -73,6 +73,8 @@ class Draws(TorchFunctionMode):
         kwargs = kwargs or {}
         if function not in _MAY_DRAW or getattr(_thread, "paused", False) or kwargs.get("generator") is not None:
             return function(*args, **kwargs)
+        if _in_force() not in (None, self):  # one that was entered later has lent its own
+            return function(*args, **kwargs)
         device = torch.device(kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), "cpu"))
         if device.type == "meta" or _is_certain(function, args, kwargs):
             return function(*args, **kwargs)

@@ -131,6 +131,30 @@ class Growing(nn.Linear):
         return super().forward(cache.mean(1)), cache
 
 
+class Unnamed(nn.Linear):
+    """Neither its argument's name nor any layer shows that it has a state."""
+
+    def forward(self, obs, goal=None, m=None):
+        m = obs if m is None else obs + 0.5 * m
+        return super().forward(m), m
+
+
+class UnnamedGrowing(Growing):
+    def forward(self, obs, m=None):
+        return super().forward(obs, m)
+
+
+class Counting(nn.Linear):
+    def forward(self, obs, t=None):
+        return super().forward(obs) * 0.9 ** (t or 0), (t or 0) + 1
+
+
+class Packed(forms.Cell):
+    def forward(self, inputs):
+        obs, (h, c) = inputs
+        return super().forward(obs, (h, c))
+
+
 class TwoStates(forms.Cell):
     def forward(self, obs, hx=None, cx=None):
         logits, (h, c) = super().forward(obs, None if hx is None else (hx, torch.zeros_like(hx) if cx is None else cx))
@@ -159,6 +183,13 @@ class NeedsZeros(forms.Leaky):
         (Heads(4, 5, lambda a, b: (a, b)), (), "none of those is the logits"),
         (Heads(4, 3, lambda a, b: Beta(a.exp(), b.exp())), (), "returns a Beta"),
         (Growing(4, 3), (), "state changes its shape"),
+        (Unnamed(4, 3), (), r'given back as m.*outputs=\["logits", "_"\].*outputs=\["logits", "state"\]'),
+        (UnnamedGrowing(4, 3), (), "state changes its shape"),
+        (Counting(4, 3), (), "state holds a Python int"),
+        (Packed(4, 3), (), r"write forward\(obs, state\)"),
+        (Heads(4, 3, lambda a: nn.functional.gumbel_softmax(a), "a"), (), "not a sample"),
+        (Heads(4, 3, lambda a: nn.functional.gumbel_softmax(a, hard=True), "a"), (), "not a sample"),
+        (Heads(4, 3, lambda a: {"logits": a.T}, "a"), (), "rows on its first axis"),
         (TwoStates(4, 3), ["logits", "state", "_"], "one argument, a tuple"),
         (Heads(4, 3, lambda a, v: (Categorical(logits=a).sample(), v), "av"), (), "not a sample"),
         (Heads(4, 2, lambda a: Categorical(logits=a), "a"), (), r"have \(2,\) options"),
@@ -178,9 +209,15 @@ def sample_and_value(mean, value):
     return action, Normal(mean, 1.0).log_prob(action), value
 
 
+def sample_and_entropy(mean, log_std):
+    normal = Normal(mean, log_std.exp())
+    return {"action": normal.sample(), "entropy": normal.entropy(), "mean": mean}
+
+
 @pytest.mark.parametrize(
     ("heads", "form", "squash", "cause"),
     [
+        ("ab", sample_and_entropy, False, "not a sample"),
         ("av", sample_and_value, False, "not a sample"),
         ("ab", lambda a, b: Normal(a, b.exp()).rsample(), False, "not a sample"),
         ("ab", lambda a, b: 2 * Normal(a, b.exp()).rsample().tanh(), True, "not a sample"),
@@ -213,6 +250,18 @@ def test_a_critic_may_work_in_place():
     assert_close(*weights)
 
 
+def test_weights_that_forward_replaces_are_exported_and_keep_their_start(tmp_path):
+    class Dale(nn.Linear):
+        def forward(self, x):
+            self.weight.data, self.bias.data = self.weight.data.clamp(min=0), self.bias.data.clamp(min=0)
+            return super().forward(x)
+
+    pytest.importorskip("onnxruntime")
+    nn.init.zeros_((network := Dale(4, 3)).bias)
+    tp.export(policy_of(network, Discrete(3)), tmp_path / "policy.onnx")
+    assert not network.bias.any() and (tmp_path / "policy.onnx").stat().st_size > 500
+
+
 def test_weights_that_forward_clamps_are_exported(tmp_path):
     class Dale(nn.Linear):
         def forward(self, x):
@@ -236,6 +285,13 @@ def test_a_second_argument_that_is_no_state_is_left_alone():
             return logits if mask is None else logits.masked_fill(~mask, -torch.inf), value
 
     assert not policy_of(Masked(4, 3, lambda a, v: (a, v), "av"), Discrete(3)).recurrent
+
+
+def test_outputs_say_whether_an_argument_of_any_name_is_a_state():
+    assert not policy_of(Unnamed(4, 3), Discrete(3), outputs=["logits", "_"]).recurrent
+    policy = policy_of(network := Unnamed(4, 3), Discrete(3), outputs=["logits", "state"])
+    expected = network(1.5 * torch.tensor(OBS))[0].softmax(0).detach()
+    np.testing.assert_allclose(policy.distribution(OBS, policy.act(OBS)[1]), expected, atol=1e-6)
 
 
 def by_hand(network, policy, episode):

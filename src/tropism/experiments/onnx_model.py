@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tropism import storage
 from tropism.capture import unvalidated
@@ -118,10 +119,12 @@ def _trace(step: _Step) -> Any:
     example = _tensors(step.example(2))
     batch = torch.export.Dim("batch", max=2**31)  # PyTorch 2.6 and 2.7 cannot prove a slice right for an unbounded size
     try:
+        step(example)
         with _quietly(), unvalidated(), _symbolic_len(step.policy):
             # Traced apart, since older exporters fall back on a trace that fixes the batch size and every branch.
             shapes = ({name: {0: batch} for name in example},)
-            traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
+            with _KeptWeights():
+                traced = torch.export.export(step, (example,), dynamic_shapes=shapes, strict=False)
             if torch.__version__ < "2.8":  # they also need batch normalisation spelt out
                 aten = torch.ops.aten
                 batch_norm = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
@@ -141,6 +144,15 @@ def _trace(step: _Step) -> Any:
         raise RunError(f"PyTorch could not export the policy: {cause}.{hint}") from error
     assert program is not None
     return program.model_proto
+
+
+class _KeptWeights(TorchFunctionMode):
+    """Skips `weight.data = ...`, which cannot be traced. After one call, a constraint written so changes nothing."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__self__", None) is Tensor.data and isinstance(args[0], nn.Parameter):
+            return args[0].detach() if function.__name__ == "__get__" else None
+        return function(*args, **kwargs or {})
 
 
 @contextmanager

@@ -177,14 +177,14 @@ def as_in_training(module: nn.Module) -> Iterator[None]:
 def no_blank_layers(module: nn.Module) -> Iterator[None]:
     """Weights that start at zero would hide whatever comes before them."""
     real = [p for p in module.parameters() if not (p.is_meta or nn.parameter.is_lazy(p)) and p.is_floating_point()]
-    blank, generator = [p.data for p in real if not p.any()], torch.Generator().manual_seed(0)
+    blank, generator = [p for p in real if not p.any()], torch.Generator().manual_seed(0)
     for weights in blank:
-        weights.copy_(0.1 * torch.randn(weights.shape, generator=generator))
+        weights.data.copy_(0.1 * torch.randn(weights.shape, generator=generator))
     try:
         yield
     finally:
         for weights in blank:
-            weights.zero_()
+            weights.data.zero_()
 
 
 def largest_input_of_a_layer(module: nn.Module, call: Callable[[], Any]) -> float:
@@ -217,13 +217,18 @@ def random_rows(numbers: Tensor, size: int, device: torch.device) -> Tensor:
     return torch.rand(2 * _ROWS, size, generator=torch.Generator().manual_seed(0))[numbers].to(device) - 0.5
 
 
-def refuse_unfit_outputs(outputs: Tensor, is_random: bool, actions: Actions, squash: bool) -> None:
+def refuse_sample(outputs: Tensor, actions: Actions) -> None:
+    """For outputs that differ from call to call: noise that is added last, as by `gumbel_softmax`, makes a sample."""
+    after_noise = ("Tanh", "Mul", "Clamp") if actions.dimensions else ("Softmax", "Div")
+    if beneath(outputs, after_noise) in ("Add", "Normal", ""):
+        raise UsageError(f"The module given as network= gives other outputs at each call. {RETURN_NO_SAMPLE}")
+
+
+def refuse_unfit_outputs(outputs: Tensor, actions: Actions, squash: bool) -> None:
     """For outputs, with their graph, that are read as logits or as means."""
     nodes = list(islice(last_nodes(outputs), 2))
     is_normalized = bool(nodes) and name_of(nodes[0]) == "Sub" and actions.choices > 0  # by a `Categorical`
     last = "".join(map(name_of, nodes[is_normalized:][:1]))
-    if is_random and actions.dimensions and beneath(outputs, ("Tanh", "Mul", "Clamp")) in ("Add", "Normal", ""):
-        raise UsageError(f"The module given as network= gives other outputs at each call. {RETURN_NO_SAMPLE}")
     if last == "Cat" and actions.dimensions and _ends_in_a_deviation(nodes[0]):
         raise UsageError(
             "The module given as network= ends its one tensor with standard deviations, where their logarithms are "

@@ -28,6 +28,7 @@ from tropism.spaces import MASK
 
 _MOST_JOINT = 65_536
 _LARGE_INPUT = 200.0
+_TRIED = 8  # inputs. With fewer, two samples of discrete actions would often be equal
 
 
 class Output(NamedTuple):
@@ -113,7 +114,7 @@ class PolicyNetwork(nn.Module):
         if network is not None and settings.observer_version > 2 and isinstance(self.head, CategoricalHead):
             self.head.takes_infinities = True
             if not isinstance(network, UserNetwork):
-                tried = self._logits_and_means()[0].reshape(2, -1)
+                tried = self._logits_and_means()[0].reshape(_TRIED, -1)
                 self.head.takes_probabilities = checks.are_probabilities(tried, self.head.one_logit_per_bit)
 
     def _add_own_memory(self, network: UserNetwork) -> None:
@@ -160,11 +161,11 @@ class PolicyNetwork(nn.Module):
         return {keyword: each.module if isinstance(each, UserNetwork) else each for keyword, each in modules.items()}
 
     def _logits_and_means(self, seed: int = 0) -> list[Tensor]:
-        """What `network=` gives for two random inputs, with its graph."""
+        """What `network=` gives for some random inputs, with its graph."""
         network = cast(nn.Module, self.network)
 
         def call() -> list[Tensor]:
-            x = moved_to(network, self._network_inputs(torch.arange(2)))
+            x = moved_to(network, self._network_inputs(torch.arange(_TRIED)))
             return network.logits_and_means(x) if isinstance(network, UserNetwork) else [network(x)]
 
         with checks.with_graph(), Draws(seed), eval_mode(self):
@@ -194,8 +195,10 @@ class PolicyNetwork(nn.Module):
             raise UsageError("The network's distribution ends in a tanh, as only sac's does. Return its Normal.")
         checks.check_module(network, "network", trial, by_gradient=False)
         for first, second in zip(self._logits_and_means(), self._logits_and_means(seed=1)):
+            if not (first.is_meta or torch.equal(first, second)):
+                checks.refuse_sample(first, self.actions)
             if not getattr(self.head, "takes_probabilities", False) and not first.is_meta:
-                checks.refuse_unfit_outputs(first, not torch.equal(first, second), self.actions, self.squash)
+                checks.refuse_unfit_outputs(first, self.actions, self.squash)
         if by_gradient and self.device.type != "meta":
             checks.refuse_cut_gradients(network, "network", trial)
             checks.warn_of_unused_weights(self.given_modules()["network"], "network", self._all_that_it_returns)

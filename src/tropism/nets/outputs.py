@@ -187,12 +187,13 @@ def choose_reading(found: list[Reading], keys: list[str] | None, parts: list[Par
     agreeing = list(dict.fromkeys(agreeing))
     is_guess = any(name not in (key, SKIP, "distribution") for each in agreeing for key, name in zip(keys or (), each))
     has_sample = any(part.is_random for part in parts)
-    hides_mean = has_sample and "mean" not in named and any("mean" in each for each in agreeing)  # it may be a value
-    if len(agreeing) == 1 and not (is_guess or hides_mean):
+    guessed = {name for each in agreeing for name in each} - set(named)
+    hides_normal = has_sample and bool(guessed & {"mean", "log_std", "std"})  # those may be a value and an entropy
+    if len(agreeing) == 1 and not (is_guess or hides_normal):
         return agreeing[0]
     shapes = [f"{key}: " * bool(key) + describe(part.value) for key, part in zip(keys or [""] * len(parts), parts)]
     returns = f"The module given as network= returns ({', '.join(shapes)})"
-    if hides_mean or (has_sample and not agreeing):
+    if hides_normal or (has_sample and not agreeing):
         raise UsageError(f"{returns}, some of it drawn at random. {RETURN_NO_SAMPLE} Or name those with outputs=.")
     if not agreeing:
         raise UsageError(
@@ -200,8 +201,11 @@ def choose_reading(found: list[Reading], keys: list[str] | None, parts: list[Par
             f"outputs=, from {', '.join(NAMES)}, and {SKIP} to skip one."
         )
     cause = f"not all of its names are among {', '.join(NAMES)}" if is_guess else "that can be read in several ways"
-    options = " or ".join(f"outputs={list(each)}".replace("'", '"') for each in agreeing)
-    raise UsageError(f"{returns}, and {cause}. Say what the parts are: {options}.")
+    raise UsageError(f"{returns}, and {cause}. Say what the parts are: {' or '.join(map(spelt, agreeing))}.")
+
+
+def spelt(reading: Reading) -> str:
+    return f"outputs={list(reading)}".replace("'", '"')
 
 
 def describe(part: Any) -> str:

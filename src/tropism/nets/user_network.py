@@ -3,6 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -154,6 +156,10 @@ class _UnsuitedError(Exception):
     """The module cannot be called in this way."""
 
 
+class _UncarriedError(_UnsuitedError):
+    """It has a state, of a kind that cannot be carried."""
+
+
 class _Trials:
     """What a module gives for random inputs, when it is called in one way."""
 
@@ -171,8 +177,8 @@ class _Trials:
         values, self.keys = outputs.parts_of(output)
         is_plain = self.keys is None
         self.nested = [k for k, x in enumerate(values) if is_plain and type(x) in (tuple, list) and k not in top]
-        places = [k for k, x in enumerate(values) for _ in (x if k in self.nested else [x])]
-        self.layouts = {places.index(k): layout for k, layout in top.items()}
+        self._places = [k for k, x in enumerate(values) for _ in (x if k in self.nested else [x])]
+        self.layouts = {self._places.index(k): layout for k, layout in top.items()}
         values, first, self._fewer, again = (_flattened(each, self.nested) for each in (values, first, fewer, again))
         self._first = first
         random = [isinstance(x, Tensor) and not torch.equal(x, y) for x, y in zip(first, again)]
@@ -183,6 +189,23 @@ class _Trials:
     def has_rows(self, k: int) -> bool:
         return self._first[k].numel() * _FEWER_ROWS == self._fewer[k].numel() * TRIAL_ROWS
 
+    def has_rows_first(self, k: int) -> bool:
+        """Or after a time axis of one step, or not at all."""
+        return not self.has_rows(k) or self._first[k].squeeze().shape[1:] == self._fewer[k].squeeze().shape[1:]
+
+    def with_skipped_state(self, names: Reading, keyword: str) -> Reading | None:
+        """The names with `state` for a skipped part, if handing that back as `keyword` changes a part that is used."""
+        used = {k for k, name in zip(self._places, names) if name != SKIP}
+        with no_blank_layers(self.module), evaluating(self.module):
+            for k in sorted(set(self._places) - used, reverse=True):
+                part, fresh = self._parts(TRIAL_ROWS)[k], self._parts(TRIAL_ROWS, first=_FEWER_ROWS)
+                with suppress(_UnsuitedError):
+                    after = self._parts(TRIAL_ROWS, first=_FEWER_ROWS, more={keyword: part})
+                    if not all(_are_alike(x, y) for j, (x, y) in enumerate(zip(after, fresh)) if j in used):
+                        start = self._places.index(k)
+                        return *names[:start], "state", *names[start + self._places.count(k) :]
+        return None
+
     def _part(self, k: int, value: Any, is_random: bool) -> Part:
         if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
             return Part(value, None, is_random=is_random)
@@ -192,16 +215,17 @@ class _Trials:
         is_shared = is_weight and len(weights_behind(value)) == 1 and bool((rows == rows[0]).all())
         return Part(value, rows, is_shared or not self.has_rows(k), is_random)
 
-    def _call(self, numbers: Tensor, state: Any) -> Any:
+    def _call(self, numbers: Tensor, state: Any, more: dict[str, Any] | None = None) -> Any:
+        module = partial(self.module, **more or {})
         try:
-            return self.convention.call(self.module, *moved_to(self.module, (self._inputs(numbers), state)))
+            return self.convention.call(module, *moved_to(self.module, (self._inputs(numbers), state)))
         except Exception as error:
             raise _UnsuitedError(f"it failed with {error!r}") from error
 
-    def _parts(self, rows: int, state: Any = None, seed: int = 0, first: int = 0) -> list[Any]:
+    def _parts(self, rows: int, state: Any = None, seed: int = 0, first: int = 0, more: Any = None) -> list[Any]:
         """Copies, since a part may be a view of a weight."""
         with Draws(seed):
-            output = self._call(torch.arange(first, first + rows), mapped(Tensor.clone, Tensor, state))
+            output = self._call(torch.arange(first, first + rows), mapped(Tensor.clone, Tensor, state), more)
         return mapped(Tensor.clone, Tensor, outputs.parts_of(output)[0])
 
     def _states(self, first: list[Any], fewer: list[Any], samples: list[int]) -> dict[int, StateLayout]:
@@ -211,7 +235,7 @@ class _Trials:
         for k, part in enumerate(first):
             tensors = [x for x in leaves(part) if x is not None]
             is_sample = k in samples and isinstance(part, Tensor) and part.numel() <= TRIAL_ROWS
-            if is_sample or not any(isinstance(x, Tensor) and x.numel() for x in tensors):
+            if is_sample or all(isinstance(x, Tensor) and not x.numel() for x in tensors):
                 continue
             try:
                 after = self._parts(TRIAL_ROWS, part, first=_FEWER_ROWS)
@@ -238,7 +262,7 @@ class _Trials:
             found[k] = StateLayout(mapped(lambda x, axis=each_axis: StateTensor(x, next(axis)[0]), Tensor, part))  # type: ignore[misc]
             carried += [k] * (not _are_alike(after[k], fresh[k]))
         if obstacle and not any(k in carried for k in found):
-            raise _UnsuitedError(obstacle)
+            raise _UncarriedError(obstacle)
         return {k: layout for k, layout in found.items() if k in carried or not carried}
 
 
@@ -258,7 +282,7 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 
 def arguments_of(module: nn.Module) -> tuple[list[str], list[str]]:
-    """The arguments that its `forward` needs, and those that could be a state although they have a default."""
+    """The arguments that its `forward` needs, and those that could be a state, since they are empty by default."""
     forward: Any = getattr(module, "_orig_mod", module).forward  # `torch.compile` wraps it in one that takes anything
     if isinstance(module, torch.jit.ScriptModule):
         return [each.name for each in forward.schema.arguments[1:] if not each.has_default_value()], []
@@ -269,10 +293,13 @@ def arguments_of(module: nn.Module) -> tuple[list[str], list[str]]:
         for each in named[1:]
         if each.default is None or (isinstance(each.default, tuple) and not each.default)
     ]
-    likely = [name for name in empty if _LIKE_A_STATE.search(name)]
-    return [each.name for each in named if each.default is each.empty], likely or empty * bool(
-        _recurrent_layers(module)
-    )
+    return [each.name for each in named if each.default is each.empty], empty
+
+
+def _likely_states(module: nn.Module) -> list[str]:
+    """Those of the latter that are taken for a state with no word from the user."""
+    empty = arguments_of(module)[1]
+    return [name for name in empty if _LIKE_A_STATE.search(name)] or empty * bool(_recurrent_layers(module))
 
 
 def _recurrent_layers(module: nn.Module) -> list[nn.Module]:
@@ -281,7 +308,7 @@ def _recurrent_layers(module: nn.Module) -> list[nn.Module]:
 
 def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, names: Reading) -> nn.Module:
     """The module itself if it takes one argument and returns one tensor, and otherwise a `UserNetwork` around it."""
-    needed, optional = arguments_of(module)
+    (needed, empty), optional = arguments_of(module), _likely_states(module)
     if len(needed) > 2:
         raise UsageError(
             f"The forward of the module given as network= needs ({', '.join(needed)}), but is given only the "
@@ -289,7 +316,8 @@ def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, name
         )
     if len(needed) < 2 and not names and _gives_one_tensor(module, inputs):
         return module
-    keywords = [None] if len(needed) == 2 else optional
+    others = [name for name in empty if name not in optional and "state" in names]
+    keywords = [None] if len(needed) == 2 else optional + others
     ways = [Convention(True, keyword, axis) for keyword in keywords for axis in (None, 1, 0)]
     wants_state = "state" in names if names else len(needed) == 2 or bool(optional and _recurrent_layers(module))
     failures: list[_UnsuitedError] = []
@@ -300,17 +328,39 @@ def read_network(module: nn.Module, inputs: RandomInputs, actions: Actions, name
                 raise _UnsuitedError("it returns no state that it can take back")
         except _UnsuitedError as error:
             failures.append(error)
+            wants_state |= not names and isinstance(error, _UncarriedError)
             continue
         network = UserNetwork(trials, _checked(names or _reading(trials, actions), trials, actions), actions)
         has_cells = any(isinstance(part, nn.LSTM | nn.LSTMCell) for part in _recurrent_layers(module))
         if has_cells and network.layout and network.layout.units == network.layout.size and len(needed + optional) > 2:
             raise UsageError(f"The module given as network= would get back its LSTM's h, and not its c. {_ONE_STATE}")
+        for keyword in () if names else empty:
+            is_carried = network.layout is not None and keyword == convention.keyword
+            if not is_carried and (with_state := trials.with_skipped_state(network.names, keyword)):
+                raise _doubt(network, keyword, with_state, inputs, actions)
         return network
     shapes = ["[N, ...]", "[N, 1, ...]", "[1, N, ...]"]
     causes = "; ".join(f"with observations of {shape}, {error}" for shape, error in zip(shapes, failures))
-    if second := [*needed, *optional][1:2]:
+    if obstacles := [error for error in failures if isinstance(error, _UncarriedError)]:
+        causes = str(obstacles[0])
+    elif second := [*needed, *optional, *others][1:2]:
         causes += f". Its {second[0]} is None at an episode's start, and after that the state that it returned"
     raise UsageError(f"The module given as network= cannot be used: {causes}.") from failures[0].__cause__
+
+
+def _doubt(
+    network: UserNetwork, keyword: str, with_state: Reading, inputs: RandomInputs, actions: Actions
+) -> Exception:
+    """No trial can tell a state from an input that happens to fit, such as a goal."""
+    try:
+        read_network(network.module, inputs, actions, with_state)
+        if_it_is = f"If it is, give {outputs.spelt(with_state)}."
+    except UsageError as error:
+        if_it_is = f"If it is: {error}"
+    return UsageError(
+        f"The module given as network= returns a part that changes its other outputs when it is given back as "
+        f"{keyword}, so that looks like a state. If it is none, give {outputs.spelt(network.names)}. {if_it_is}"
+    )
 
 
 def _gives_one_tensor(module: nn.Module, inputs: RandomInputs) -> bool:
@@ -318,8 +368,15 @@ def _gives_one_tensor(module: nn.Module, inputs: RandomInputs) -> bool:
     try:
         with Draws(0), evaluating(module):
             return isinstance(call_in_place(module, inputs(torch.arange(2))), Tensor)
-    except Exception:
-        return not arguments_of(module)[1]
+    except Exception as error:
+        needed, empty = arguments_of(module)
+        if _recurrent_layers(module) and len(needed + empty) == 1:
+            raise UsageError(
+                f"The module given as network= failed on a batch of observations: {error!r}. It has a recurrent "
+                "layer: for memory, write forward(obs, state), which gets None at an episode's start and returns the "
+                f"next state. {_ONE_STATE}"
+            ) from error
+        return not _likely_states(module)
 
 
 def _reading(trials: _Trials, actions: Actions) -> Reading:
@@ -351,6 +408,8 @@ def _checked(names: Reading, trials: _Trials, actions: Actions) -> Reading:
             cause = "" if isinstance(part.value, Distribution) else "it is no distribution"
         elif name != SKIP and (not part.width or part.width not in widths.get(name, (part.width,))):
             cause = f"that does not suit {actions.space}"
+        elif name != SKIP and not trials.has_rows_first(k):
+            cause = "it must have its rows on its first axis. Stack heads on axis 1, or return a list of them"
         elif name in ("logits", "probs") and (name == "probs") != outputs.gives_probabilities(part, actions):
             cause = "it comes from no softmax" if name == "probs" else "it holds probabilities"
         elif name == "std" and not (part.value > 0).all():
