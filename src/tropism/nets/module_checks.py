@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from tropism.capture.trees import leaves
 from tropism.errors import UsageError
 from tropism.nets.encoder import eval_mode, evaluating, set_training
 from tropism.nets.graphs import WITHOUT_SLOPE, beneath, last_nodes, name_of, weights_behind
-from tropism.randomness import Draws
+from tropism.randomness import Draws, hides_draws
 
 _ROWS = 4
 _GUARDS = ("Clamp", "ClampMin", "Add")
@@ -160,12 +160,14 @@ def with_graph() -> Iterator[None]:
 
 @contextmanager
 def as_in_training(module: nn.Module) -> Iterator[None]:
-    """Train mode, which leaves no trace in its buffers."""
+    """Train mode, which leaves no trace in its buffers, or in the caller's random numbers."""
     modes = [(part, part.training) for part in module.modules()]
     buffers = [(x, x.clone()) for x in module.buffers() if not nn.parameter.is_lazy(x)]
+    device = next((x.device for x in module.parameters() if not x.is_meta), torch.device("cpu"))
     set_training(module)
     try:
-        yield
+        with Draws(0).lent(device) if hides_draws(module) else nullcontext():
+            yield
     finally:
         for part, training in modes:
             part.training = training
