@@ -76,9 +76,9 @@ def refuse_ambiguous(message: str) -> None:
 
 
 @contextmanager
-def as_it_was_read(format_version: int) -> Iterator[None]:
+def as_it_was_read(is_old: bool) -> Iterator[None]:
     """Surrounds the reading of a run's files. A run from before format 3 must go on as it began, ambiguous or not."""
-    token = _AS_IT_WAS_READ.set(format_version < 3)
+    token = _AS_IT_WAS_READ.set(is_old)
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ _MEANT_IF_LACKING: dict[str, dict[str, Any]] = {
 def upgrade_settings(values: dict[str, Any], version: int, algo: str = "") -> dict[str, Any]:
     """With each setting that is newer than the file at the value that does what was done without it."""
     meant = {"observer_version": 1} if version == 1 else {}
+    meant |= {"old_readings": True} if algo and version < 3 else {}  # only a config has a learner
     return meant | {"normalize_module_obs": True, "max_items": 0} | _MEANT_IF_LACKING.get(algo, {}) | values
 
 
@@ -25,6 +26,8 @@ def upgrade(kind: str, tree: Any, version: int) -> Any:
     """A policy's or a checkpoint's tree, of format 1 or 2, as format 3 has it."""
     if kind == "policy":
         tree["settings"] = upgrade_settings(tree["settings"], version)
+        if isinstance(task := tree["notes"].get("task"), dict):
+            task["old_readings"] = True
     elif kind == "checkpoint":
         _upgrade_checkpoint(tree)
     return tree

@@ -34,3 +34,13 @@ def test_a_newer_format_is_refused_by_name(kind, call, tmp_path, monkeypatch):
         storage.save(folder / f"{kind}.safetensors", kind, {})
     with pytest.raises(FormatError, match=rf"{kind}.safetensors has format 99.*Upgrade Tropism"):
         call(folder)
+
+
+def test_only_an_old_run_itself_reads_files_by_the_old_rules(tmp_path):
+    folder = shutil.copytree(fixtures.HERE / "format-2" / "ppo", tmp_path / "run")
+    with tp.Run.resume(folder) as old:
+        assert old.settings.old_readings
+    policy = tp.load(fixtures.HERE / "format-2" / "ppo")
+    assert policy.notes["task"]["old_readings"]
+    with tp.Run("ppo", policy.notes["env"], init_from=folder) as new:
+        assert new.settings.observer_version == 2 and not new.settings.old_readings

@@ -174,7 +174,7 @@ def test_what_an_nwb_series_lacks_is_missing(tmp_path, loss):
         series = hand(x, ~lost) if loss == "timestamps" else hand(x * ~lost)
         path, span = nwb(tmp_path / "a.nwb", acquired=[series], trials=[1.0]), slice(100, 201, 2)
     np.testing.assert_allclose(x_of(path), np.where(lost, np.nan, x)[span])
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         assert np.isfinite(x_of(path)).all()
 
 

@@ -44,7 +44,7 @@ TABLES = {
 def test_a_tables_lost_samples_are_missing_but_for_a_stored_run(tmp_path, form):
     rows, options = TABLES[form]
     np.testing.assert_allclose(targets(write(tmp_path / "a.csv", rows), **options), HOLED)
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         assert np.isfinite(targets(tmp_path / "a.csv", **options)).all()
 
 

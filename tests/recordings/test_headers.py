@@ -52,7 +52,7 @@ def test_a_stored_run_still_turns_its_arrays(source):
     options = {} if isinstance(source, dict) else {"rate": 50}
     with pytest.raises(UsageError, match="transpose=true"):
         read(source, **options)
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         for path, samples in zip(read(source, **options).values(), (61, 40)):
             np.testing.assert_allclose(path.targets[:, 0, :2], PATH[:samples])
 
@@ -61,6 +61,6 @@ def test_a_stored_run_still_takes_the_timelike_column_that_rises_for_its_clock(t
     path = write(tmp_path / "a.csv", [["reaction_time", "bin (ms)", "x", "y"], *np.c_[0 * TIMES, 1000 * TIMES, PATH]])
     with pytest.raises(UsageError, match="may be its clock"):
         targets(path, columns="x,y")
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         np.testing.assert_allclose(targets(path, columns="x,y"), PATH)
         np.testing.assert_allclose(rates(path, ignore="reaction_time"), PATH[:60])

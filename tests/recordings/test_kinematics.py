@@ -170,7 +170,7 @@ def test_a_field_is_chosen_by_its_path(tmp_path):
     check(f"{tmp_path}/a.mat:*.hand")
     with pytest.raises(UsageError, match=r"in each of.*\*\.hand"):
         read(f"{tmp_path}/a.mat:hand")
-    with as_it_was_read(2):  # as a stored run of that format has it
+    with as_it_was_read(True):  # as a stored run of that format has it
         assert list(read(f"{tmp_path}/a.mat:hand")) == ["a"]
 
 

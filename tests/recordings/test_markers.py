@@ -270,14 +270,14 @@ def test_an_h5_file_cannot_run_code(tmp_path):
 
 
 def test_a_stored_run_still_reads_an_export_by_its_column_numbers(written):
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         targets = hand(written("dlc.csv"), columns="4,5")
     np.testing.assert_allclose(targets[[0, 50], :2], [[0.01575] * 2, wrist(np.ones(1))[0, :2] / 1000], atol=1e-6)
 
 
 def test_a_stored_run_still_reads_an_export_by_its_column_names(tmp_path):
     path = files.deeplabcut_csv(tmp_path / "dlc.csv", POINTS[:, 1:], RATE, ["RWRA"])
-    with as_it_was_read(2):
+    with as_it_was_read(True):
         assert np.isfinite(hand(path, columns="x,y")[:, :2]).all()
 
 

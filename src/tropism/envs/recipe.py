@@ -164,7 +164,7 @@ class Recipe:
 
     def __call__(self, render_mode: str | None = None) -> gym.Env:
         try:
-            with as_it_was_read(self.settings.observer_version):
+            with as_it_was_read(self.settings.old_readings):
                 if isinstance(self.source, EnvSpec):
                     env = self._from_spec(self.source, render_mode)
                 else:

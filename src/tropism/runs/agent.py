@@ -62,7 +62,7 @@ class Agent:
                     imitate(policy, start.to(self.device), task, settings)
             return policy
 
-        with self._sandbox.entered(threads=1), as_it_was_read(settings.observer_version):
+        with self._sandbox.entered(threads=1), as_it_was_read(settings.old_readings):
             self._bonus: Bonus | None = None
             if settings.curiosity:
                 from tropism.curiosity import make_bonus

@@ -68,7 +68,13 @@ def resolve(
         given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
-        for name in ("backend", "action_range", "joint_actions", "max_items"):  # they were chosen for another task
+        for name in (
+            "backend",
+            "action_range",
+            "joint_actions",
+            "old_readings",
+            "max_items",
+        ):  # they were chosen for another task
             file.values.pop(name, None)
     if "format" not in file.header and file.values.get("normalize_obs"):
         file.values.setdefault("normalize_module_obs", True)

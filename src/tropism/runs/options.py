@@ -205,6 +205,8 @@ class Options(TypedDict, total=False):
     """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     observer_version: int
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
+    old_readings: bool
+    """Set for a run from before format 3, whose kinematics and rates are still read by the rules of its day."""
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     pessimistic: bool | None

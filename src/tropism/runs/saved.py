@@ -31,7 +31,7 @@ UNSCORED = "unscored"
 SET_ENV = "set_env"
 """The note of what `run.set_env` had set when a policy was saved."""
 _PREPROCESSING = (*PixelSettings.model_fields, "image_layout", "wrappers", "obs_keys")
-_SHAPING = ("env_args", "max_episode_steps", *_PREPROCESSING)
+_SHAPING = ("env_args", "old_readings", "max_episode_steps", *_PREPROCESSING)
 """The settings that decide what an environment is, as opposed to how it is stepped."""
 _WRAPPERS: WeakKeyDictionary[Policy, tuple] = WeakKeyDictionary()  # not on the policy, which must stay picklable
 _FOREIGN_SUFFIXES = (".zip", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".onnx", ".cleanrl_model")

@@ -56,6 +56,8 @@ class EnvSettings(Group):
     """Keywords for the environment's constructor."""
     wrappers: tuple[str | Callable[..., Any], ...] = ()
     """Wrappers for every copy, innermost first, each as module:Name. In Python, also classes or functions."""
+    old_readings: bool = False
+    """Set for a run from before format 3, whose kinematics and rates are still read by the rules of its day."""
     obs_keys: tuple[str, ...] = ()
     """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     max_episode_steps: Count | None = None

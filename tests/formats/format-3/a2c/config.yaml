@@ -16,6 +16,7 @@ threads: 1
 fused: true
 env_args: {}
 wrappers: []
+old_readings: false
 obs_keys: []
 max_episode_steps: 5
 num_envs: 2

@@ -22,6 +22,7 @@ threads: null
 fused: true
 env_args: {}
 wrappers: []
+old_readings: false
 obs_keys: []
 max_episode_steps: 5
 num_envs: 8
