@@ -23,6 +23,7 @@ from tropism.settings import (
     MODULES,
     CuriositySettings,
     EnvSettings,
+    GameSettings,
     ModuleSettings,
     PixelSettings,
     PolicySettings,
@@ -35,6 +36,7 @@ MODELS = {algo: find_learner(algo).Settings for algo in LEARNERS}
 GROUPS = {
     "The run": RunSettings,
     "Environments": EnvSettings,
+    "Several agents": GameSettings,
     "The policy": PolicySettings,
     "Your own modules": ModuleSettings,
     "Pixels": PixelSettings,

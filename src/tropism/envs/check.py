@@ -74,7 +74,7 @@ def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
     diagnosis.summary = {"policies": "; ".join(" and ".join(roster.names(k)) for k in teams)}
     if roster.is_joint and not any(finding.level == "error" for finding in findings):
         with closing(task.recipe.game()) as game, blaming(task.name):
-            kind, size = task.settings.game_kind or survey_game(game, roster.learners).kind, state_size(game)
+            kind, size = task.settings.game_kind or survey_game(game, roster).kind, state_size(game)
         diagnosis.summary |= {"game_kind": kind, "world state": f"{size} numbers, for a critic" if size else "none"}
         if kind != "cooperative" or len(teams) > 1:
             diagnosis.unfit |= dict.fromkeys(("sac", "dqn", "es", "ars", "cem"), "it needs opponents")

@@ -39,7 +39,7 @@ from tropism.threads import cores
 Source = str | Factory | VectorEnv
 
 _SHAPING = ["env_args", "wrappers", "obs_keys", "max_episode_steps", "backend", "image_layout", "max_items"]
-_SHAPING += PixelSettings.model_fields
+_SHAPING += ["share_policy", *PixelSettings.model_fields]
 _MAZE = "tropism.tasks.maze:Maze"
 _CLASSIC = "gymnasium.envs.classic_control"
 _COMPILED = {  # the task in `tasks.classic` that does just what an entry point does: the code counts, not the id

@@ -45,6 +45,7 @@ class Agent:
         _refuse_unused(learner, config, objects)
         self.device = find_device(settings.device)
         self._sandbox = Sandbox(derive(settings.seed, "torch"), self.device)
+        self._sandbox.expect(True, objects.modules())  # they are tried out as they are taken in
         # An earlier policy fixes the order in which a Dict's parts are read, whatever order the task has them in.
         earlier = start.observation_space if start else plan.observation_space
         spaces = ordered_like(task.observation_space, earlier), task.action_space
@@ -62,7 +63,7 @@ class Agent:
                     imitate(policy, start.to(self.device), task, settings)
             return policy
 
-        with self._sandbox.entered(threads=1), as_it_was_read(settings.observer_version):
+        with self._sandbox.entered(threads=1), as_it_was_read(settings.old_readings):
             self._bonus: Bonus | None = None
             if settings.curiosity:
                 from tropism.curiosity import make_bonus

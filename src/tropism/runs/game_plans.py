@@ -19,13 +19,15 @@ _ALONE = "Name all the other agents in opponents= to train one alone"
 def survey(task: Task) -> GameSurvey:
     assert task.roster
     with closing(task.recipe.game()) as game, blaming(task.name):
-        return survey_game(game, task.roster.learners)
+        return survey_game(game, task.roster)
 
 
 def suited_to_game(settings: Settings, seen: GameSurvey, steps: int) -> dict[str, Any]:
     """For a game in which several agents learn."""
     kind = settings.game_kind or seen.kind
     suited: dict[str, Any] = {"game_kind": kind}
+    if seen.confuses_seats:
+        suited["share_policy"] = False
     if "hindsight" in type(settings).model_fields:
         suited["hindsight"] = False
     if not isinstance(settings, OnPolicySettings):

@@ -1,30 +1,38 @@
 """What random play shows of a game: whether its agents compete, whether it hides anything, and whether it is sound."""
 
 import math
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tropism.envs.games.game import TERMINATED, Game, Moves, Turn
 from tropism.envs.games.petting_zoo import AECGame
-from tropism.envs.games.seats import RANDOM
-from tropism.envs.narrowing import narrowed
+from tropism.envs.games.seats import RANDOM, Roster
 from tropism.errors import UsageError
-from tropism.spaces import Observations
 from tropism.workers.failures import blame
 
-_EPISODES, _STEPS, _LONGEST = 200, 2000, 500  # of random play: in all, and the steps of one episode
-_MOST_STEPS = 10_000  # while no agent's return has varied
+_EPISODES, _STEPS, _LONGEST = 500, 2000, 500  # of random play: in all, and the steps of one episode
+_MOST_STEPS = 10_000  # while no agent has been paid
 _STANDARD_ERRORS = 3.0
+_FEWEST_SAMPLES = 5
 _DEPTH, _BRANCHES = 24, 4  # moves of an episode, and actions at each, that are tried for being seen by the others
 _LARGEST_STATE = 4096  # numbers. A larger one is a picture
 
 
+class View(NamedTuple):
+    """What is kept of an observation."""
+
+    checksum: int
+    is_binary: bool
+
+
 class Played(NamedTuple):
-    turns: list[list[Turn]]  # of the reset, and then of each step
+    turns: list[list[Turn]]  # of the reset, and then of each step, with a `View` for each observation
     moves: list[Moves]
     returns: list[float]
 
@@ -32,8 +40,10 @@ class Played(NamedTuple):
 class GameSurvey(NamedTuple):
     kind: str  # for `game_kind`
     turns: float  # of one agent in an episode, on average
+    situations: int  # different observations that were acted on
     terminates: bool  # whether every episode ended by the game's own rules
-    is_scaled: bool  # whether every number in an observation was 0 or 1
+    is_binary: bool  # whether every number in them was 0 or 1
+    confuses_seats: bool  # whether agents that share a policy see the same, and fare differently for doing the same
 
 
 @contextmanager
@@ -45,36 +55,46 @@ def blaming(name: str) -> Iterator[None]:
         raise blame(error, name) from error
 
 
-def survey_game(game: Game, learners: list[int]) -> GameSurvey:
-    episodes, steps, is_scaled = list[Played](), 0, True
-    returns = np.zeros((0, len(learners)))
-    while len(episodes) < _EPISODES and steps < (_STEPS if returns.any() else _MOST_STEPS):
-        played = _play(game, len(episodes))
-        is_scaled &= all(np.isin(_numbers(game, turn), (0, 1)).all() for turn in game.in_play.values())
-        is_scaled &= all(np.isin(_numbers(game, turns[0]), (0, 1)).all() for turns in played.turns[-2:] if turns)
-        episodes.append(played._replace(turns=[[t._replace(obs=None) for t in turns] for turns in played.turns]))
-        steps, returns = steps + len(played.moves) + 1, np.vstack([returns, np.take(played.returns, learners)])
+def survey_game(game: Game, roster: Roster) -> GameSurvey:
+    episodes, steps, is_paid = list[Played](), 0, False
+    while len(episodes) < _EPISODES and steps < (_STEPS if is_paid else _MOST_STEPS):
+        episodes.append(played := _play(game, len(episodes)))
+        steps, is_paid = steps + len(played.moves), is_paid or any(played.returns)
     kind = game.kind
-    if kind is None and not _compete(episodes, learners, unless_known=not game.is_simultaneous):
+    if kind is None and not _compete(episodes, roster.learners, unless_known=not game.is_simultaneous):
         kind = "cooperative"
-    kind = kind or ("perfect_information" if _hides_nothing(game) else "hidden_information")
-    turns = sum(len(moves) for each in episodes for moves in each.moves) / len(episodes) / len(game.agents)
-    terminates = all(turn.ending == TERMINATED for each in episodes for turn in each.turns[-1])
-    return GameSurvey(kind, turns, terminates, bool(is_scaled))
+    views = [turn.obs for each in episodes for turns in each.turns for turn in turns if not turn.ending]
+    return GameSurvey(
+        kind=kind or ("perfect_information" if _hides_nothing(game) else "hidden_information"),
+        turns=len(views) / len(episodes) / len(game.agents),
+        situations=len(set(views)),
+        terminates=all(turn.ending == TERMINATED for each in episodes for turn in each.turns[-1]),
+        is_binary=all(view.is_binary for view in views),
+        confuses_seats=_confuses_seats(episodes, roster.teams),
+    )
 
 
 def _play(game: Game, seed: int, longest: int = _LONGEST) -> Played:
     acts = [RANDOM.begin(game, seat, seed) for seat in range(len(game.agents))]
-    played = Played([game.reset(seed)], [], game.returns)
-    while len(played.moves) < longest and (due := [turn for turn in played.turns[-1] if not turn.ending]):
-        played.moves.append({turn.seat: acts[turn.seat](turn) for turn in due})
-        played.turns.append(game.step(played.moves[-1]))
+    turns = game.reset(seed)
+    played = Played([_viewed(turns)], [], game.returns)
+    while len(played.moves) < longest and (moves := {t.seat: acts[t.seat](t) for t in turns if not t.ending}):
+        played.moves.append(moves)
+        played.turns.append(_viewed(turns := game.step(moves)))
     return played
 
 
-def _numbers(game: Game, turn: Turn) -> np.ndarray:
-    leaves = Observations(narrowed(game.observation_spaces[turn.seat], (), 0)).flatten_plain(turn.obs)
-    return np.concatenate([[], *(leaf.ravel() for leaf in leaves.values())])
+def _viewed(turns: list[Turn]) -> list[Turn]:
+    return [turn._replace(obs=None if turn.ending else _view(turn.obs), mask=None, info={}) for turn in turns]
+
+
+def _view(obs: Any) -> View:
+    if isinstance(obs, Mapping | tuple):
+        parts = [_view(part) for part in (obs.values() if isinstance(obs, Mapping) else obs)]
+        return View(zlib.crc32(repr(parts).encode()), all(part.is_binary for part in parts))
+    if (array := np.asarray(obs)).dtype.kind not in "biuf":
+        return View(zlib.crc32(repr(obs).encode()), True)
+    return View(zlib.crc32(array.tobytes()), bool(((array == 0) | (array == 1)).all()))
 
 
 def _compete(episodes: list[Played], learners: list[int], unless_known: bool) -> bool:
@@ -82,7 +102,7 @@ def _compete(episodes: list[Played], learners: list[int], unless_known: bool) ->
     totals = np.array([each.returns for each in episodes])[:, learners]
     if not np.ptp(totals, axis=0).any():
         return unless_known and not (totals.any() and not np.ptp(totals))
-    if totals.sum(1).var() < 0.1 * totals.var(0).sum():
+    if totals.sum(1).var() < (0.1 if len(totals) > 2 * _FEWEST_SAMPLES else 1e-6) * totals.var(0).sum():
         return True
     changes = []
     for each in episodes:
@@ -102,36 +122,52 @@ def _are_opposed(samples: np.ndarray) -> bool:
     return bool(least < -max(math.tanh(errors / math.sqrt(len(samples) - 3)), 0.15))
 
 
+def _confuses_seats(episodes: list[Played], teams: list[list[int]]) -> bool:
+    """A chi-squared test of what two agents go on to earn, after one observation and action that both have had."""
+    earned: dict[int, dict[tuple, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for each in episodes:
+        to_come = list(each.returns)
+        for turns, moves in zip(each.turns, each.moves):
+            for turn in turns:
+                to_come[turn.seat] -= turn.reward
+                if not turn.ending:
+                    move = moves[turn.seat]
+                    side = _view(np.asarray(move) > 0) if np.asarray(move).dtype.kind == "f" else _view(move)
+                    earned[turn.seat][turn.obs, side].append(to_come[turn.seat])
+    for one, other in (pair for team in teams for pair in combinations(team, 2)):
+        cells = [(earned[one][key], earned[other][key]) for key in earned[one].keys() & earned[other].keys()]
+        cells = [cell for cell in cells if min(map(len, cell)) >= _FEWEST_SAMPLES]
+        squares = sum(
+            (np.mean(a) - np.mean(b)) ** 2 / (np.var(a + b, ddof=1) * (1 / len(a) + 1 / len(b)) + 1e-18)
+            for a, b in cells
+            if not math.isclose(np.mean(a), np.mean(b), rel_tol=1e-4)
+        )
+        if squares > len(cells) + 2 * _STANDARD_ERRORS * math.sqrt(2 * len(cells)) + 10:
+            return True
+    return False
+
+
 def _hides_nothing(game: Game) -> bool:
     """True only if agents move in turn, chance plays no part, and what one does shows in what the next one sees."""
     if game.is_simultaneous:
         return False
     for seed in range(3):
-        moves = _play(game, seed, _DEPTH).moves
-        if _views(game, seed, moves) != _views(game, seed + 1, moves):
+        played, again = _play(game, seed, _DEPTH), [_viewed(game.reset(seed + 1))]
+        with suppress(Exception):  # by now the moves may be illegal
+            again += [_viewed(game.step(moves)) for moves in played.moves]
+        if [[turn[:2] for turn in turns] for turns in again] != [[t[:2] for t in turns] for turns in played.turns]:
             return False
-        for depth, taken in enumerate(moves):
-            (seat,), results = taken, dict[bytes, bytes]()
-            act = RANDOM.begin(game, seat, depth)
+        for depth, (seat,) in enumerate(played.moves):
+            act, causes = RANDOM.begin(game, seat, depth), dict[View, View]()
             for _ in range(_BRANCHES):
                 turns = game.reset(seed)
-                for earlier in moves[:depth]:
-                    turns = game.step(earlier)
-                action = act(turns[-1])
-                for turn in (each for each in game.step({seat: action}) if not each.ending and each.seat != seat):
-                    view, named = _numbers(game, turn).tobytes(), repr(action).encode()
-                    if results.setdefault(view, named) != named:
-                        return False
+                for moves in played.moves[:depth]:
+                    turns = game.step(moves)
+                turns = _viewed(game.step({seat: (action := act(turns[-1]))}))
+                seen = [turn.obs for turn in turns if not turn.ending and turn.seat != seat]
+                if seen and causes.setdefault(seen[0], _view(action)) != _view(action):
+                    return False
     return True
-
-
-def _views(game: Game, seed: int, moves: list[Moves]) -> list[Any]:
-    """All that the agents see of some moves, until one of them is not the next that could be made."""
-    views = [[(turn.seat, _numbers(game, turn).tobytes(), repr(turn.mask)) for turn in game.reset(seed)]]
-    with suppress(Exception):
-        for each in moves:
-            views.append([(turn.seat, _numbers(game, turn).tobytes(), repr(turn.mask)) for turn in game.step(each)])
-    return views
 
 
 def state_size(game: Game) -> int:
@@ -160,7 +196,7 @@ def refuse_miscounted_rewards(game: Game) -> None:
             totals[game.seat_of(agent)] += reward
 
     vars(game)["_after_move"], steps = add_rewards, 0
-    for seed in range(_EPISODES // 10):
+    for seed in range(20):
         game.reset(seed)
         totals[:], game.limit = 0, _LONGEST
         add_rewards()

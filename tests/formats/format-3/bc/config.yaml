@@ -8,7 +8,7 @@ relative_paths:
   start_from_run: .
 steps: 512
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null
@@ -22,6 +22,7 @@ threads: null
 fused: true
 env_args: {}
 wrappers: []
+old_readings: false
 obs_keys: []
 max_episode_steps: 5
 num_envs: 8
