@@ -1,7 +1,7 @@
 """Games of several agents, with no settings but `steps`, each judged by its own measure.
 
-    python -m benchmarks.learning.agents kuhn leduc --seeds 0 1 2
-    python -m benchmarks.learning.agents speed    # needs stable-baselines3 and supersuit
+python -m benchmarks.learning.agents kuhn leduc --seeds 0 1 2
+python -m benchmarks.learning.agents speed    # needs stable-baselines3 and supersuit
 """
 
 import argparse
@@ -30,7 +30,9 @@ def exploitability_of(name: str, run: tp.Run) -> dict[str, float]:
         found = run.policies[f"player_{seat}"].distribution(obs, mask=mask)
         return {action: found[action] for action in state.legal_actions()}
 
-    return {"exploitability": exploitability.exploitability(game, tabular.tabular_policy_from_callable(game, probabilities))}
+    return {
+        "exploitability": exploitability.exploitability(game, tabular.tabular_policy_from_callable(game, probabilities))
+    }
 
 
 def against_minimax(run: tp.Run) -> dict[str, float]:
@@ -64,7 +66,9 @@ def against_minimax(run: tp.Run) -> dict[str, float]:
         if state.current_player() == seat:
             return lost(state.child(int(run.policy.act(board(state, seat))[0])), seat, is_perfect)
         replies = [state.child(action) for action in state.legal_actions()]
-        return sum(lost(each, seat, is_perfect) for each in replies if not is_perfect or value_of(each) == value_of(state))
+        return sum(
+            lost(each, seat, is_perfect) for each in replies if not is_perfect or value_of(each) == value_of(state)
+        )
 
     return {
         name: sum(lost(state_of([]), seat, is_perfect) for seat in (0, 1))
@@ -114,6 +118,48 @@ def learn(name: str, seed: int, steps: int | None = None) -> None:
     print(json.dumps(row | judge(run)), flush=True)
 
 
+def speed(steps: int = 12_288, rounds: int = 3) -> None:
+    """Steps of simple_spread for each CPU second, in turns. Stable-Baselines3 does the work that Tropism chose to."""
+    import supersuit
+    import torch
+    from mpe2 import simple_spread_v4
+    from stable_baselines3 import PPO
+
+    torch.set_num_threads(1)
+    options = {"env_args": CONTINUOUS, "steps": 2_000_000, "threads": 1, "backend": "sync", "eval_every": 0}
+    run, env = tp.Run("ppo", "mpe/simple_spread-v4", **options), simple_spread_v4.parallel_env(**CONTINUOUS)
+    ours = run.settings
+    rows = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(**CONTINUOUS))
+    same_work = {"n_steps": ours.rollout_steps, "batch_size": ours.minibatch_size, "n_epochs": ours.epochs}
+    same_work["policy_kwargs"] = {"net_arch": list(ours.hidden), "activation_fn": torch.nn.ReLU}
+    peers = {
+        name: PPO("MlpPolicy", supersuit.concat_vec_envs_v1(rows, worlds, base_class="stable_baselines3"), **settings)
+        for name, worlds, settings in (("SB3, same work", ours.num_envs, same_work), ("SB3, its defaults", 2, {}))
+    }
+
+    def alone() -> None:
+        for episode in range(steps // 25):
+            env.reset(seed=episode)
+            while env.agents:
+                env.step(dict.fromkeys(env.agents, np.full(5, 0.5, np.float32)))
+
+    def train() -> None:
+        for _ in range(steps // (ours.num_envs * ours.rollout_steps)):
+            next(run)
+
+    work = {"the game alone": alone, "Tropism": train} | {
+        name: partial(x.learn, 3 * steps) for name, x in peers.items()
+    }
+    next(run)
+    for _ in range(rounds):
+        rates = {}
+        for name, call in work.items():
+            began = time.process_time()
+            call()
+            rates[name] = round(steps / (time.process_time() - began))
+        print(json.dumps(rates), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("games", nargs="+", choices=[*GAMES, "speed"])
@@ -121,6 +167,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     args = parser.parse_args()
     for name in args.games:
+        if name == "speed":
+            speed()
+            continue
         for seed in args.seeds:
             learn(name, seed, args.steps)
 

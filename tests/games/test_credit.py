@@ -38,7 +38,10 @@ CASES = {  # each step is an observation, a reward, what follows it, and how it 
 
 
 def steps_of(rollout, column):
-    seen, endings = rollout.transitions(), np.where(rollout.ends.terminated, "end", np.where(rollout.ends.truncated, "cut", ""))
+    seen, endings = (
+        rollout.transitions(),
+        np.where(rollout.ends.terminated, "end", np.where(rollout.ends.truncated, "cut", "")),
+    )
     fields = seen.obs["obs"], rollout.rewards, seen.next_obs["obs"], endings
     return list(zip(*(field[rollout.live[:, column], column].tolist() for field in fields)))
 

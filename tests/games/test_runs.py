@@ -102,7 +102,9 @@ def test_results_do_not_depend_on_workers():
 def test_every_command_takes_a_run_with_two_policies(tmp_path, capsys):
     out = str(tmp_path / "run")
     assert main(["check", TALK, "--steps", "50"]) == 0 and "speaker_0; listener_0" in capsys.readouterr().out
-    assert main(["train", TALK, "--steps=42", "--num-envs=3", "--rollout-steps=7", "--eval-episodes=2", "--out", out]) == 0
+    assert (
+        main(["train", TALK, "--steps=42", "--num-envs=3", "--rollout-steps=7", "--eval-episodes=2", "--out", out]) == 0
+    )
     capsys.readouterr()
     assert main(["eval", out, "--episodes", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"].keys() == {"return_speaker_0", "return_listener_0"}

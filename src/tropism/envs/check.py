@@ -216,13 +216,9 @@ def _replay(task: Task, episodes: list[Played]) -> str | None:
 
 def _seeding(task: Task, episodes: list[Played]) -> list[Finding]:
     if where := _replay(task, episodes):
-        cause = (
-            f"Seeding does not repeat: the same seed and actions gave a different result at {where}. Call "
-            "super().reset(seed=seed), and draw all randomness from self.np_random."
-        ) if task.roster is None else (
-            f"Seeding does not repeat: the same seed and moves gave a different result at {where}. Draw all randomness "
-            "from a generator that reset() makes from its seed."
-        )
+        cure = "Call super().reset(seed=seed), and draw all randomness from self.np_random."
+        cure = "Draw all randomness from a generator that reset() makes from its seed." if task.roster else cure
+        cause = f"Seeding does not repeat: the same seed and actions gave a different result at {where}. {cure}"
     elif len(episodes) > 2 and (where := _replay(task, episodes[-2:])):
         cause = (
             f"An episode depends on those before it: played without them, it differed at {where}. Have reset() "

@@ -21,7 +21,6 @@ from tropism.errors import UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.collector import HeldNoise
 from tropism.experience.episodes import note_masks
-from tropism.experience.replay import rounded_up
 from tropism.maths.moments import Moments
 from tropism.nets.normalizer import Normalizer, rounding_of
 from tropism.nets.weights import load_weights, weights_of
@@ -35,6 +34,11 @@ from tropism.spaces import MASK, WORLD, Obs
 from tropism.threads import cores
 
 _UNLIKELY = -2.0  # the log-probability below which a sampled choice counts as exploration
+
+
+def rounded_up(n: int) -> int:
+    """To one of four sizes in each doubling. A tape serves one size."""
+    return n + -n % (1 << max((n - 1).bit_length() - 3, 0))
 
 
 class GameCollector:
@@ -266,7 +270,7 @@ class Team:
     def finish(self) -> None:
         whole, last = self._rollout, (self._lengths, np.arange(self.size))
         self._next, self._state = whole.inputs.select(last), whole.states[last]
-        self._rows = max(self._rows, rounded_up(int(self._lengths.max()), sizes_in_a_doubling=4))
+        self._rows = max(self._rows, rounded_up(int(self._lengths.max())))
         spare = max(len(whole.live) - self._rows, 0)
         rollout = whole.map(lambda array: array[: len(array) - spare])
         rollout.episodes, rollout.lengths, rollout.explored = (

@@ -125,8 +125,7 @@ def resolve(
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
     if task.roster and task.roster.is_joint:
-        draft_for_game = settle(facts, suited)
-        suited |= game_plans.suited_to_game(draft_for_game, game_plans.survey(task), draft_for_game.steps)
+        suited |= game_plans.suited_to_game(settle(facts, suited), task, found.images)
     has_one_policy = not task.roster or len(task.roster.teams) == 1
     if "action_range" not in chosen and not inherited and has_one_policy and draft.observer_version > 2:
         suited["action_range"] = find_action_range(task)

@@ -1,29 +1,30 @@
 """Before a run on a game: its settings' defaults, and what is refused."""
 
+import math
 from contextlib import closing
 from typing import Any
 
+from tropism.actions import Actions
 from tropism.envs.games.trial import GameSurvey, blaming, survey_game
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.gradient_settings import OnPolicySettings
+from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import LEARNERS
 from tropism.runs.config import Objects
 from tropism.settings import MODULES, GameSettings, Settings
 from tropism.spaces import Observations
 
+_SHORT_GAME = 32  # turns of one agent
 _ALONE = "Name all the other agents in opponents= to train one alone"
 
 
-def survey(task: Task) -> GameSurvey:
+def suited_to_game(settings: Settings, task: Task, has_images: bool) -> dict[str, Any]:
+    """The defaults for a game in which several agents learn. They win over those for the task of one agent."""
     assert task.roster
     with closing(task.recipe.game()) as game, blaming(task.name):
-        return survey_game(game, task.roster)
-
-
-def suited_to_game(settings: Settings, seen: GameSurvey, steps: int) -> dict[str, Any]:
-    """For a game in which several agents learn."""
+        seen, movers = survey_game(game, task.roster), len(task.roster.teams[0]) if game.is_simultaneous else 1
     kind = settings.game_kind or seen.kind
     suited: dict[str, Any] = {"game_kind": kind}
     if seen.confuses_seats:
@@ -32,7 +33,34 @@ def suited_to_game(settings: Settings, seen: GameSurvey, steps: int) -> dict[str
         suited["hindsight"] = False
     if not isinstance(settings, OnPolicySettings):
         return suited
-    return suited
+    suited |= _credit(kind, seen, settings.steps, Actions(task.action_space).continuous)
+    if seen.is_binary:  # standardising would make a square that is seldom taken the loudest
+        suited["normalize_obs"] = False
+    if has_images or not isinstance(settings, PPOSettings):
+        return suited
+    worlds = min(max(_power_of_two(math.sqrt(settings.steps) / 16), 4), 128)
+    sizes = {"num_envs": worlds, "rollout_steps": 32, "minibatch_size": min(_power_of_two(6 * worlds * movers), 512)}
+    layers = {"hidden": (128, 128), "activation": "relu", "layer_norm": True}
+    return suited | sizes | layers | {"epochs": 4 if worlds < 128 or kind == "cooperative" else 2, "lr": 2e-3}
+
+
+def _credit(kind: str, seen: GameSurvey, steps: int, is_continuous: bool) -> dict[str, Any]:
+    """Others' actions make returns noisy, so advantages lean on the critic."""
+    gamma = 0.99 if seen.terminates else round(1 - 1 / min(max(0.4 * seen.turns, 10), 100), 3)
+    suited = {"gamma": gamma, "gae_lambda": 0.6 if seen.turns <= _SHORT_GAME else 0.9}
+    if kind != "cooperative":
+        suited["anchor_weight"] = 0.5 if kind == "hidden_information" else 0.0
+    if is_continuous or kind == "cooperative":
+        return suited | {"entropy_weight": 0.005 if is_continuous else 0.01}
+    if kind == "perfect_information":  # it must meet the positions that its own best play would avoid
+        return suited | {"entropy_weight": 0.12}
+    # Entropy biases the equilibrium, but a situation that is seldom met needs it. A discount would bias it too.
+    suited["entropy_weight"] = round(min(max(10 * math.sqrt(seen.situations / steps), 0.02), 0.15), 3)
+    return suited | ({"gamma": 1.0, "gae_lambda": 0.3} if seen.terminates and seen.turns <= _SHORT_GAME / 4 else {})
+
+
+def _power_of_two(n: float) -> int:
+    return 2 ** round(math.log2(max(n, 1)))
 
 
 def refuse_unfit(algo: str, settings: Settings, task: Task, objects: Objects) -> None:

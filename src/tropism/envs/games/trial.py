@@ -163,8 +163,10 @@ def _hides_nothing(game: Game) -> bool:
                 turns = game.reset(seed)
                 for moves in played.moves[:depth]:
                     turns = game.step(moves)
-                turns = _viewed(game.step({seat: (action := act(turns[-1]))}))
-                seen = [turn.obs for turn in turns if not turn.ending and turn.seat != seat]
+                turns, go_on = game.step({seat: (action := act(turns[-1]))}), RANDOM.begin(game, seat, 0)
+                while turns and not turns[-1].ending and turns[-1].seat == seat and game.steps < depth + _DEPTH:
+                    turns = game.step({seat: go_on(turns[-1])})
+                seen = [turn.obs for turn in _viewed(turns) if not turn.ending and turn.seat != seat]
                 if seen and causes.setdefault(seen[0], _view(action)) != _view(action):
                     return False
     return True

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tropism.errors import UsageError
-from tropism.experience.replay import rounded_up
+from tropism.experience.teams import rounded_up
 from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.anchor import Anchor
 from tropism.learners.on_policy.critic import Valuer, make_critic
@@ -161,7 +161,7 @@ class ActorCritic:
         return np.concatenate([steps, steps[np.linspace(0, len(steps) - 1, more, dtype=np.int64)]])
 
     def _whole_size(self, steps: int) -> int:
-        return rounded_up(steps, sizes_in_a_doubling=4)
+        return rounded_up(steps)
 
     @contextmanager
     def learning(self, rate: float, policy_share: float | None = None) -> Iterator[None]:
