@@ -47,8 +47,6 @@ class OnPolicySettings(GradientSettings):
     """Trades the bias of the advantages (0) against their variance (1)."""
     entropy_weight: NonNegative = 0.0
     """The weight of the entropy bonus."""
-    entropy_schedule: Literal["linear", "constant"] = "constant"
-    """`linear` takes that weight to 0 at the horizon."""
     anchor_weight: NonNegative = 0.0
     """The weight of the KL from a slowly following copy of the policy, which keeps self-play from going in circles."""
     value_weight: NonNegative = 0.5

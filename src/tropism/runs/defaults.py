@@ -134,6 +134,7 @@ def resolve(
         raise UsageError(f"spent_steps is {settings.spent_steps:,}, which leaves none of the {settings.steps:,} steps.")
     if fixed and "num_envs" not in given:
         settings = validate(algo, dict(settings) | fixed)
+    settings = settings.model_copy(update={"game_kind": settings.game_kind or suited.get("game_kind")})
     settings = settings.model_copy(update={"max_items": task.settings.max_items})  # which a task finds for itself
     if settings != draft:
         task = task.with_settings(env, settings)

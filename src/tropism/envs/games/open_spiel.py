@@ -11,7 +11,7 @@ from tropism.envs.games.game import GOING, TERMINATED, TRUNCATED, Game, Moves, T
 from tropism.errors import UsageError
 
 _NO_ACTION = -1
-_PICTURE, _TEXT_SIZE = (480, 480), 10  # pixels, and points
+_INCHES, _TEXT_SIZE = 4.8, 10  # of a picture's side, and points
 
 
 class OpenSpielGame(Game):
@@ -96,7 +96,7 @@ class OpenSpielGame(Game):
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure
 
-        canvas = FigureCanvasAgg(Figure([side / 100 for side in _PICTURE], dpi=100))
+        canvas = FigureCanvasAgg(Figure((_INCHES, _INCHES), dpi=100))
         text: Any = {"family": "monospace", "size": _TEXT_SIZE, "va": "top", "parse_math": False}
         canvas.figure.text(0.03, 0.97, str(self._state), **text)
         canvas.draw()

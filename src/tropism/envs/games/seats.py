@@ -64,6 +64,14 @@ class ScriptedPlayer(Player):
         return act
 
 
+class _BySeat(Player):
+    def __init__(self, players: Mapping[int, Player]) -> None:
+        self._players = players
+
+    def begin(self, game: Game, seat: int, seed: int) -> Callable[[Turn], Any]:
+        return self._players[seat].begin(game, seat, seed)
+
+
 Opponents = Player | Mapping[str, Player] | None
 """One for every seat but the learner's, which takes each in turn; or one for each of some agents."""
 
@@ -112,14 +120,14 @@ class Roster(NamedTuple):
         fixed = {game.seat_of(agent): player for agent, player in named.items()}
         if unfit := [seat for seat, player in fixed.items() if not player.plays(game, seat)]:
             raise UsageError(f"The opponent for {game.agents[unfit[0]]} has no policy for that agent's spaces.")
+        if len(fixed) == len(game.agents):  # as another run's `policies` are. Each gives up its seat in turn
+            fixed, rival = {}, _BySeat(fixed)
         seats = [seat for seat in range(len(game.agents)) if seat not in fixed]
         if rival:
             lacking = {seat for seat in seats if not rival.plays(game, seat)}
             if not (seats := [seat for seat in seats if lacking <= {seat}]):
                 names = ", ".join(game.agents[seat] for seat in sorted(lacking))
                 raise UsageError(f"The opponent has no policy for {names}, and must play every seat but one.")
-        if not seats:
-            raise UsageError("opponents names every agent, which leaves no seat for the policy.")
         teams: list[list[int]] = []
         spaces = [(observations, actions.space) for observations, actions in zip(game.observation_spaces, game.actions)]
         for seat in seats:

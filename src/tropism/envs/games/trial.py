@@ -60,7 +60,7 @@ def survey_game(game: Game, roster: Roster) -> GameSurvey:
     while len(episodes) < _EPISODES and steps < (_STEPS if is_paid else _MOST_STEPS):
         episodes.append(played := _play(game, len(episodes)))
         steps, is_paid = steps + len(played.moves), is_paid or any(played.returns)
-    kind = game.kind
+    kind = None if roster.fixed else game.kind  # the learners may be one side of it
     if kind is None and not _compete(episodes, roster.learners, unless_known=not game.is_simultaneous):
         kind = "cooperative"
     views = [turn.obs for each in episodes for turns in each.turns for turn in turns if not turn.ending]

@@ -18,7 +18,7 @@ from tropism.learners.optimizers import RATES, learning, make_optimizer, set_rat
 from tropism.learners.protocol import BONUS_WEIGHTS, Context, task_and_supplies
 from tropism.maths.returns import RewardScale, advantages, explained_variance, standardize
 from tropism.maths.rewards import Conditioner
-from tropism.maths.schedules import actor_lr_scale, scheduled
+from tropism.maths.schedules import actor_lr_scale
 from tropism.nets.encoder import evaluating
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs
@@ -88,8 +88,6 @@ class ActorCritic:
 
     def rewards(self, rollout: Rollout, remaining: float) -> Rewards:
         """Scale the rewards and score any bonus. Call it once for each rollout, since both learn from it."""
-        if self.settings.entropy_schedule != "constant":
-            self._loss.retune(self.settings, scheduled(self.settings.entropy_schedule, remaining))
         if self._anchor:
             self._anchor.follow(remaining)
         # With no weight the reward must not even train the critic, whose encoder the policy may share.

@@ -30,8 +30,8 @@ class Anchor:
         share, self._remaining = 1 - math.exp(-abs(self._remaining - remaining) / _LAG), remaining
         for ours, theirs in zip(self._copy.parameters(), self._policy.parameters()):
             ours.lerp_(theirs, share)
-        for ours, theirs in zip(self._copy.buffers(), self._policy.buffers()):
-            ours.copy_(theirs)
+        for statistic, present in zip(self._copy.buffers(), self._policy.buffers()):
+            statistic.copy_(present)
 
     def log_ratios(self, rollout: Rollout) -> np.ndarray:
         """log p(a) - log q(a), [T, B], for the policy p that acted and the copy q. Its mean is their KL."""

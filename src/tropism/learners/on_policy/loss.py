@@ -62,8 +62,8 @@ class ActorCriticLoss:
         self._weights = torch.zeros(2, device=policy.device)  # a tensor, so that a change needs no new tape
         self.retune(settings)
 
-    def retune(self, settings: OnPolicySettings, entropy_share: float = 1.0) -> None:
-        self._weights.copy_(torch.tensor([entropy_share * settings.entropy_weight, settings.value_weight]))
+    def retune(self, settings: OnPolicySettings) -> None:
+        self._weights.copy_(torch.tensor([settings.entropy_weight, settings.value_weight]))
         self._has_entropy_bonus = settings.entropy_weight > 0
 
     def backward(self, steps: Steps, objective: Objective) -> Tensor:
