@@ -36,6 +36,34 @@ def test_random_play_shows_what_kind_of_game_it_is(game, kind):
         assert ("mixed" in run.policy.notes) == (kind == "hidden_information")
 
 
+def test_a_move_that_the_other_cannot_see_makes_it_a_game_of_hidden_information():
+    class Pennies(Scripted):
+        def step(self, action):
+            if self.line < 2:
+                self.shown = action if self.line == 0 else self.shown
+                paid = 0 if self.line == 0 else 1 if action == self.shown else -1
+                self.script[self.line] = ("ab"[self.line], {"a": paid, "b": -paid}, "")
+            super().step(action)
+
+    class Open(Pennies):
+        def observe(self, agent):
+            return self.line and 1 + self.shown
+
+    for game, kind in ((Pennies, "hidden_information"), (Open, "perfect_information")):
+        with tp.Run("ppo", lambda game=game: game([("a", {}, ""), ("b", {}, "")]), **SMALL) as run:
+            assert run.settings.game_kind == kind
+
+
+def test_agents_that_see_the_same_but_want_different_things_get_a_policy_each():
+    class Unseated(Matrix):
+        def reset(self, seed=None, options=None):
+            return dict.fromkeys(super().reset()[0], 0), {}
+
+    with tp.Run("ppo", Unseated, **SMALL) as fair, tp.Run("ppo", partial(Unseated, ((3, -1), (-2, 0))), **SMALL) as run:
+        assert fair.policies["row"] is fair.policies["column"]
+        assert run.policies["row"] is not run.policies["column"]
+
+
 def test_self_play_converges_to_the_mixed_equilibrium_and_plays_by_sampling():
     run = tp.train("ppo", Matrix, steps=60_000, threads=1, eval_every=0)
     for seat in (0, 1):

@@ -47,6 +47,8 @@ class OnPolicySettings(GradientSettings):
     """Trades the bias of the advantages (0) against their variance (1)."""
     entropy_weight: NonNegative = 0.0
     """The weight of the entropy bonus."""
+    barrier_weight: NonNegative = 0.0
+    """The weight of a log barrier on discrete choices. Unlike entropy, it keeps even a bad one from dying out."""
     anchor_weight: NonNegative = 0.0
     """The weight of the KL from a slowly following copy of the policy, which keeps self-play from going in circles."""
     value_weight: NonNegative = 0.5

@@ -37,3 +37,12 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     u = mean + log_std.exp() * noise
     log_determinant = 2 * (math.log(2) - u - softplus(-2 * u))
     return u.tanh(), -(0.5 * noise**2 + log_std + LOG_SQRT_2PI + log_determinant).sum(-1)
+
+
+def log_barrier(logits: Tensor, groups: Sequence[int]) -> Tensor:
+    """-log p(a), as a mean over each group's legal actions and a sum over groups. It is least where they are even."""
+    total = torch.zeros_like(logits[..., 0])
+    for group in logits[..., : sum(groups)].split(list(groups), -1):
+        legal = (group > ILLEGAL / 2).to(group.dtype)
+        total = total - (group.log_softmax(-1) * legal).sum(-1) / legal.sum(-1)
+    return total

@@ -16,7 +16,7 @@ from tropism.runs.config import Objects
 from tropism.settings import MODULES, GameSettings, Settings
 from tropism.spaces import Observations
 
-_SHORT_GAME = 32  # turns of one agent
+_FEW_TURNS, _SHORT_GAME = 8, 32  # turns of one agent
 _ALONE = "Name all the other agents in opponents= to train one alone"
 
 
@@ -33,30 +33,38 @@ def suited_to_game(settings: Settings, task: Task, has_images: bool) -> dict[str
         suited["hindsight"] = False
     if not isinstance(settings, OnPolicySettings):
         return suited
-    suited |= _credit(kind, seen, settings.steps, Actions(task.action_space).continuous)
+    suited |= _credit(kind, seen) | _exploration(kind, seen, settings.steps, Actions(task.action_space).continuous)
     if seen.is_binary:  # standardising would make a square that is seldom taken the loudest
         suited["normalize_obs"] = False
     if has_images or not isinstance(settings, PPOSettings):
         return suited
     worlds = min(max(_power_of_two(math.sqrt(settings.steps) / 16), 4), 128)
-    sizes = {"num_envs": worlds, "rollout_steps": 32, "minibatch_size": min(_power_of_two(6 * worlds * movers), 512)}
-    layers = {"hidden": (128, 128), "activation": "relu", "layer_norm": True}
-    return suited | sizes | layers | {"epochs": 4 if worlds < 128 or kind == "cooperative" else 2, "lr": 2e-3}
+    sizes: dict[str, Any] = {"num_envs": worlds, "rollout_steps": 32}
+    sizes |= {"minibatch_size": min(_power_of_two(5 * worlds * movers), 512)}
+    sizes |= {"epochs": 4, "lr": 2e-3, "hidden": (128, 128), "activation": "relu", "layer_norm": True}
+    if kind == "hidden_information" and seen.turns <= _FEW_TURNS:  # luck rules, so fresh deals beat more epochs
+        sizes |= {"rollout_steps": 16, "minibatch_size": min(sizes["minibatch_size"], 256), "epochs": 2, "lr": 3e-3}
+    return suited | sizes
 
 
-def _credit(kind: str, seen: GameSurvey, steps: int, is_continuous: bool) -> dict[str, Any]:
+def _credit(kind: str, seen: GameSurvey) -> dict[str, Any]:
     """Others' actions make returns noisy, so advantages lean on the critic."""
     gamma = 0.99 if seen.terminates else round(1 - 1 / min(max(0.4 * seen.turns, 10), 100), 3)
-    suited = {"gamma": gamma, "gae_lambda": 0.6 if seen.turns <= _SHORT_GAME else 0.9}
-    if kind != "cooperative":
-        suited["anchor_weight"] = 0.5 if kind == "hidden_information" else 0.0
+    if kind == "hidden_information" and seen.terminates and seen.turns <= _SHORT_GAME:
+        gamma = 1.0  # a discount would move the equilibrium
+    return {"gamma": gamma, "gae_lambda": 0.65 if seen.turns <= _SHORT_GAME else 0.9}
+
+
+def _exploration(kind: str, seen: GameSurvey, steps: int, is_continuous: bool) -> dict[str, Any]:
+    """Rivals must go on meeting the positions that their best play avoids, or a stranger could exploit them there."""
+    anchor = {"anchor_weight": 0.25} if kind == "hidden_information" else {}
     if is_continuous or kind == "cooperative":
-        return suited | {"entropy_weight": 0.005 if is_continuous else 0.01}
-    if kind == "perfect_information":  # it must meet the positions that its own best play would avoid
-        return suited | {"entropy_weight": 0.12}
-    # Entropy biases the equilibrium, but a situation that is seldom met needs it. A discount would bias it too.
-    suited["entropy_weight"] = round(min(max(10 * math.sqrt(seen.situations / steps), 0.02), 0.15), 3)
-    return suited | ({"gamma": 1.0, "gae_lambda": 0.3} if seen.terminates and seen.turns <= _SHORT_GAME / 4 else {})
+        return anchor | {"entropy_weight": 0.005 if is_continuous else 0.01}
+    if kind == "perfect_information":
+        return {"entropy_weight": 0.12}
+    # Both move the equilibrium, so they fall with the steps that there are for each situation.
+    weight = round(min(max(5 * math.sqrt(seen.situations / steps), 0.02), 0.15), 3)
+    return anchor | {"entropy_weight": weight, "barrier_weight": round(weight / 6, 4)}
 
 
 def _power_of_two(n: float) -> int:

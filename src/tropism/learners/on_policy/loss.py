@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.critic import Critic, ValueHead
+from tropism.maths.distributions import log_barrier
 from tropism.policy import Inputs, Policy
 
 
@@ -65,6 +66,7 @@ class ActorCriticLoss:
     def retune(self, settings: OnPolicySettings) -> None:
         self._weights.copy_(torch.tensor([settings.entropy_weight, settings.value_weight]))
         self._has_entropy_bonus = settings.entropy_weight > 0
+        self._barrier_weight = settings.barrier_weight if self.policy.actions.choices else 0.0
 
     def backward(self, steps: Steps, objective: Objective) -> Tensor:
         """Add the gradient of both losses, and give the values of `Losses` but for the last."""
@@ -80,6 +82,8 @@ class ActorCriticLoss:
         log_ratio = log_probs - steps.log_probs
         policy_loss, entropy_weight = objective(log_ratio, steps.advantages), self._weights[0]
         total = policy_loss - entropy_weight * entropy if self._has_entropy_bonus else policy_loss
+        if self._barrier_weight:
+            total = total + self._barrier_weight * log_barrier(params, self.policy.actions.groups)
         loss = (total * steps.share).sum()
         with torch.no_grad():
             clipped = log_ratio.expm1().abs() > objective.clip
