@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-all wheel mario lint oldest newest bench field clean
 
 demo: .venv/core.stamp
-	$(BIN)/tropism train ppo CartPole-v1
+	$(BIN)/tropism train CartPole-v1
 
 # Installing takes one core, so Mario's environment is set up beside the main one.
 test:

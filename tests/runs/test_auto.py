@@ -32,9 +32,10 @@ def first_round(env, steps):
         ("CartPole-v1", 20_000, ["dqn"]),
         ("CartPole-v1", 500_000, ["ppo"]),
         ("Pendulum-v1", 20_000, ["sac"]),
+        ("Pendulum-v1", 5_000, ["sac updates_per_step=4"]),
         ("tropism/PendulumNoVel-v0", 20_000, ["sac core=gru"]),
         ("tropism/CartPoleNoVel-v0", 500_000, ["ppo core=gru"]),
-        ("MountainCarContinuous-v0", 100_000, ["sac hold_noise=True"]),
+        ("MountainCarContinuous-v0", 100_000, ["ppo curiosity=e3b"]),
         ("tropism/Maze-v0", 800_000, ["ppo curiosity=e3b"]),
         (partial(gym.make, "tropism/DelayedCue-v0", discrete=True), 20_000, ["dqn", "dqn core=gru"]),
     ],
@@ -71,7 +72,7 @@ def test_it_changes_a_choice_that_does_not_learn_counts_every_step_and_leaves_a_
     assert run.algo == "ppo" and [line.split()[0] for line in run.why[1:]].count("Tried") == 2
     assert 2_000 <= run.steps < 2_020 and 1_900 < len(counts) < 2_020 + 200  # checks of the environment take a few
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == []
-    assert Config.read(tmp_path / "config.yaml").why == run.why
+    assert Config.read(tmp_path / "config.yaml").choice.why == run.why
     for again in (
         tp.train("ppo", env, config=tmp_path / "config.yaml"),
         tp.train("auto", env, config=tmp_path / "config.yaml"),
@@ -124,5 +125,14 @@ def test_the_command_needs_no_learner_and_says_what_it_chose(tmp_path, capfd):
 
 @pytest.mark.parametrize(("returns", "expected"), [([10, 12, 11], False), ([30, 35, 40], True), ([5], True)])
 def test_learning_is_judged_against_random_play(returns, expected):
-    seen = survey(Task("CartPole-v1", Settings()), Settings(), 600, seconds=60)
-    assert 15 < np.mean(seen.returns) < 28 and choice.is_learning(returns, seen) == expected
+    task = Task("CartPole-v1", Settings())
+    seen, traits = survey(task, Settings(), 600, seconds=60), Traits(Settings(), task, frozenset(), ())
+    assert 15 < np.mean(seen.returns) < 28 and choice.is_learning(returns, 10_000, traits, seen) == expected
+    assert choice.is_learning(returns, 1_000, traits, seen)  # it is too soon to tell
+
+
+def test_a_run_that_ends_no_better_than_chance_says_so_even_after_a_resume(tmp_path):
+    with tp.Run("auto", "MountainCar-v0", steps=6_000, updates_per_step=0.01, out=tmp_path):
+        pass
+    with pytest.warns(UserWarning, match="not learnt: the final policy scores -200"):
+        tp.resume(tmp_path)

@@ -9,6 +9,7 @@ import json
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -23,7 +24,7 @@ from tropism.errors import UsageError
 from tropism.learners.registry import find_learner
 from tropism.runs import choice, saved, yaml_file
 from tropism.runs.choice import Candidate
-from tropism.runs.config import AUTO, ConfigFile, Objects
+from tropism.runs.config import AUTO, Choice, ConfigFile, Objects
 from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
 from tropism.runs.folder import Folder, settled
@@ -74,11 +75,11 @@ def is_meant(algo: Any) -> bool:
     return isinstance(algo, str) and algo.lower() == AUTO
 
 
-def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, tuple[str, ...]]:
+def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, Choice]:
     """The winner, paused, and the account of the choice. The folder stays locked, for `promote`."""
     chooser = _Chooser(request, folder, start)
     if folder is None:
-        return chooser.choose(), tuple(chooser.why)
+        return chooser.choose()
     made = folder.make()
     folder.lock()
     is_new = not (folder.path / CONFIG).exists()
@@ -87,7 +88,7 @@ def choose(request: Request, folder: Folder | None, overwrite: bool, start: Star
             shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
         if is_new:
             storage.write_text(folder.path / CONFIG, _request_text(request))
-        return chooser.choose(), tuple(chooser.why)
+        return chooser.choose()
     except BaseException as error:
         if (
             isinstance(error, Exception)
@@ -136,7 +137,7 @@ class _Chooser:
         self._common, self._seconds = common, common.minutes and 60 * common.minutes
         self._steps = common.steps if "steps" in given else None
 
-    def choose(self) -> Any:
+    def choose(self) -> tuple[Any, Choice]:
         task = Task(
             self._request.env,
             self._common.model_copy(update={"backend": "envpool" if self._common.backend == "envpool" else "auto"}),
@@ -153,9 +154,9 @@ class _Chooser:
             for module, first in zip(modules, weights if number else ()):
                 module.load_state_dict(first)
             is_last = number == len(rounds) - 1
-            winner, spent = self._round(number, group, spent, seen, is_last)
+            winner, spent = self._round(number, group, spent, traits, seen, is_last)
             if winner is not None:
-                return winner
+                return winner, Choice(tuple(self.why), choice.score_to_beat(seen) if seen.returns else None)
         raise AssertionError("The last round always has a winner.")
 
     def _survey(self, task: Task) -> Survey:
@@ -197,7 +198,9 @@ class _Chooser:
             found += [kept[: 1 if objects.modules() else None]] if kept else []  # modules are trained in place
         return found
 
-    def _round(self, number: int, group: list[Candidate], spent: int, seen: Survey, is_last: bool) -> tuple[Any, int]:
+    def _round(
+        self, number: int, group: list[Candidate], spent: int, task: Traits, seen: Survey, is_last: bool
+    ) -> tuple[Any, int]:
         """The winner, if there is one, and all the steps that have been spent by the end."""
         share = _RACE_SHARE if len(group) > 1 else _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE
         others = (len(group) - 1) * int(share * (self._steps - spent)) if self._steps else 0
@@ -217,10 +220,10 @@ class _Chooser:
                 losers.callback(trial.close)
                 tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
             returns, best, winner = max(tried, key=lambda each: fmean(each[0] or [0.0]))
+            goes_on = is_last or choice.is_learning(returns, winner.steps - spent - others, task, seen)
             for scores, each, _ in tried:
-                is_chosen = each is best and (is_last or choice.is_learning(scores, seen))
-                self._say(_verdict(each, scores, is_chosen))
-            if not (is_last or choice.is_learning(returns, seen)):
+                self._say(_verdict(each, scores, is_chosen=goes_on and each is best))
+            if not goes_on:
                 return None, spent + sum(trial.steps - spent - others for _, _, trial in tried)
             losers.pop_all()
         for _, _, trial in tried:
@@ -266,3 +269,12 @@ def promote(folder: Folder, winner: Folder) -> None:
     folder.adopt(winner)
     shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
     folder.release()
+
+
+def warn_unless_it_beats_chance(made: Choice, score: float | None) -> None:
+    if score is not None and made.score_to_beat is not None and score <= made.score_to_beat:
+        warnings.warn(
+            f"The task was not learnt: the final policy scores {score:.4g}, which is no better than playing at random "
+            "or doing nothing. Give it a larger budget, and see what `tropism check` says of the environment.",
+            stacklevel=1,
+        )

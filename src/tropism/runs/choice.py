@@ -14,6 +14,8 @@ _SMALL_STEPS, _LARGE_STEPS, _FEWEST_STEPS, _LONGEST = 100_000, 300_000, 2_000, 1
 _PPO_SECONDS = 1e-5  # for a step
 _MANY_TIMES = 20  # as many steps as another learner gets in the same time
 _EXPLORING_STEPS = 100_000  # that curiosity needs at the least
+_FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from a small budget
+_FAIR_TRIAL, _FAIR_IF_LARGE = 5_000, 25_000  # steps. Sooner, even a learner that will succeed scores as chance does
 
 
 class Candidate(NamedTuple):
@@ -43,19 +45,20 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
     steps = steps or int((seconds or 0) / (seen.step_seconds + _PPO_SECONDS))
     remembering = Candidate(first.algo, {"core": "gru"}, "a memory may be what it lacks")
     curious = Candidate("ppo", {"curiosity": "e3b"}, "the reward is too rare to be found by chance")
-    is_hidden = seen.reward_is_rare and not seen.found_reward and not task.has_goals
+    needs_luck = seen.reward_is_rare and not (task.has_goals or task.sets)  # no bonus reads a set
 
-    if seen.past_predicts:
+    if seen.past_predicts:  # SAC on Pendulum with no velocity: -150 with a core, and -1,200 without
         yield [remembering._replace(why=f"{first.why}, and the past predicts what the present does not")]
         yield [first]
         return
-    if is_hidden and steps >= _EXPLORING_STEPS and not task.continuous:
+    # DQN's optimism finds MountainCar's flag in 40k steps. SAC learns to stand still, where curiosity scores 93.
+    if needs_luck and not seen.found_reward and (task.continuous or steps >= _EXPLORING_STEPS):
         yield [curious]
     if seen.is_ambiguous and not seconds:
         yield [first, remembering._replace(why="one observation and action had different rewards")]
     else:
         yield [first]
-    if seen.reward_is_rare and not task.has_goals:
+    if needs_luck:
         yield [curious]
     yield [remembering]
 
@@ -63,9 +66,9 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
 def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Candidate:
     if not task.continuous and not task.discrete:
         return Candidate("ppo", {}, "only it takes actions of both kinds")
-    algo, settings = "sac" if task.continuous else "dqn", dict[str, Any]()
+    algo = "sac" if task.continuous else "dqn"
     if task.has_goals:
-        return Candidate(algo, settings, "the observation holds a goal, from which it learns in hindsight")
+        return Candidate(algo, {}, "the observation holds a goal, from which it learns in hindsight")
     if seconds:
         by_ppo = seconds / (seen.step_seconds + _PPO_SECONDS)
         if by_ppo >= _MANY_TIMES * seconds / (seen.step_seconds + off_policy_step_seconds(task)):
@@ -73,20 +76,29 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
         steps = min(steps or int(by_ppo), _PLENTY - 1)
     is_cheap = task.tabular or task.images
     plenty = _PLENTY_IF_CHEAP if is_cheap else _COMPILED_STEPS if seen.step_seconds <= _COMPILED_SECONDS else _PLENTY
-    if steps and steps >= plenty and not (task.continuous and seen.reward_is_rare):
+    if steps and steps >= plenty:
         return Candidate("ppo", {}, "there are steps enough, and it needs the least time")
-    if task.continuous and seen.reward_is_rare:  # fresh noise at each step averages out, and goes nowhere
-        settings["hold_noise"] = True
+    # SAC has all but solved Pendulum after 5,000 steps at 3 updates each, and not at 1.
+    updates = min(_FEWEST_UPDATES // (steps or _FEWEST_UPDATES), _MOST_UPDATES_PER_STEP)
+    settings = {"updates_per_step": updates} if updates > 2 and not task.images else {}
     return Candidate(algo, settings, "it needs the fewest steps")
 
 
-def is_learning(returns: list[float], seen: Survey) -> bool:
-    """Whether a trial's latest episodes beat random play, and doing nothing. With too few to tell, it goes on."""
-    if len(returns) < 3 or not seen.returns:
+def is_learning(returns: list[float], steps: int, task: Traits, seen: Survey) -> bool:
+    """Whether a trial's latest episodes beat random play, and doing nothing. If it is too soon to tell, it goes on."""
+    fair = _FAIR_TRIAL if task.is_small or task.symbolic else _FAIR_IF_LARGE
+    if len(returns) < 3 or steps < fair or not seen.returns:
         return True
     if seen.idle_return is not None:
-        return max(returns) > seen.idle_return + 0.01 * abs(seen.idle_return - fmean(seen.returns))
+        return max(returns) > score_to_beat(seen)
     if seen.reward_is_rare and max(returns) > max(seen.returns):
         return True
-    error = (pvariance(returns) / len(returns) + pvariance(seen.returns) / len(seen.returns)) ** 0.5
-    return fmean(returns) - fmean(seen.returns) > error
+    return fmean(returns) - (pvariance(returns) / len(returns)) ** 0.5 > score_to_beat(seen)
+
+
+def score_to_beat(seen: Survey) -> float:
+    """That of random play, with its standard error, or of doing nothing. Some episode must have ended."""
+    mean = fmean(seen.returns)
+    if seen.idle_return is not None:
+        return seen.idle_return + 0.01 * abs(seen.idle_return - mean)
+    return mean + (pvariance(seen.returns) / len(seen.returns)) ** 0.5

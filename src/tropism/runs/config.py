@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -20,7 +20,7 @@ from tropism.settings import NOT_SAVED, Settings
 
 AUTO = "auto"
 """In place of a learner's name."""
-_HEADER = ("format", "algo", "env", "objects", "why", paths.KEY)
+_HEADER = ("format", "algo", "env", "objects", "why", "score_to_beat", paths.KEY)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,13 @@ class Objects:
         return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
 
 
+class Choice(NamedTuple):
+    """`auto`'s account of its choice, and the score of a policy that has learnt nothing."""
+
+    why: tuple[str, ...] = ()
+    score_to_beat: float | None = None
+
+
 @dataclass(frozen=True)
 class Config:
     algo: str  # a built-in learner's name, or module:Class
@@ -71,7 +78,7 @@ class Config:
     objects: tuple[str, ...] = ()  # the keywords that held objects, which must be handed over again to resume
     relative_paths: RelativePaths | None = None
     typed: Mapping[str, Any] = field(default_factory=dict)  # settings as stored, where their paths had to be found
-    why: tuple[str, ...] = ()  # `auto`'s account of its choice
+    choice: Choice = field(default_factory=Choice)
 
     def stored(self) -> dict[str, Any]:
         """The settings as they go into files: with paths as they were typed, so that the run can move again."""
@@ -86,8 +93,8 @@ class Config:
                     "text and lists, or give a function that makes the environment."
                 )
         header: dict[str, Any] = {"algo": self.algo, "env": self.env}
-        if self.why:
-            header["why"] = list(self.why)
+        if self.choice.why:
+            header |= {"why": list(self.choice.why), "score_to_beat": self.choice.score_to_beat}
         if self.objects:
             header["objects"] = list(self.objects)
         if self.relative_paths:
@@ -119,8 +126,9 @@ class Config:
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
         values = file.values | changes
         settings = validate(learner, values, origins) if learner else validate_stored(str(algo), values, origins)
-        why = tuple(map(str, file.header.get("why") or ()))
-        return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed, why)
+        mark = file.header.get("score_to_beat")
+        choice = Choice(tuple(map(str, file.header.get("why") or ())), mark if isinstance(mark, float) else None)
+        return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed, choice)
 
 
 @dataclass

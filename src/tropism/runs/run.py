@@ -138,10 +138,10 @@ class Run:
                 trial._begin(plan, env, Folder(place) if place else None, False, *shown, began, home=folder)
             return trial
 
-        winner, why = auto.choose(request, folder, overwrite, start)
+        winner, choice = auto.choose(request, folder, overwrite, start)
         opened = winner._close_learner.detach()[1]
         vars(self).update(vars(winner))
-        self._close_learner, self._config = weakref.finalize(self, opened), replace(self._config, why=why)
+        self._close_learner, self._config = weakref.finalize(self, opened), replace(self._config, choice=choice)
         if folder:
             assert self._folder and self._saver
             with self._closing_on_failure():
@@ -297,7 +297,7 @@ class Run:
     @property
     def why(self) -> tuple[str, ...]:
         """If `auto` chose the learner, what it saw, tried and chose, in a few lines."""
-        return self._config.why
+        return self._config.choice.why
 
     @property
     def algo(self) -> str:
@@ -447,6 +447,8 @@ class Run:
                 self._settle_horizon()
                 self.close()
                 warn_unless_learnt(report.metrics)
+                score = report.metrics.get("eval_return", report.metrics["return"])
+                auto.warn_unless_it_beats_chance(self._config.choice, score)
             elif self._interrupts.pending:
                 self._pause()
         self._interrupts.deliver()

@@ -29,9 +29,7 @@ class Survey:
     steps: int
     step_seconds: float
     returns: list[float]  # of the episodes that ended, whose actions were drawn afresh at each step
-    terminated: bool  # whether any episode ended before its time limit
     reward_is_rare: bool  # beyond a constant, or a cost of the action itself
-    held_actions_pay: bool  # only actions that were held for some steps found such a reward
     found_reward: bool
     idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying none
     past_predicts: bool  # what the present does not
@@ -46,7 +44,6 @@ class _Steps(NamedTuple):
     next_obs: np.ndarray
     rewards: np.ndarray
     ages: np.ndarray
-    held: np.ndarray  # bool: of an episode whose actions were held
     terminated: np.ndarray
 
 
@@ -71,9 +68,7 @@ def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey
         steps=len(seen.rewards),
         step_seconds=step_seconds,
         returns=returns,
-        terminated=bool(seen.terminated.any()),
         reward_is_rare=is_rare,
-        held_actions_pay=is_rare and bool(paid[seen.held].any() and not paid[~seen.held].any()),
         found_reward=bool(paid.any()),
         idle_return=float(fit[-1] * (task.max_episode_steps or 0)) if is_rare and is_cost else None,
         past_predicts=_past_predicts(seen),
@@ -102,7 +97,7 @@ def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[_Steps, li
             began = time.perf_counter()
             step = batch.step(actions.decode(raw))
             durations.append(time.perf_counter() - began)
-            fields = _flat(obs), felt, _flat(step.obs), step.reward, ages, held, step.terminated
+            fields = _flat(obs), felt, _flat(step.obs), step.reward, ages, step.terminated
             for row in every if step.idle is None else every[~step.idle]:
                 rows[row].append([np.copy(field[row]) for field in fields])
             obs, ages, totals = step.obs, ages + 1, totals + step.reward
