@@ -253,4 +253,4 @@ def test_what_cannot_take_a_set_is_refused_by_name(settings):
 
 def test_sacs_critic_has_no_batch_norm_under_which_its_encoder_would_drift():
     settings = resolve("sac", partial(Linked, continuous=True), {})[0]
-    assert (settings.critic_batch_norm, settings.critic_layer_norm) == (False, True)
+    assert (settings.critic_batch_norm, settings.layer_norm) == (False, True)

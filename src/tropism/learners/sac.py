@@ -63,7 +63,8 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     hold_noise: bool | None = None
     """Explore by keeping each draw of the actions' noise for up to 16 steps. None: whenever it is not `pessimistic`."""
     critic_batch_norm: bool = True
-    """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
+    """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has.
+    Unless given, it is off where an encoder learns: with images, sets or `encoder=`."""
     critic_layer_norm: bool = False
     """Put LayerNorms in the critics, even if the policy has none, in place of BatchNorms."""
     unit_weights: bool = True

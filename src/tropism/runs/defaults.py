@@ -264,10 +264,8 @@ def _sac(task: Traits) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if task.warm_start:  # the usual start would push a trained policy back towards noise
         suited["temperature"] = 0.005
-    if (
-        task.sets
-    ):  # half of each batch's statistics give an encoder no gradient, so its features would drift without end
-        suited |= {"critic_batch_norm": False, "critic_layer_norm": True}
+    if task.sets or task.images or "encoder" in task.objects:
+        suited["critic_batch_norm"] = False  # half of a batch passes no gradient back, so an encoder's features drift
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
         suited |= {} if "hidden" in task.chosen else {"critic_hidden": (64, 64)}  # of what a memory adds to its values
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}
