@@ -20,6 +20,7 @@ def _one_thread():
 
 LONG = (
     "test_cluster.py",
+    "_at_length",
     "test_first_run.py",
     "benchmarks/test_export.py",
     "test_recurrent_sac_learns_to_reach",

@@ -72,6 +72,14 @@ class Rollout:
     final_obs: Obs = field(default_factory=dict)  # [N, ...]: the true last one of each episode, in row-major order
     episodes: list[Episode] = field(default_factory=list)
     explored: np.ndarray | None = None  # bool [T, B], where it is known: the action was drawn to explore
+    uploaded: Inputs | None = None  # the inputs on a GPU, once they have been there
+
+    def inputs_on(self, gpu: Any) -> Inputs:
+        """They are sent once, in their own dtypes."""
+        from tropism.devices import upload
+
+        self.uploaded = self.uploaded or self.inputs.map(lambda each: upload(each, gpu))
+        return self.uploaded
 
     @property
     def obs(self) -> Obs:

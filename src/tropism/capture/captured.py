@@ -1,10 +1,11 @@
-"""Chooses, on each call of a function, between a tape, a new recording and plain PyTorch."""
+"""Chooses, on each call of a function, between a tape or a graph, a new recording and plain PyTorch."""
 
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any, cast
 
@@ -13,12 +14,15 @@ import torch
 from torch import Tensor
 
 from tropism.capture.calls import ReplayError
+from tropism.capture.gpu_recording import GpuRecording
+from tropism.capture.graph import on_side_stream
 from tropism.capture.precompiling import finish_precompiling
 from tropism.capture.recording import Recording
 from tropism.capture.replay import Replay, as_tensor, copy_back, written_inputs
 from tropism.capture.schedule import Pace, Partner
 from tropism.capture.trees import Copied, leaves, mapped
 from tropism.capture.watch import PLAIN, Refused, Watch, is_following
+from tropism.devices import current_gpu, is_gpu, upload
 from tropism.errors import RunError
 from tropism.kernels.two_threads import CAN_WATCH
 
@@ -37,6 +41,8 @@ def capture(function: Callable[..., Any]) -> "Captured":
     its arguments reach it as tensors, and may differ from call to call. It is recorded again for other shapes, for
     other values of any other argument, and whenever a variable, an attribute or a hook that it could read has changed.
     What cannot be replayed, such as `.item()`, runs in PyTorch as it is, with a warning that names the line.
+
+    In a run on a GPU, or given a tensor on one, arrays and floats reach it there, and it is replayed as a CUDA graph.
     """
     return Captured(function)
 
@@ -100,6 +106,11 @@ class Captured:
 
         Call k gets row k of each array in `stacked`, and then the arguments `others[k]`, which hold no arrays.
         """
+        if gpu := current_gpu():  # one copy each way, and no wait in between
+            sent = mapped(partial(upload, device=gpu), np.ndarray, stacked)
+            found = [self(*_row(sent, k), *own).detach() for k, own in enumerate(others)]
+            flat = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
+            return [part.view(x.shape).numpy() for part, x in zip(flat, found)]
         arrays, results = [x for x in leaves(stacked) if isinstance(x, np.ndarray)], []
         shapes = tuple([(x.shape[1:], x.dtype) for x in arrays])
         quick = self._quick.setdefault(shapes, {})
@@ -144,9 +155,13 @@ class Captured:
                     failure = error
         if failure:
             return self._after_failure(failure, args, kwargs)
-        if torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled():
+        gpu = _gpu_for(numbers)
+        if torch.is_autocast_enabled(gpu.type if gpu else "cpu") or torch.is_inference_mode_enabled():
             return self._eagerly(args, kwargs)
-        return self._record(key, args, kwargs, numbers)
+        if not gpu:
+            return self._record(key, args, kwargs, numbers, None)
+        with on_side_stream(gpu):
+            return self._record(key, args, kwargs, numbers, gpu)
 
     def _is_current(self, replay: "Replay") -> bool:
         if self._trusted is not None and replay in self._trusted and replay.keeps_gradients:
@@ -159,27 +174,35 @@ class Captured:
         return True
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        own = mapped(as_tensor, _NUMBERS, (args, kwargs))
+        gpu = _gpu_for(given := list(leaves((args, kwargs))))
+        own = mapped(partial(as_tensor, gpu=gpu), _NUMBERS, (args, kwargs))
+        sent = [(x, y, y._version) for x, y in zip(given, leaves(own)) if isinstance(x, np.ndarray)] if gpu else []
         copied, result = Copied((args, kwargs), own), self.function(*own[0], **own[1])
         copied.pass_back()
+        for array, tensor, version in sent:
+            if tensor._version != version:
+                array[...] = tensor.numpy(force=True)
         return result
 
-    def _record(self, key: Any, args: tuple, kwargs: dict[str, Any], numbers: list[Any]) -> Any:
+    def _record(
+        self, key: Any, args: tuple, kwargs: dict[str, Any], numbers: list[Any], gpu: torch.device | None
+    ) -> Any:
         self._recordings_in_a_row += 1
         if self._recordings_in_a_row > _MOST_IN_A_ROW:
             self._refuse(f"{self._change} changes at every call. A number that does should be an argument, as a float")
-        elif any(isinstance(x, Tensor) and (not x.is_cpu or x.grad_fn) for x in numbers):
-            self.refusal = "it is given a tensor that is not on the CPU, or that autograd follows"
+        elif any(isinstance(x, Tensor) and (not (x.is_cpu or gpu) or x.grad_fn) for x in numbers):
+            self.refusal = "it is given a tensor that is not on the CPU or a GPU, or that autograd follows"
         if self.refusal:
             return self._eagerly(args, kwargs)
         self._count_waste(key)
         finish_precompiling()
         self._recorded = True
-        inputs = [as_tensor(x).clone(memory_format=torch.contiguous_format) for x in numbers]
+        inputs = [as_tensor(x, gpu).clone(memory_format=torch.contiguous_format) for x in numbers]
         own = iter(inputs)
         given = mapped(lambda x: x if _is_parameter(x) else next(own), _NUMBERS, (args, kwargs))
         watch = Watch(self.function, *(x for x in leaves(given) if not isinstance(x, Tensor)))
-        copied, recording = Copied((args, kwargs), given), Recording(self.function, given[0], given[1], watch)
+        copied, call = Copied((args, kwargs), given), (self.function, given[0], given[1], watch)
+        recording = GpuRecording(*call, gpu) if gpu else Recording(*call)
         if copied.pass_back():
             recording.refusal = recording.refusal or "it changes a list or a dict that it is given"
         try:
@@ -224,7 +247,11 @@ _FAILED = (
 
 
 def _row(stacked: tuple, k: int) -> tuple:
-    return mapped(lambda x: x[k], np.ndarray, stacked)
+    return mapped(lambda x: x[k], np.ndarray | Tensor, stacked)
+
+
+def _gpu_for(arguments: list[Any]) -> torch.device | None:
+    return current_gpu() or next((x.device for x in arguments if isinstance(x, Tensor) and is_gpu(x.device)), None)
 
 
 def _is_parameter(x: Any) -> bool:

@@ -186,7 +186,7 @@ class Recording(TorchDispatchMode):
         """Its step is undone and taken again, which must leave no trace."""
         if torch.Tag.nondeterministic_seeded in operation.tags:
             self.refuse("its optimiser draws random numbers")
-        for x in _written(operation, args, kwargs):
+        for x in written_by(operation, args, kwargs):
             if x.layout == torch.strided and home(x) not in self._scribbled:
                 self._scribbled[home(x)] = whole(x), whole(x).clone()
 
@@ -198,7 +198,7 @@ class Recording(TorchDispatchMode):
         if self.refusal:
             return operation(*args, **kwargs)
         used = [x for x in leaves((refs, keyword_refs)) if isinstance(x, Ref)]
-        written = _written(operation, refs, keyword_refs)
+        written = written_by(operation, refs, keyword_refs)
         for ref in written:
             self._before_writing(ref)
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
@@ -320,13 +320,13 @@ class Recording(TorchDispatchMode):
         self._paused = False
 
 
-def _if_recording(method: Callable[..., None], *args: Any) -> None:
+def _if_recording(method: str, *args: Any) -> None:
     if recording := current_recording():
-        method(recording, *args)
+        getattr(recording, method)(*args)
 
 
 optimizers.on_every_step(
-    before=partial(_if_recording, Recording.before_optimizer), after=partial(_if_recording, Recording.after_optimizer)
+    before=partial(_if_recording, "before_optimizer"), after=partial(_if_recording, "after_optimizer")
 )
 
 
@@ -387,7 +387,7 @@ def _settings_of(optimizer: Optimizer) -> list[Any]:
     return [value for group in optimizer.param_groups for value in group.values()]
 
 
-def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if operation is aten.native_batch_norm.default:  # its schema does not say so
         return [x for x in args[3:5] if x is not None] if args[5] else []
     if not operation._schema.is_mutable or torch.Tag.inplace_view in operation.tags:
@@ -399,7 +399,8 @@ def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor | None:
-    """PyTorch's own reads the values into Python, to check them."""
-    if num_classes > 0 and tensor.dtype == torch.int64 and torch._is_all_true((tensor >= 0) & (tensor < num_classes)):
+    """On the CPU, PyTorch's own reads the values into Python, to check them."""
+    is_usual = tensor.is_cpu and num_classes > 0 and tensor.dtype == torch.int64
+    if is_usual and torch._is_all_true((tensor >= 0) & (tensor < num_classes)):
         return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
     return None

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from tropism.capture.calls import OptimizerCall
+from tropism.capture.gpu_recording import GpuRecording
+from tropism.capture.graph import Graph
 from tropism.capture.recording import Recording, Ref, home
 from tropism.capture.schedule import Partner
 from tropism.capture.tape import Tape
 from tropism.capture.trees import leaves
 from tropism.capture.watch import PLAIN, Refused, Watch
+from tropism.devices import upload
 from tropism.errors import UsageError
 
 
 class Replay:
-    """A tape, with its arguments' tensors and all that it takes for granted."""
+    """A tape or a graph, with its arguments' tensors and all that it takes for granted."""
 
     def __init__(self, recording: Recording, watch: Watch, inputs: list[Tensor], threads: int) -> None:
         watch.add(list(recording.outside.values()))
@@ -31,8 +34,9 @@ class Replay:
             raise Refused("its result needs a gradient: call `backward` inside it, or `.detach()` what it returns")
         if strange := [x for x in results if not isinstance(x, (Tensor, *PLAIN))]:
             raise Refused(f"it returns a {type(strange[0]).__name__}, and not tensors in tuples, lists or dicts")
-        self._tape, self._watch, self._inputs = Tape(recording, threads), watch, inputs
-        self._arrays, self._written = [x.numpy() for x in inputs], written_inputs(recording, inputs)
+        self._tape: Any = Graph(recording) if isinstance(recording, GpuRecording) else Tape(recording, threads)
+        self._watch, self._inputs, self._written = watch, inputs, written_inputs(recording, inputs)
+        self._arrays = [] if isinstance(self._tape, Graph) else [x.numpy() for x in inputs]
         self._steps = [call for call in self._tape.calls if isinstance(call, OptimizerCall)]
         self._changes = [x for ref, x in recording.outside.items() if ref.home in recording.before]
         self._hazards = _written_before_reading(recording, inputs)
@@ -74,6 +78,8 @@ class Replay:
             self._refuse_aliases(numbers)
         for array, x in zip(self._arrays, numbers):
             array[...] = x.numpy() if isinstance(x, Tensor) else x
+        for own, x in () if self._arrays else zip(self._inputs, numbers):
+            own.copy_(upload(x, own.device)) if isinstance(x, np.ndarray | Tensor) else own.fill_(x)
         others = [(x.grad, own, own.clone()) for x, own in self._moved]
         for present, own, _ in others:
             own.copy_(present)
@@ -94,7 +100,7 @@ class Replay:
         for own in self._hazards.keys() & given.keys():
             x, written = given[own], self._hazards[own]
             is_state = isinstance(x, Tensor) and home(x) in written
-            if is_state or any(np.shares_memory(x, given[each]) for each in written & given.keys()):
+            if is_state or any(_share_memory(x, given[each]) for each in written & given.keys()):
                 raise UsageError(
                     "A captured function changes, by another name, a tensor that it is given and then reads. "
                     "Give it a copy."
@@ -116,7 +122,14 @@ class Replay:
         return self._tape.output_array.copy()
 
 
-def as_tensor(x: Any) -> Tensor:
+def _share_memory(a: Any, b: Any) -> bool:
+    on_gpu = [x for x in (a, b) if isinstance(x, Tensor) and not x.is_cpu]
+    return len(on_gpu) == 2 and home(a) == home(b) if on_gpu else np.shares_memory(a, b)
+
+
+def as_tensor(x: Any, gpu: torch.device | None = None) -> Tensor:
+    if gpu and not isinstance(x, Tensor):
+        return upload(x, gpu)
     if isinstance(x, np.ndarray):
         return torch.from_numpy(x if x.flags.writeable and min(x.strides, default=0) >= 0 else x.copy())
     return x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float32)
@@ -138,5 +151,7 @@ def _written_before_reading(recording: Recording, inputs: list[Tensor]) -> dict[
 
 def copy_back(inputs: list[Tensor], numbers: list[Any], which: Any) -> None:
     for n in which:
-        if isinstance(numbers[n], Tensor | np.ndarray) and not torch.equal(given := as_tensor(numbers[n]), inputs[n]):
-            given.copy_(inputs[n].detach())
+        if isinstance(numbers[n], Tensor | np.ndarray):
+            given = as_tensor(numbers[n])
+            if not torch.equal(given, changed := inputs[n].detach().to(given.device)):
+                given.copy_(changed)

@@ -336,7 +336,7 @@ class Watch:
 
     def _is_named(self, kind: type, name: str) -> bool:
         """A user's `getattr` may read anything, but is not taken to reach into our own learners."""
-        is_ours = kind.__module__.startswith(("tropism.fused", "tropism.learners", "tropism.capture"))
+        is_ours = kind.__module__.startswith(("tropism.fused", "tropism.gpu", "tropism.learners", "tropism.capture"))
         return name in self._names or (self._names_anything and name[:2] != "__" and not is_ours)
 
     def finish(self) -> str | None:

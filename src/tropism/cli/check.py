@@ -18,6 +18,7 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_check(args: argparse.Namespace) -> int:
     from tropism.envs.check import check
+    from tropism.envs.on_gpu import suited_device
     from tropism.envs.task import Task
     from tropism.runs.validation import validate_common
 
@@ -45,6 +46,8 @@ def run_check(args: argparse.Namespace) -> int:
         facts["speed"] = f"{diagnosis.steps_per_second:,.0f} steps a second, for one environment in Python"
     if task.settings.backend == "auto" and (compiled := task.local().backend) != "sync":
         facts["backend"] = f"{compiled}, which training uses in place of Python"
+    if not errors:
+        facts["device"] = suited_device(task)
     fit = [algo for algo in LEARNERS if algo not in diagnosis.unfit and algo != "bc"]  # it needs data as well
     facts["learners"] = ", ".join(fit) + "".join(f" (not {algo}: {reason})" for algo, reason in diagnosis.unfit.items())
     print(task.name)

@@ -16,6 +16,7 @@ from tropism.errors import RunError, TooManyItemsError, UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.episodes import note_masks
 from tropism.fused import Player
+from tropism.gpu import GpuRollouts
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor, Choice
 from tropism.randomness import callers_own
@@ -45,6 +46,7 @@ class Collector:
         self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, around=callers_own())
         workers_act = isinstance(self.batch, Journal) and hasattr(self.batch.batch, "roll_out")
         self._workers = Delegation(self._stepper, policy.observer.categories) if workers_act else None
+        self._on_gpu = GpuRollouts.of(policy, self.batch) if fused else None
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._held = HeldNoise(size, policy.actions.size)
         self._next: Inputs | None = None  # [B]: what the policy sees next
@@ -94,7 +96,14 @@ class Collector:
 
         try:
             with actor.acting():
-                if uniform or choose or actor.player is None:
+                ended = (
+                    self._on_gpu.fill(rollout, self._ongoing, noise)
+                    if self._on_gpu and not (uniform or choose)
+                    else None
+                )
+                if ended is not None:
+                    rollout.episodes += [Episode(total, length, {}) for total, length in ended]
+                elif uniform or choose or actor.player is None:
                     self._fill(rollout, act)
                 else:
                     self._play(rollout, actor.player, noise)

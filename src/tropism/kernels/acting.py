@@ -67,8 +67,21 @@ def choose(
 
     `noise` [N, size] is uniform for categorical groups and standard normal for a Gaussian. Empty noise acts greedily.
     """
-    size, greedy = actions.shape[1], len(noise) == 0
-    p, choices = np.empty(outputs.shape[1]), len(head.edges) - 1
+    choose_rows(head, outputs, mask, noise, actions, log_probs, np.empty(outputs.shape[1]))
+
+
+@inlined
+def choose_rows(
+    head: Head,
+    outputs: np.ndarray,
+    mask: np.ndarray,
+    noise: np.ndarray,
+    actions: np.ndarray,
+    log_probs: np.ndarray,
+    p: np.ndarray,
+) -> None:
+    """`choose`, given room for a row's probabilities. It allocates nothing, so a GPU's thread can call it too."""
+    size, greedy, choices = actions.shape[1], len(noise) == 0, len(head.edges) - 1
     for i in range(len(outputs)):
         log_prob = 0.0
         for g in range(size):

@@ -1,7 +1,7 @@
 """Optimisers behind one interface: `step` clips the gradient, moves the weights, zeroes it, and gives its norm."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropism.devices import is_gpu
 from tropism.errors import UsageError
 from tropism.fused import FlatAdam, views_like
+from tropism.gpu import GpuAdam
 from tropism.learners.gradient_settings import OptimizerSettings
 from tropism.learners.protocol import OptimizerFactory
 from tropism.nets.encoder import set_mode, set_training
@@ -40,7 +42,11 @@ class TorchOptimizer:
 
     def step(self) -> Tensor:
         norm = nn.utils.clip_grad_norm_(self._parameters, min(self.max_norm, 1e30))
-        if torch._is_all_true(norm < math.inf):  # the one test of a tensor that a tape can hold
+        if is_gpu(norm.device):  # a test would wait for it. The norm ends the run, and the weights must stay finite
+            for weights in self._parameters:
+                if weights.grad is not None and not weights.grad.is_sparse:
+                    weights.grad.nan_to_num_(0.0, 0.0, 0.0)
+        if is_gpu(norm.device) or torch._is_all_true(norm < math.inf):  # the one test of a tensor that a tape can hold
             self.optimizer.step()
         self.discard()
         return norm
@@ -98,7 +104,7 @@ class DeviceAdam(TorchOptimizer):
         return None
 
 
-Optimizer = FlatAdam | TorchOptimizer
+Optimizer = FlatAdam | GpuAdam | TorchOptimizer
 
 
 def make_optimizer(
@@ -118,9 +124,18 @@ def make_optimizer(
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("optimizer= cannot be LBFGS, which needs to evaluate the loss again within a step.")
         return TorchOptimizer(optimizer, max_norm)
+    lookups = [part for part in everything.modules() if isinstance(part, Lookup) and part.table.requires_grad]
+    return adam(rates, lr, max_norm, epsilon, lookups)
+
+
+def adam(
+    rates: dict[nn.Parameter, float], lr: float, max_norm: float, epsilon: float, lookups: Sequence[Lookup] = ()
+) -> Optimizer:
+    """The built-in optimiser, in the form that suits these weights."""
     if all(map(_kernels_reach, rates)):
-        lookups = [part for part in everything.modules() if isinstance(part, Lookup) and part.table.requires_grad]
         return FlatAdam(rates, lr, max_norm, epsilon, lookups)
+    if all(is_gpu(weights.device) and weights.dtype == torch.float32 for weights in rates):
+        return GpuAdam(rates, lr, max_norm, epsilon, lookups)
     return DeviceAdam(rates, max_norm, epsilon)
 
 

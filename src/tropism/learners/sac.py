@@ -18,14 +18,13 @@ from torch import Tensor, nn
 from tropism.actions import Actions
 from tropism.capture.trees import mapped
 from tropism.errors import DivergenceError, UsageError
-from tropism.fused import FlatAdam
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.critics import Critics, TwinCritics, features_at, polyak_update, target_network
 from tropism.learners.off_policy.loop import OffPolicyLoop
 from tropism.learners.off_policy.minibatches import Experience
 from tropism.learners.off_policy.user_critics import UserCritics
-from tropism.learners.optimizers import RATES, Optimizer, learning, make_optimizer, set_rates
+from tropism.learners.optimizers import RATES, Optimizer, adam, learning, make_optimizer, set_rates
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
 from tropism.maths.distributions import squashed_gaussian
 from tropism.maths.schedules import scheduled
@@ -175,7 +174,7 @@ def sac_update(
         _normalize_rows(options.actor_unit)
     if actor_learns and options.target_entropy is not None:
         # The temperature falls while the entropy is above its target, and rises while it is below.
-        (nets.log_temperature * (losses.entropy.detach().cpu() - options.target_entropy)).sum().backward()
+        (nets.log_temperature * (losses.entropy.detach() - options.target_entropy)).sum().backward()
         optimizers.temperature.step()
     return torch.stack([norm.to(losses.value), *(losses if actor_learns else losses[:-2])]).detach()
 
@@ -217,7 +216,7 @@ class SAC:
             critics = UserCritics(policy, layers, bins, supplies.critic)
         self.critics = critics = critics.to(policy.device)
         critics.pessimistic = self._pessimistic()
-        self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)]))
+        self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.temperature)], device=policy.device))
         self.target_entropy = _target_entropy(settings, policy.actions.size)
         self._make_extra_losses, self._penalties = supplies.extra_losses, _penalties(settings)
         self.extra_losses = supplies.extra_losses(policy)
@@ -232,7 +231,7 @@ class SAC:
         self.optimizers = Optimizers(
             actor=make_optimizer([policy], settings, epsilon=1e-8, factory=supplies.optimizer),
             critics=make_optimizer([critics], settings, epsilon=1e-8, factory=supplies.optimizer),
-            temperature=FlatAdam({self.log_temperature: settings.lr}, settings.lr, math.inf, 1e-8),
+            temperature=adam({self.log_temperature: settings.lr}, settings.lr, math.inf, 1e-8),
         )
         self.targets = target_network(critics, policy)
         self.nets = Networks(policy, critics, self.targets, self.log_temperature)

@@ -19,7 +19,7 @@ def sample_size(features: int) -> int:
     return min(max(_MOST_NUMBERS // max(features, 1), _FEWEST_ROWS), _MOST_ROWS)
 
 
-def _scattered(count: int, length: int, salt: float) -> np.ndarray:
+def scattered(count: int, length: int, salt: float) -> np.ndarray:
     """Indices spread over a length with no period, so that they keep in step with no episode."""
     return ((np.arange(count) * _GOLDEN + salt * 2**0.5) % 1 * length).astype(np.int64)
 
@@ -39,7 +39,7 @@ class Moments(NamedTuple):
         columns = np.array(rows.T, np.float64, order="C")  # NumPy reduces the last axis much the fastest
         mean = columns.sum(-1) / n
         columns -= mean[:, None]
-        sample = (rows if n <= size else rows.take(_scattered(size, n, n), 0)).astype(np.float64)
+        sample = (rows if n <= size else rows.take(scattered(size, n, n), 0)).astype(np.float64)
         return cls(n, mean, np.einsum("dn,dn->d", columns, columns) / n, sample)
 
     def merge(self, other: "Moments") -> "Moments":
@@ -60,7 +60,7 @@ class Moments(NamedTuple):
         if not taken:
             return self.sample
         kept = self.sample.take(np.arange(size - taken) + int(n * 3**0.5 % 1 * size), 0, mode="wrap")
-        return np.concatenate([kept, other.sample.take(_scattered(taken, len(other.sample), n), 0)])
+        return np.concatenate([kept, other.sample.take(scattered(taken, len(other.sample), n), 0)])
 
 
 NO_MOMENTS = Moments(0, np.zeros(0), np.zeros(0), np.zeros((0, 0)))

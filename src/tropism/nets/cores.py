@@ -63,6 +63,11 @@ class Core(nn.Module):
         if len(x) == 1:
             state = self.step(x[0], state)
             return state[None, :, : self.size], state
+        if not x.is_cpu:  # a graph's shapes must be fixed too
+            states = [self.step(x[0], state)]
+            for x_t, start in zip(x[1:], starts[1:]):
+                states.append(self.step(x_t, states[-1] * ~start[:, None]))
+            return torch.stack(states)[..., : self.size], states[-1]
         if not starts[1:].any():
             return self._unroll(x, state)
         # PyTorch's kernels cannot reset on the way, so each stretch of one episode becomes a sequence of its own.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism.actions import Actions
+from tropism.devices import constant
 from tropism.nets.cores import Core, Probe
 from tropism.nets.lookup import Id
 from tropism.nets.mlp import MLP
@@ -86,6 +87,6 @@ def as_felt(actions: Actions, raw: Tensor) -> Tensor:
     ranges = [torch.arange(n, device=raw.device) for n in actions.groups]
     parts = [(raw[..., g, None] == options).to(raw.dtype) for g, options in enumerate(ranges)]
     if actions.dimensions:
-        numbers, bounded = raw[..., actions.choices :], torch.as_tensor(actions.bounded, device=raw.device)
+        numbers, bounded = raw[..., actions.choices :], constant(actions.bounded, raw.device)
         parts.append(torch.where(bounded, numbers.clamp(-1, 1), numbers))
     return torch.cat(parts, -1)

@@ -24,7 +24,7 @@ from tropism.nets.user_network import UserNetwork, read_network
 from tropism.randomness import Draws
 from tropism.rollout import Inputs, Rollout
 from tropism.settings.policy import PolicySettings
-from tropism.spaces import MASK
+from tropism.spaces import MASK, ROOT
 
 _MOST_JOINT = 65_536
 _LARGE_INPUT = 200.0
@@ -297,6 +297,8 @@ class PolicyNetwork(nn.Module):
         if not (observer.normalizer.enabled or observer.image_normalizers or observer.reward_normalizer):
             return
         rewards = None if observer.reward_normalizer is None else rollout.rewards[rollout.live]
+        if rollout.uploaded and [*observer.observations.leaves] == [*observer.numbers] == [ROOT] and rollout.live.all():
+            return observer.update(rollout.uploaded.select(slice(-1)).obs, rewards)  # they are summed where they lie
         observer.update(rollout.live_obs(), rewards)
 
     def encode(self, inputs: Inputs) -> Tensor:

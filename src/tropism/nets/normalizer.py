@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.maths.moments import FLOAT64_NOISE, NO_MOMENTS, Moments, RobustMoments
+from tropism.maths.moments import FLOAT64_NOISE, NO_MOMENTS, Moments, RobustMoments, sample_size, scattered
 
 CLIP = 10.0
 KNEE = 4.0
@@ -30,6 +30,17 @@ def rounding_of(dtype: Any, size: int) -> np.ndarray:
     if np.dtype(dtype).kind != "f":
         return np.zeros(size)
     return np.full(size, 2 * max(float(np.finfo(dtype).eps), float(np.finfo(np.float32).eps)))
+
+
+def moments_of(rows: Any) -> Moments:
+    """`Moments.of`, for an array or for a tensor on a GPU."""
+    if not isinstance(rows, Tensor):
+        return Moments.of(rows)
+    n, size = len(rows), sample_size(rows.shape[1])
+    var, mean = torch.var_mean(rows.double(), 0, correction=0)
+    sample = rows if n <= size else rows[torch.as_tensor(scattered(size, n, n), device=rows.device)]
+    found = torch.vstack([mean, var, sample.double()]).numpy(force=True)
+    return Moments(n, found[0], found[1], found[2:])
 
 
 class Normalizer(nn.Module):

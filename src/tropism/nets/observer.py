@@ -14,7 +14,7 @@ from tropism.envs.pixels import image_layout
 from tropism.maths.moments import Moments
 from tropism.nets.items import MOST_ONE_HOT, ItemObserver
 from tropism.nets.lookup import Id
-from tropism.nets.normalizer import ImageNormalizer, Normalizer, rounding_of
+from tropism.nets.normalizer import ImageNormalizer, Normalizer, moments_of, rounding_of
 from tropism.padding import moderate_samples
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
@@ -173,7 +173,7 @@ class Observer(nn.Module):
 
     def update(self, obs: Obs, rewards: np.ndarray | None = None) -> None:
         """Move the running statistics by these observations and rewards."""
-        self.add({name: Moments.of(rows) for name, rows in self.samples(obs, rewards).items()})
+        self.add({name: moments_of(rows) for name, rows in self.samples(obs, rewards).items()})
         for path, normalizer in zip(self.images, self.image_normalizers or ()):
             assert isinstance(normalizer, ImageNormalizer)
             if len(frames := self._some_frames(obs, path)):

@@ -1,12 +1,16 @@
 """Acting for a batch of environments, one step at a time, on arrays."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tropism.capture import Captured
+from tropism.devices import current_gpu
 from tropism.fused import Chooser, Mirror, Player, RecordedMirror, applies
 from tropism.nets.encoder import eval_mode, evaluating
 from tropism.policy.policy import Policy
@@ -29,6 +33,9 @@ class Actor:
         self.noise = self._choose.noise
         self._mirror: Mirror | RecordedMirror | None = None
         self._warn, self._may_record = warn, fused
+        self._graph = (
+            Captured(partial(_outputs, policy), "Acting", warn) if fused and policy.device == current_gpu() else None
+        )
 
     @property
     def player(self) -> Player | None:
@@ -46,7 +53,7 @@ class Actor:
         if self._mirror:
             yield
         else:
-            with eval_mode(self.policy):
+            with eval_mode(self.policy), self._graph.trusting() if self._graph else nullcontext():
                 yield
 
     def __call__(self, inputs: Inputs, state: np.ndarray, noise: np.ndarray) -> Choice:
@@ -60,8 +67,19 @@ class Actor:
         """The action distribution's parameters [B, P] and the next state."""
         if self._mirror and (outputs := self._mirror.player.parameters(inputs.obs, len(state))) is not None:
             return outputs, state
+        if self._graph and len(state) == self._rows:  # as episodes drop out, each number of rows would need another
+            with torch.no_grad():
+                both = self._graph(inputs, state).numpy(force=True)
+            outputs, state = np.split(both, [both.shape[1] - state.shape[1]], 1)
+            return np.ascontiguousarray(outputs), state
         device = self.policy.device
         inputs = inputs._replace(obs=self.policy.observer.observations.trimmed(inputs.obs))
         with torch.no_grad() if self._mirror is None else evaluating(self.policy):
             params, _, hidden = self.policy(inputs.tensors(device), torch.as_tensor(state, device=device))
         return np.ascontiguousarray(params[0].float().cpu().numpy()), hidden.float().cpu().numpy()
+
+
+def _outputs(policy: Policy, inputs: Inputs, state: Tensor) -> Tensor:
+    """The parameters and then the next state, so that one copy brings both from a GPU."""
+    params, _, state = policy(inputs, state)
+    return torch.cat([params[0].float(), state.float()], 1)

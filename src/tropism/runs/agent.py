@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tropism.devices import without_cudnn
 from tropism.envs.task import Task
 from tropism.errors import DivergenceError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
@@ -56,9 +57,10 @@ class Agent:
             if settings.fused:
                 policy.prepare_kernels()
             if is_new:
-                policy.check_modules(by_gradient=isinstance(settings, OptimizerSettings))
-                if start is not None and start.squash != policy.squash:
-                    imitate(policy, start.to(self.device), task, settings)
+                with without_cudnn(self.device):
+                    policy.check_modules(by_gradient=isinstance(settings, OptimizerSettings))
+                    if start is not None and start.squash != policy.squash:
+                        imitate(policy, start.to(self.device), task, settings)
             return policy
 
         with self._sandbox.entered(threads=1), as_it_was_read(settings.observer_version):

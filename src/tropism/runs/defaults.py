@@ -22,7 +22,7 @@ from tropism.learners.gradient_settings import GradientSettings, OffPolicySettin
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings
-from tropism.runs import presets
+from tropism.runs import gpu_defaults, presets
 from tropism.runs.config import ConfigFile, merge
 from tropism.runs.survey import seconds_per_step
 from tropism.runs.validation import validate
@@ -108,11 +108,14 @@ def resolve(
     facts |= {"images": found.images, "continuous": found.continuous, **(task.facts if by_name else {})}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
+    usual_steps = merge(presets.matching(facts)).get("steps", model.model_fields["steps"].default)
+    on_gpu = gpu_defaults.grown(settle(facts, suited), usual_steps, task, {*file.values, *given})
     is_timed = second_draft.minutes is not None
     if is_timed:
         chosen -= {"steps"} - {*file.values, *given}  # a preset's steps were for a run with no clock
         timed = settle(facts, suited)
         done_once |= _for_the_time(Traits(timed, task, chosen, objects), timed, task)
+    done_once |= on_gpu
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)

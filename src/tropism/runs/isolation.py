@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from tropism.devices import running_on
 from tropism.errors import UsageError
 from tropism.policy import Policy
 from tropism.randomness import Draws, hides_draws, learning_thread
@@ -16,14 +17,17 @@ def find_device(name: str) -> torch.device:
     try:
         device = torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(f"device={name!r} is not available here: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise UsageError(
+            f"device={name!r} is not available here: {cause}. Give device='cpu' to train without it."
+        ) from error
     if device.type == "mps":
         raise UsageError("device='mps' has no float64, which observation statistics are kept in. Use device='cpu'.")
     return device
 
 
 class Sandbox:
-    """A generator of its own for initialisation and dropout. Nothing that other threads can see is changed."""
+    """A generator of its own for initialisation and dropout. On a CPU, other threads see no change."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.draws, self._device = Draws(seed), device
@@ -42,7 +46,7 @@ class Sandbox:
 
     @contextmanager
     def entered(self, threads: int) -> Iterator[None]:
-        with limited(threads):
+        with limited(threads), running_on(self._device):
             if self._hidden:
                 with self.draws.lent(self._device), learning_thread(None):
                     yield

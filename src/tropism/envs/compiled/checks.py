@@ -37,24 +37,27 @@ def last_complaint() -> str:
     return complaint
 
 
-class _CheckingShapes(Lower):
+_Mixin: Any = object  # for the `Lower` of the CPU, or of CUDA
+
+
+class CheckingShapes(_Mixin):
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if expr.op == "inplace_binop":
-            self._check_fit(expr.lhs, [expr.rhs])
+            self.check_fit(expr.lhs, [expr.rhs])
         elif expr.op == "call" and isinstance(ufunc := getattr(self.typeof(expr.func.name), "typing_key", 0), np.ufunc):
             for output in expr.args[ufunc.nin :]:
-                self._check_fit(output, expr.args[: ufunc.nin])
+                self.check_fit(output, expr.args[: ufunc.nin])
         return super().lower_expr(resty, expr)
 
-    def _check_fit(self, output: Any, inputs: list[Any]) -> None:
+    def check_fit(self, output: Any, inputs: list[Any]) -> None:
         builder = self.builder
         for given in inputs:
-            for size, room in zip(reversed(self._shape(given)), reversed(self._shape(output))):
+            for size, room in zip(reversed(self.shape(given)), reversed(self.shape(output))):
                 differs, is_not_one = (builder.icmp_signed("!=", size, other) for other in (room, size.type(1)))
                 with cgutils.if_unlikely(builder, builder.and_(differs, is_not_one)):
                     self.return_exception(ValueError, ("operands could not be broadcast together",), loc=self.loc)
 
-    def _shape(self, variable: Any) -> list[Any]:
+    def shape(self, variable: Any) -> list[Any]:
         kind = self.typeof(variable.name)
         if not isinstance(kind, types.Array):
             return []
@@ -62,7 +65,7 @@ class _CheckingShapes(Lower):
         return cgutils.unpack_tuple(self.builder, array.shape)
 
 
-class _CheckingIntegers(_CheckingShapes):
+class CheckingIntegers(CheckingShapes):
     """For a user's functions alone. These checks hold an address, which code cached on disk cannot."""
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
@@ -81,20 +84,20 @@ class _CheckingIntegers(_CheckingShapes):
         zero = right.type(0)
         if operation in _WITH_OVERFLOW:
             result = getattr(builder, f"{_WITH_OVERFLOW[operation]}_with_overflow")(left, right)
-            self._fail_if(builder.extract_value(result, 1), _OVERFLOW)
+            self.fail_if(builder.extract_value(result, 1), _OVERFLOW)
         elif operation in (operator.floordiv, operator.mod):
-            self._fail_if(builder.icmp_signed("==", right, zero), "a whole number is divided by zero.")
+            self.fail_if(builder.icmp_signed("==", right, zero), "a whole number is divided by zero.")
         elif operation in _POWERS:
             is_fraction = builder.icmp_unsigned(">", builder.add(left, left.type(1)), left.type(2))  # not -1, 0 or 1
-            self._fail_if(builder.and_(builder.icmp_signed("<", right, zero), is_fraction), _NEGATIVE_POWER)
-            self._fail_if(self._holds(_power_overflows, left, right), _OVERFLOW)
+            self.fail_if(builder.and_(builder.icmp_signed("<", right, zero), is_fraction), _NEGATIVE_POWER)
+            self.fail_if(self._holds(_power_overflows, left, right), _OVERFLOW)
         elif operation is operator.lshift:
-            self._fail_if(self._holds(_shift_overflows, left, right), _OVERFLOW)
+            self.fail_if(self._holds(_shift_overflows, left, right), _OVERFLOW)
 
     def _holds(self, test: Any, *integers: Any) -> Any:
         return self.context.compile_internal(self.builder, test, types.boolean(types.int64, types.int64), integers)
 
-    def _fail_if(self, condition: Any, cause: str) -> None:
+    def fail_if(self, condition: Any, cause: str) -> None:
         _COMPLAINTS.append(cause + place(self.loc.filename, self.loc.line))
         with cgutils.if_unlikely(self.builder, condition):
             number = cgutils.intp_t(len(_COMPLAINTS) - 1)
@@ -182,8 +185,8 @@ def _guarded(block: Any, given: Any, output: Any) -> Any:
     return result
 
 
-def _compiler(lowering: type[Lower], *passes: Any) -> type[CompilerBase]:
-    members = {"_name": f"tropism{lowering.__name__}", "lowering_class": lowering}
+def _compiler(checks: type, *passes: Any) -> type[CompilerBase]:
+    members = {"_name": f"tropism_{checks.__name__}", "lowering_class": type("Checking", (checks, Lower), {})}
     lower = register_pass(mutates_CFG=True, analysis_only=False)(type("Lowering", (NativeLowering,), members))
 
     class Compiler(CompilerBase):
@@ -198,7 +201,7 @@ def _compiler(lowering: type[Lower], *passes: Any) -> type[CompilerBase]:
     return Compiler
 
 
-_BUILT_IN, _USERS = _compiler(_CheckingShapes), _compiler(_CheckingIntegers, _CopyOverlaps)
+_BUILT_IN, _USERS = _compiler(CheckingShapes), _compiler(CheckingIntegers, _CopyOverlaps)
 
 
 def checked(function: Any, built_in: bool) -> Any:

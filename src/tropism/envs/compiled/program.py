@@ -51,10 +51,18 @@ class Program:
         if not definition.cached_as:
             for role, function in functions.items():
                 self._compile_one(role, function, kind)
-        template = driver.specialise(
+        template = self.driver(functions, params_at=driver.params_reader(kind, params.layout))
+        compiled = (jit.exact_addressed if definition.cached_as else jit.uncached)(template)
+        compiled.compile(driver.RESULT(*driver.ARGUMENTS))
+        return compiled
+
+    def driver(self, functions: dict[str, Any], **helpers: Any) -> Any:
+        """The driver around these `functions`, ready to compile."""
+        definition = self.definition
+        return driver.specialise(
             definition.cached_as or "users",
             **functions,
-            params_at=driver.params_reader(kind, params.layout),
+            **helpers,
             STATE_SIZE=int(definition.state_size),
             ACTION_SIZE=definition.actions.size,
             OBS_SIZE=definition.obs_size,
@@ -62,9 +70,6 @@ class Program:
             MASK_SIZE=definition.mask_size,
             EDGES=np.array(definition.actions.edges, np.int64),
         )
-        compiled = (jit.exact_addressed if definition.cached_as else jit.uncached)(template)
-        compiled.compile(driver.RESULT(*driver.ARGUMENTS))
-        return compiled
 
     def _compile_one(self, role: str, function: Any, params: Any) -> None:
         obs = from_dtype(self.definition.obs_dtype)
@@ -74,7 +79,7 @@ class Program:
         try:
             result = typeof(function).get_call_type(function.typingctx, arguments, {}).return_type
         except Exception as error:  # Numba raises many kinds
-            raise UsageError(f"{role}() cannot be compiled: {self._complaint(error, function)}") from error
+            raise UsageError(f"{role}() cannot be compiled: {self.complaint(error, function)}") from error
         if role == "step" and not _is_pair_of_numbers(result):
             problem = f"step() must return two numbers, `reward, terminated`, on every path, but returns {result}."
             raise UsageError(problem + place_of(function))
@@ -86,7 +91,7 @@ class Program:
             problem = f"{role}() must write into `{written}`, as in `{written}[:] = ...`, and return nothing."
             raise UsageError(f"{problem} It returns {result}.{place_of(function)}")
 
-    def _complaint(self, error: Exception, function: Any) -> str:
+    def complaint(self, error: Exception, function: Any = None) -> str:
         """The gist of Numba's message, and the innermost of the user's lines in it, which comes first."""
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
         lines = [line.strip(" >") for line in text.splitlines() if line.strip() and not _PREAMBLE.match(line)]
@@ -98,7 +103,7 @@ class Program:
             file, line = filter(None, match.groups())
             if known := files.get(os.path.abspath(file)):  # noqa: PTH100
                 return gist + place(known, int(line))
-        return gist + place_of(function)
+        return gist + (place_of(function) if function else "")
 
 
 def _is_pair_of_numbers(kind: Any) -> bool:

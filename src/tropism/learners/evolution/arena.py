@@ -9,19 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tropism import fused
+from tropism.devices import is_gpu
 from tropism.envs.backends.vector import VectorBatch
 from tropism.envs.batch import Batch
+from tropism.envs.on_gpu import fits_gpu
 from tropism.envs.task import Task
 from tropism.errors import RunError, env_index_of, in_env
 from tropism.experience.episodes import STEP_LIMIT, Turn, play
 from tropism.learners.evolution.genome import Genome
-from tropism.learners.evolution.members import Networks
+from tropism.learners.evolution.members import Networks, Vmapped
 from tropism.learners.evolution.novelty import Novelty, Trail
+from tropism.learners.evolution.on_gpu import GpuEpisodes
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.evolution.together import Together
 from tropism.maths.moments import NO_MOMENTS, Moments
@@ -35,6 +38,7 @@ from tropism.threads import cores
 
 _CHUNK_BYTES = 128 << 20  # for a chunk's weights, and again for the observations that curiosity needs
 _NUMBERS_AT_ONCE = 1 << 15
+_GPU_BYTES = 2 << 30  # for the weights of a whole population
 
 
 class Generation(NamedTuple):
@@ -75,7 +79,12 @@ def open_arena(
         return Threaded(kernel, settings)
     if isinstance(batch, VectorBatch):
         batch = Together(batch, policy.actions)
-    return Lockstep(policy, networks, batch, task.name, limit, settings, novelty)
+    lockstep = Lockstep(policy, networks, batch, task.name, limit, settings, novelty)
+    is_whole = isinstance(networks, Vmapped) and largest * settings.population <= _GPU_BYTES
+    if is_gpu(policy.device) and fits_gpu(batch) and settings.fused and is_whole and not novelty:
+        whole: Any = task.open(settings.population)
+        return OnGpu(GpuEpisodes(policy, whole, limit, settings.greedy), lockstep)
+    return lockstep
 
 
 def _chunks(population: int, size: int, share: int, shares: int) -> list[slice]:
@@ -166,6 +175,20 @@ class Lockstep:
 
     def close(self) -> None:
         self.batch.close()
+
+
+class OnGpu:
+    """The whole population is one chunk. If its environments cannot be stepped on the GPU, it plays in `lockstep`."""
+
+    def __init__(self, episodes: GpuEpisodes, lockstep: Lockstep) -> None:
+        self.episodes, self.lockstep, self.close = episodes, lockstep, lockstep.close
+
+    def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Outcomes]:
+        members, seen = generation.members, _Seen(self.lockstep.policy.observer)
+        seeds = generation.seeds(slice(0, len(members)), self.lockstep.settings.episodes_per_member)
+        if played := self.episodes(members, seeds, seen.add):
+            return iter([Outcomes(*played, {}, seen.moments())])
+        return self.lockstep.play(generation, share, shares)
 
 
 class _Seen:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tropism.errors import UsageError
 from tropism.fused import RecordedMembers, applies
-from tropism.learners.evolution.arena import Arena, Generation, Outcomes, merged, open_arena
+from tropism.learners.evolution.arena import Arena, Generation, OnGpu, Outcomes, merged, open_arena
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.members import Networks, make_networks
 from tropism.learners.evolution.novelty import Novelty
@@ -45,7 +45,7 @@ class Evolution(ABC):
 
     @property
     def fused(self) -> bool:
-        return self._is_built_in or isinstance(self._networks, RecordedMembers)
+        return self._is_built_in or isinstance(self._networks, RecordedMembers) or isinstance(self._arena, OnGpu)
 
     @abstractmethod
     def make_searcher(self, settings: Any, genome: Genome) -> Any:

@@ -125,7 +125,7 @@ def features_at(
 
     if memory is None or not memory.state_size:
         return encoded
-    first = torch.zeros(count, memory.state_size) if state is None else torch.as_tensor(state)
+    first = torch.zeros(count, memory.state_size, device=device) if state is None else torch.as_tensor(state)
     features = encoded(slice(None)).reshape(steps, count, -1)
     remembered = memory(features, inputs.tensors(device), first.to(device))[0].flatten(0, 1)
     return lambda rows: remembered.index_select(0, torch.as_tensor(rows, device=device))

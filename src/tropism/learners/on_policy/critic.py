@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropism.devices import is_gpu
 from tropism.errors import UsageError
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
@@ -23,6 +24,7 @@ from tropism.policy import Policy
 from tropism.rollout import Inputs, Rollout
 
 _ROWS_AT_ONCE, _ROUND = 1024, 32  # when only values are wanted; and a number of rows that vectorises
+_ROWS_ON_A_GPU = 1 << 17  # of vectors
 
 
 class Critic(nn.Module):
@@ -127,6 +129,9 @@ class Valuer:
     def __init__(self, policy: Policy, critic: Critic | ValueHead, settings: GradientSettings) -> None:
         self.policy, self.critic = policy, critic
         self._taped = captured(partial(_values, policy, critic), settings, policy, critic, warn=False)
+        self._on_gpu = is_gpu(policy.device)
+        if self._on_gpu:
+            self._taped.refusal = "a few large calls gain nothing from a graph"
         self._observer = FusedObserver(policy.observer)
         self._kept: list[Tensor] = []  # [B, F] for each step
 
@@ -134,7 +139,7 @@ class Valuer:
     def keeping_features(self) -> Iterator[None]:
         """Surrounds the collecting of a rollout, so that the features that acting makes of images can be valued."""
         self.forget_features()
-        if not self.critic.shares_encoder or not self.policy.observer.images:
+        if self._on_gpu or not self.critic.shares_encoder or not self.policy.observer.images:
             yield
             return
         with self.policy.encoder.register_forward_hook(lambda _, __, features: self._kept.append(features.clone())):
@@ -171,7 +176,12 @@ class Valuer:
     def _in_turn(self, rollout: Rollout, state: np.ndarray) -> Values:
         steps, size = rollout.live.shape
         timed_out = rollout.ends.truncated & rollout.live
-        cuts = {*range(0, steps, max(1, _ROWS_AT_ONCE // size)), steps + 1}
+        everything, observer = (
+            rollout.inputs_on(self.policy.device) if self._on_gpu else rollout.inputs,
+            self.policy.observer,
+        )
+        rows = _ROWS_ON_A_GPU if self._on_gpu and not (observer.images or observer.items) else _ROWS_AT_ONCE
+        cuts = {*range(0, steps, max(1, rows // size)), steps + 1}
         if state.size:  # pause where its state is needed: at time limits, before the reset, and at the end
             cuts |= {*(timed_out.any(1).nonzero()[0] + 1).tolist(), steps}
         values = np.empty((steps + 1, size, self.critic.streams), np.float32)
@@ -179,7 +189,7 @@ class Valuer:
         if self._kept:  # the last row has yet to be acted on
             cuts.add(steps)
         for start, stop in pairwise(sorted(cuts)):
-            inputs = rollout.inputs.select(slice(start, stop))
+            inputs = everything.select(slice(start, stop))
             if kept := self._kept[start:stop]:
                 values[start:stop], state = self.in_pytorch(inputs, state, torch.stack(kept))
             else:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tropism import randomness
 from tropism.capture.trees import leaves, mapped
+from tropism.devices import is_gpu, upload
 from tropism.errors import DivergenceError
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
@@ -98,6 +99,8 @@ class Update:
         return DivergenceError.unless_finite(float(self._optimizer.step()))
 
     def _load(self, targets: Targets) -> None:
+        if is_gpu(device := self._loss.policy.device):
+            return self._load_on_gpu(targets, device)
         steps, self._targets = targets.every_step(self._observer.prepared(targets.rollout.obs)), targets
         shapes = tuple((path, leaf.shape) for path, leaf in steps.inputs.obs.items())
         if shapes not in self._lasting:
@@ -107,6 +110,16 @@ class Update:
             self._arrays = [tensor.numpy() for tensor in leaves(self._rollout)]
         for array, field in zip(self._arrays, leaves(steps)):
             array[...] = field
+
+    def _load_on_gpu(self, targets: Targets, gpu: torch.device) -> None:
+        """Observations stay raw, so frames stay bytes."""
+        inputs, self._targets = targets.rollout.inputs_on(gpu), targets
+        steps = targets.every_step({})._replace(inputs=inputs.select(np.s_[:-1]), actions=inputs.last_action[1:])
+        steps = mapped(partial(upload, device=gpu), np.ndarray, steps)
+        if not self._rollout or [*self._rollout[0].inputs.obs] != [*inputs.obs]:  # masks may begin at any time
+            self._rollout[:] = [mapped(torch.empty_like, Tensor, steps)]
+        for lasting, field in zip(leaves(self._rollout), leaves(steps)):
+            lasting.copy_(field)
 
     def _by_autograd(self, minibatch: Steps, objective: Objective, steps: bool) -> Losses:
         if self.apart:
@@ -137,15 +150,16 @@ def _minibatch(every_step: Steps, chosen: Tensor, recurrent: bool) -> Steps:
         *fields, live = mapped(lambda field: field.index_select(1, chosen), Tensor, [*fields, live])
         return Steps._make([*fields, live / live.sum().clamp(min=1), state[chosen], critic_state[chosen]])
     fields = mapped(lambda field: field.flatten(0, 1)[None, chosen], Tensor, fields)
-    no_state = torch.zeros(len(chosen), 0)
-    return Steps._make([*fields, torch.full((1, len(chosen)), 1 / len(chosen)), no_state, no_state])
+    no_state = torch.zeros(len(chosen), 0, device=chosen.device)
+    share = torch.full((1, len(chosen)), 1 / len(chosen), device=chosen.device)
+    return Steps._make([*fields, share, no_state, no_state])
 
 
 def _update(
     loss: ActorCriticLoss, optimizer: Optimizer, rollout: list[Steps], chosen: Tensor, objective: Objective, steps: bool
 ) -> Tensor:
     report = loss.backward(_minibatch(rollout[0], chosen, loss.policy.recurrent), objective)
-    return torch.cat([report, (optimizer.step() if steps else torch.zeros(()))[None]])
+    return torch.cat([report, (optimizer.step() if steps else torch.zeros((), device=report.device))[None]])
 
 
 def _tensors(module: nn.Module) -> set[Tensor]:

@@ -1,0 +1,28 @@
+"""Which environments a GPU can step, and which tasks suit one. It needs no PyTorch."""
+
+from contextlib import closing
+
+from tropism.envs.pixels import image_layout
+from tropism.envs.task import Task
+from tropism.spaces import Observations
+
+
+def fits_gpu(batch: object) -> bool:
+    """Whether it is a compiled batch, with spaces that a kernel can read and write as they are."""
+    return getattr(batch, "fits_kernels", False)
+
+
+def steps_on_gpu(task: Task) -> bool:
+    if task.settings.backend not in ("auto", "native") or task.local().backend != "native":
+        return False
+    with closing(task.local().open(1)) as batch:
+        return fits_gpu(batch)
+
+
+def suited_device(task: Task) -> str:
+    """For `tropism check`."""
+    if any(map(image_layout, Observations(task.observation_space).plain.values())):
+        return "cuda if there is a GPU, since convolutions will take most of the time"
+    if steps_on_gpu(task):
+        return "cpu for a short run; cuda for many millions of steps, since a GPU can step its copies too"
+    return "cpu, unless the network is large: its copies step on the CPU, and a GPU would wait for them"

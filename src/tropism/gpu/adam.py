@@ -1,0 +1,92 @@
+"""The built-in optimiser on a GPU. Its rates and its count of steps are tensors there, so a graph can hold its step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropism.devices import upload
+from tropism.errors import UsageError
+from tropism.kernels.adam import BETAS
+from tropism.nets.lookup import Lookup
+
+
+class GpuAdam:
+    """It does what `FlatAdam` does, and has the same state, so that a run can change device."""
+
+    def __init__(
+        self,
+        rates: dict[nn.Parameter, float],
+        lr: float,
+        max_norm: float,
+        epsilon: float,
+        lookups: Sequence[Lookup] = (),
+    ) -> None:
+        self._parameters, self._epsilon, self._device = list(rates), epsilon, next(iter(rates)).device
+        self._sizes = [weights.numel() for weights in rates]
+        self._strides = [torch.empty_like(weights, device="meta").stride() for weights in rates]
+        self._gradient, self._rate, self._mean, self._square = (
+            torch.zeros(sum(self._sizes), device=self._device) for _ in range(4)
+        )
+        self._scale, self._max_norm = (torch.ones((), device=self._device) for _ in range(2))
+        self._steps = torch.zeros((), dtype=torch.float64, device=self._device)
+        self._gradients, self._in_force = self._views(self._gradient), list[float]()
+        self._tables = [n for n, weights in enumerate(rates) if any(weights is each.table for each in lookups)]
+        self.retune(rates, lr, max_norm)
+        self.discard()
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        """Consecutive stretches, with the parameters' shapes and memory formats."""
+        parts = zip(vector.split(self._sizes), self._parameters, self._strides)
+        return [part.as_strided(weights.shape, strides) for part, weights, strides in parts]
+
+    def schedule(self, scale: float) -> None:
+        self._scale.fill_(scale)
+
+    def retune(self, rates: dict[nn.Parameter, float], lr: float, max_norm: float) -> None:
+        """The rates count from the next `discard` on."""
+        self.lr, self._rates = lr, [rates[weights] for weights in self._parameters]
+        self._max_norm.fill_(min(max_norm, 1e30))
+
+    @torch.no_grad()
+    def step(self) -> Tensor:
+        """Gives the gradient's norm before clipping. The weights stay as they are unless that is finite."""
+        norm = torch.linalg.vector_norm(self._gradient)
+        moves = norm.isfinite()
+        self._steps.add_(moves)
+        if self._tables:  # their rows move only where they have a gradient
+            moves = moves.repeat(len(self._gradient))
+            for n in self._tables:
+                self._views(moves)[n].logical_and_(self._gradients[n].ne(0).any(1, keepdim=True))
+        clipped = self._gradient * (self._max_norm / (norm + 1e-6)).clamp(max=1)
+        self._mean.copy_(self._mean.lerp(clipped, 1 - BETAS[0]).where(moves, self._mean))
+        self._square.copy_(self._square.lerp(clipped.square(), 1 - BETAS[1]).where(moves, self._square))
+        first, second = (1 - self._steps.mul(math.log(beta)).exp() for beta in BETAS)
+        change = self._rate * (self._scale / first) * self._mean / ((self._square / second).sqrt() + self._epsilon)
+        torch._foreach_sub_(self._parameters, self._views(change.where(moves, 0.0)))
+        self._gradient.zero_()
+        return norm
+
+    def discard(self) -> None:
+        """Zero the gradient without a step. Weights that a user has frozen then stay as they are."""
+        self._gradient.zero_()
+        for weights, gradient in zip(self._parameters, self._gradients):
+            if weights.requires_grad and weights.grad is not gradient:
+                weights.grad = gradient
+        rates = [rate * weights.requires_grad for weights, rate in zip(self._parameters, self._rates)]
+        if rates != self._in_force:
+            self._in_force = rates
+            self._rate.copy_(upload(np.repeat(np.array(rates, np.float32), self._sizes), self._device))
+
+    def state(self) -> dict[str, Any]:
+        return {"moments": torch.stack([self._mean, self._square]).numpy(force=True), "steps": int(self._steps)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "moments" not in state:
+            raise UsageError("This run was trained with your own optimizer=. Supply the same.")
+        for moment, saved in zip((self._mean, self._square), state["moments"]):
+            moment.copy_(upload(saved, self._device))
+        self._steps.fill_(state["steps"])

@@ -1,0 +1,151 @@
+"""Whole runs on a GPU. Any warning that something is not captured fails a test."""
+
+import shutil
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import tropism as tp
+from examples.own_learner import PQN
+from tests.conformance import cases, tiny
+from tests.conformance.puzzle import Puzzle
+from tests.gpu.boat import Boat
+from tropism.learners.ppo import PPO
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def puzzle(observations, actions):
+    return partial(Puzzle, cases.OBSERVATIONS[observations], cases.ACTIONS[actions], masked="masked" in actions)
+
+
+SHORT = {"max_episode_steps": 6}
+CASES = [
+    ("ppo", Boat, SHORT | {"core": "gru", "rollout_steps": 4, "steps": 24}),
+    ("sac", puzzle("Box", "Box"), {"steps": 32, "warmup_steps": 8, "updates_per_step": 0.5}),
+    ("dqn", Boat, SHORT),
+    ("es", Boat, SHORT | {"greedy": False}),
+]
+MORE_CASES = [
+    ("ppo", puzzle("image", "masked Discrete"), {"target_kl": 0.1}),
+    ("ppo", puzzle("nested", "mixed Dict"), {"core": "lstm", "curiosity": "e3b"}),
+    ("ppo", "Taxi-v4", {}),
+    ("a2c", puzzle("MultiDiscrete", "Box"), {"core": "gru", "curiosity": "rnd"}),
+    ("sac", "Pendulum-v1", SHORT),
+    ("sac", puzzle("nested", "Box"), {"core": "gru", "curiosity": "icm"}),
+    ("dqn", puzzle("image", "masked Discrete"), {"curiosity": "rnd"}),
+    ("dqn", puzzle("Discrete", "MultiDiscrete"), {"core": "rnn"}),
+    ("es", Boat, SHORT | {"noise_rank": 1, "episodes_per_member": 2, "steps": 200}),
+    ("es", puzzle("image", "Discrete"), {}),
+    ("ars", "Pendulum-v1", SHORT),
+    ("cem", Boat, SHORT | {"core": "gru"}),
+]
+
+
+def weights(run):
+    return {name: value.cpu() for name, value in tiny.weights(run.policy).items()}
+
+
+def assert_close(run, other):
+    """On a GPU, convolutions are rounded to TensorFloat-32."""
+    assert run.steps == other.steps
+    is_rough = run.policy.device.type == "cuda" and run.policy.observer.images
+    torch.testing.assert_close(weights(run), weights(other), rtol=1e-4, atol=5e-3 if is_rough else 1e-4)
+
+
+@pytest.mark.parametrize(("algo", "env", "settings"), CASES)
+def test_a_run_learns_what_the_cpu_does_and_resumes_on_either(algo, env, settings, gpu, tmp_path):
+    run = tiny.start(algo, env, out=tmp_path / "whole", checkpoint_every=1, device=gpu, **settings)
+    untrained, again = weights(run), {} if isinstance(env, str) else {"env": env}
+    while run.steps < run.settings.steps / 3:
+        next(run)
+    for copy in ("gpu", "cpu"):
+        shutil.copytree(tmp_path / "whole", tmp_path / copy)
+    run.finish()
+    assert run.policy.device.type == gpu
+    assert tiny.differences(untrained, weights(run))
+    assert_close(run, tiny.train(algo, env, **settings))
+
+    tp.resume(tmp_path / "gpu", **again)
+    assert tiny.differences(tiny.learned(tmp_path / "whole"), tiny.learned(tmp_path / "gpu")) == []
+    assert_close(run, tp.resume(tmp_path / "cpu", device="cpu", **again))
+    assert tiny.differences(weights(run), tiny.weights(tp.load(tmp_path / "whole"))) == []
+
+
+@pytest.mark.parametrize(("algo", "env", "settings"), MORE_CASES)
+def test_more_runs_at_length(algo, env, settings, gpu, tmp_path):
+    test_a_run_learns_what_the_cpu_does_and_resumes_on_either(algo, env, settings, gpu, tmp_path)
+
+
+def test_a_run_from_the_cpu_goes_on_on_the_gpu_and_is_evaluated_there(gpu, tmp_path):
+    run = tiny.start("ppo", Boat, out=tmp_path / "whole", checkpoint_every=1, eval_every=64, **SHORT)
+    next(run)
+    shutil.copytree(tmp_path / "whole", tmp_path / "moved")
+    moved = tp.resume(tmp_path / "moved", env=Boat, device=gpu)
+    assert moved.policy.device.type == gpu
+    assert_close(moved, run.finish())
+    assert moved.eval_return == pytest.approx(run.eval_return)
+    assert len(tiny.play(moved.policy, Boat(), greedy=False))
+
+
+def test_a_users_learner_is_captured(gpu):
+    settings = {"steps": 48, "num_envs": 2, "rollout_steps": 8, "minibatch_size": 8, "epochs": 1, "eval_every": 0}
+    run, on_cpu = (tp.train(PQN, "CartPole-v1", hidden=[8], device=device, **settings) for device in (gpu, "cpu"))
+    assert run._agent.learner.update.taped
+    assert_close(run, on_cpu)
+
+
+def test_a_users_modules_and_optimiser_with_dropout_resume_exactly(gpu, tmp_path):
+    def own():
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 5))
+        return {"network": network, "critic": nn.Linear(3, 1), "optimizer": torch.optim.AdamW}
+
+    run = tiny.start("ppo", Boat, out=tmp_path / "whole", checkpoint_every=1, steps=48, device=gpu, **SHORT, **own())
+    next(run)
+    shutil.copytree(tmp_path / "whole", tmp_path / "part")
+    assert run.finish().fused
+    assert tiny.differences(weights(run), weights(tp.resume(tmp_path / "part", env=Boat, **own()))) == []
+
+
+@pytest.mark.parametrize(("algo", "more"), [("ppo", {"minibatch_size": 2}), ("dqn", {"updates_per_step": 2})])
+def test_the_host_waits_for_no_single_step_or_update(algo, more, gpu, mock):
+    waits = []
+    for settings in {"rollout_steps": 16}, {"rollout_steps": 32} | more:
+        run = tiny.start(algo, Boat, device=gpu, steps=1000, **SHORT, **settings)
+        next(run), next(run)
+        before = mock.counts.waits
+        next(run)
+        waits.append(mock.counts.waits - before)
+    assert waits[0] == waits[1]
+
+
+def test_too_little_memory_is_named_and_the_run_goes_on_elsewhere(gpu, tmp_path, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
+
+    run = tiny.start("ppo", Boat, out=tmp_path, checkpoint_every=1, device=gpu, **SHORT)
+    next(run)
+    with monkeypatch.context() as patch, pytest.raises(tp.RunError, match=r"too little free memory.*2.00 GiB\. Any"):
+        patch.setattr(PPO, "estimate", fail)
+        run.finish()
+    assert_close(tp.resume(tmp_path, env=Boat, device="cpu"), tiny.train("ppo", Boat, **SHORT))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_missing_extra_is_named_before_anything_is_written(gpu, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    for algo in "ppo", "es":
+        with pytest.raises(tp.MissingExtraError, match=r"tropism\[cuda\]"):
+            tiny.train(algo, "CartPole-v1", out=tmp_path / "run", device=gpu)
+        assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the mock is too slow")
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "es", "ars"])
+def test_the_defaults_learn_at_length(algo):
+    run = tp.train(algo, "CartPole-v1", device="cuda", stop_at=475)
+    assert run.eval_return >= 475
