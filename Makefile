@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed without bytecode, and Python writes it for the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all wheel mario lint oldest newest bench field clean
+.PHONY: demo test test-all wheel mario lint oldest newest bench gpu field clean
 
 demo: .venv/core.stamp
 	$(BIN)/tropism train ppo CartPole-v1
@@ -39,6 +39,11 @@ newest: | $(BIN)/python
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
+
+# The GPU's tests, and then its benchmark even if one fails. `make gpu LONG=--long` adds the slow tests.
+gpu: .venv/dev.stamp
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU here.")'
+	$(BIN)/pytest -q tests/gpu $(LONG); tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
 
 field: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.field

@@ -30,9 +30,16 @@ TASK_PINS = {
         "minigrid==3.3.0",
         "popgym==1.0.7",
     ],
+    "jax-cuda": [*PINS["jax"], "jax[cuda13]"],
     "myosuite": ["myosuite==3.0.0"],
 }
-_MODULES = {"sb3": "sb3_contrib", "tianshou": "tianshou.algorithm", "jax": "rejax", "field": "gymnasium_robotics"}
+_MODULES = {
+    "sb3": "sb3_contrib",
+    "tianshou": "tianshou.algorithm",
+    "jax": "rejax",
+    "jax-cuda": "rejax",
+    "field": "gymnasium_robotics",
+}
 """What to import, if not the name."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

@@ -35,6 +35,7 @@ def running_on(device: torch.device) -> Iterator[None]:
         _thread.gpu = device if is_gpu(device) else None
         if _thread.gpu:
             stack.enter_context(torch.get_device_module(device).device(device))
+            stack.enter_context(torch.autocast(device.type, enabled=False))
             _be_deterministic(stack)
         try:
             yield

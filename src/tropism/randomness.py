@@ -118,6 +118,8 @@ def _is_certain(function: Callable, args: tuple, kwargs: dict[str, Any]) -> bool
         return not (args[dropout] and args[dropout + 1])
     if function is functional.scaled_dot_product_attention:
         return not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0.0)
+    if function is functional.multi_head_attention_forward and len(args) > 10 and not args[10]:  # dropout_p
+        return True
     return kwargs.get("training") is False or (function is functional.dropout and kwargs["p"] == 0)
 
 

@@ -1,4 +1,4 @@
-"""These tests run on a GPU if there is one. If not, `tests/test_without_gpu.py` runs them on a mock, in a process apart."""
+"""These run on a GPU if there is one. If not, `tests/test_without_gpu.py` runs them on a mock, in another process."""
 
 import os
 from importlib import import_module

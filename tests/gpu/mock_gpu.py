@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from tropism.capture.watch import unwatched
+from tropism.capture import libraries
 from tropism.randomness import Draws
 
+libraries._LIBRARIES += (__file__.removesuffix("gpu.py"),)  # the mocks stand for PyTorch's code, and not a user's
 aten = torch.ops.aten
 counts = SimpleNamespace(waits=0, launches=0, replays=0)
 _state = SimpleNamespace(capturing=None, sync_debug=0, generator=torch.Generator().manual_seed(0))
@@ -122,7 +123,7 @@ def _on_host(x):
 
 def _plainly(function):
     def kernel(*args, **kwargs):
-        with unwatched(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
             return function(*args, **kwargs)
 
     return kernel

@@ -1,4 +1,4 @@
-"""Runs `numba-cuda`'s kernels on the mock GPU: the LLVM code that it hands to NVIDIA's compiler is compiled for the CPU.
+"""Runs `numba-cuda`'s kernels on the mock GPU, by compiling for the CPU the code that it gives NVIDIA's compiler.
 
 Unlike Numba's simulator, which runs the Python, this keeps the types, the checks on indices and the calling convention.
 """
@@ -10,18 +10,19 @@ from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 from numba import cuda
+from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.cuda import codegen, dispatcher
 from numba.cuda.cudadrv import driver
-from numba.core.registry import cpu_target
 from torch import Tensor
 
 from tests.gpu import mock_gpu
 
 H100 = (9, 0)
 _thread = ctypes.c_int32()
+_THREAD_AT = ctypes.addressof(_thread)
 _BODIES = {  # of the functions that a GPU provides. The rest of libdevice's have the C library's names
-    "llvm.nvvm.read.ptx.sreg.tid.x": f"%r = load i32, ptr inttoptr (i64 {ctypes.addressof(_thread)} to ptr)\nret i32 %r",
+    "llvm.nvvm.read.ptx.sreg.tid.x": f"%r = load i32, ptr inttoptr (i64 {_THREAD_AT} to ptr)\nret i32 %r",
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "ret i32 0",
     "llvm.nvvm.read.ptx.sreg.ntid.x": "ret i32 0",
     "NRT_incref": "ret void",

@@ -20,6 +20,7 @@ begun, before, after = np.ones(B, np.int64), (T + 1, B), (T, B)
 envs = Envs(arrays.states.copy(), arrays.generators.copy(), arrays.elapsed.copy(), begun.copy(), *np.zeros((2, B)))
 shapes = [(*before, 3), (*before, 5), before, (*before, 2), before, (1,), after, after, (*after, 3), (*after, 5)]
 out = Steps(*map(np.zeros, [*shapes, after, after]))
+out = out._replace(legal=out.legal.astype(bool))
 out.legal[0] = first["action_mask"]
 
 head = Head(actions.edges, np.zeros(0, np.float32), (-10.0, 2.0), False)

@@ -10,6 +10,7 @@ from tests.conformance import tiny
 from tests.gpu import boat
 from tests.gpu.test_runs import assert_close
 from tropism.capture.trees import leaves
+from tropism.errors import RunError
 from tropism.gpu import rollouts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -46,7 +47,7 @@ def test_tasks_give_the_cpus_rollouts_at_length(env, gpu):
     assert_same_rollouts([start(gpu, env), start("cpu", env)], 20)
 
 
-def test_nvidias_compiler_and_linker_take_the_kernel(gpu):
+def test_nvidias_compiler_and_linker_take_the_kernel_at_length(gpu):
     next(start(gpu))
     kernel = next(iter([*rollouts._KERNELS.values()][-1]._kernel.overloads.values()))
     assert ".visible .entry" in kernel.library.get_asm_str()
@@ -65,7 +66,7 @@ def test_a_fault_in_mid_run_is_named_with_its_line(algo, fault, message, gpu):
     run = start(gpu, algo=algo)
     next(run)
     run.set_env(fault=fault)
-    with pytest.raises(tp.RunError, match=message):
+    with pytest.raises(RunError, match=message):
         run.finish()
 
 

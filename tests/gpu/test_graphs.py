@@ -107,6 +107,8 @@ def test_adam_is_the_cpus_with_tables_clipping_frozen_weights_and_nan(gpu):
         optimizer = adam(dict.fromkeys(network.parameters(), 0.1), 0.1, 0.5, 1e-5, [network[0]])
         for n, scale in enumerate([1.0, 100.0, np.nan, 0.01, 1.0]):
             network[1].bias.requires_grad_(n < 3)
+            if device == gpu:  # as moving a module to the CPU and back does
+                network[1].weight.grad.data = network[1].weight.grad.clone()
             optimizer.discard()
             optimizer.schedule(1 / (n + 1))
             (scale * network(torch.full((1, 1), float(n), device=device)).square().sum()).backward()

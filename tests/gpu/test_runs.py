@@ -13,6 +13,7 @@ from examples.own_learner import PQN
 from tests.conformance import cases, tiny
 from tests.conformance.puzzle import Puzzle
 from tests.gpu.boat import Boat
+from tropism.errors import MissingExtraError, RunError
 from tropism.learners.ppo import PPO
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -111,12 +112,12 @@ def test_a_users_modules_and_optimiser_with_dropout_resume_exactly(gpu, tmp_path
     assert tiny.differences(weights(run), weights(tp.resume(tmp_path / "part", env=Boat, **own()))) == []
 
 
-@pytest.mark.parametrize(("algo", "more"), [("ppo", {"minibatch_size": 2}), ("dqn", {"updates_per_step": 2})])
-def test_the_host_waits_for_no_single_step_or_update(algo, more, gpu, mock):
-    waits = []
-    for settings in {"rollout_steps": 16}, {"rollout_steps": 32} | more:
-        run = tiny.start(algo, Boat, device=gpu, steps=1000, **SHORT, **settings)
-        next(run), next(run)
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_the_host_waits_for_no_single_step_or_update(algo, gpu, mock):
+    waits, warm_up = [], {"warmup_steps": 0} if algo == "dqn" else {}
+    for steps in 6, 12:
+        run = tiny.start(algo, Boat, device=gpu, steps=1000, rollout_steps=steps, **SHORT, **warm_up)
+        next(run)
         before = mock.counts.waits
         next(run)
         waits.append(mock.counts.waits - before)
@@ -129,7 +130,7 @@ def test_too_little_memory_is_named_and_the_run_goes_on_elsewhere(gpu, tmp_path,
 
     run = tiny.start("ppo", Boat, out=tmp_path, checkpoint_every=1, device=gpu, **SHORT)
     next(run)
-    with monkeypatch.context() as patch, pytest.raises(tp.RunError, match=r"too little free memory.*2.00 GiB\. Any"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"too little free memory.*2.00 GiB\. Any"):
         patch.setattr(PPO, "estimate", fail)
         run.finish()
     assert_close(tp.resume(tmp_path, env=Boat, device="cpu"), tiny.train("ppo", Boat, **SHORT))
@@ -139,7 +140,7 @@ def test_too_little_memory_is_named_and_the_run_goes_on_elsewhere(gpu, tmp_path,
 def test_a_missing_extra_is_named_before_anything_is_written(gpu, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
     for algo in "ppo", "es":
-        with pytest.raises(tp.MissingExtraError, match=r"tropism\[cuda\]"):
+        with pytest.raises(MissingExtraError, match=r"tropism\[cuda\]"):
             tiny.train(algo, "CartPole-v1", out=tmp_path / "run", device=gpu)
         assert not (tmp_path / "run").exists()
 

@@ -21,7 +21,7 @@ def ppo(work: PPO) -> Iterator[int]:
         max_grad_norm=work.max_grad_norm,
         ent_coef=0.0,
     )
-    return _train(algorithm, 65_536 // work.rollout_size)
+    return _train(algorithm, 65_536 // work.rollout_size or 8)
 
 
 def sac(work: SAC) -> Iterator[int]:

@@ -32,7 +32,7 @@ def ppo(work: PPO) -> Iterator[int]:
     return _train(model, work.rollout_size, work.rollout_size)
 
 
-def sac(work: SAC) -> Iterator[int]:
+def sac(work: SAC, device: str = "cpu") -> Iterator[int]:
     model = sb3.SAC(
         "MlpPolicy",
         DummyVecEnv([partial(gym.make, work.env)]),
@@ -44,7 +44,7 @@ def sac(work: SAC) -> Iterator[int]:
         gradient_steps=work.rollout_steps,
         policy_kwargs={"net_arch": list(work.hidden)},
         seed=0,
-        device="cpu",
+        device=device,
     )
     return _train(model, work.warmup_steps + work.rollout_steps, work.rollout_steps)
 

@@ -3,9 +3,10 @@
 Such a step is taken by the optimiser itself, since a graph would keep the rate and the count of steps that it had.
 """
 
+import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -124,7 +125,10 @@ class _Capture(Recording):
 
 @contextmanager
 def _as_it_was_called(recording: GpuRecording) -> Iterator[None]:
-    with torch._C._EnableTorchFunction(), torch.set_grad_enabled(recording.is_grad_enabled):
+    with torch._C._EnableTorchFunction(), torch.set_grad_enabled(recording.is_grad_enabled), ExitStack() as stack:
+        if gc.isenabled():  # freeing an old graph would break a capture
+            stack.callback(gc.enable)
+            gc.disable()
         yield
 
 

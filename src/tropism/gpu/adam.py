@@ -33,7 +33,7 @@ class GpuAdam:
         )
         self._scale, self._max_norm = (torch.ones((), device=self._device) for _ in range(2))
         self._steps = torch.zeros((), dtype=torch.float64, device=self._device)
-        self._gradients, self._in_force = self._views(self._gradient), list[float]()
+        self._in_force: list[float] = []  # the rates that `_rate` holds
         self._tables = [n for n, weights in enumerate(rates) if any(weights is each.table for each in lookups)]
         self.retune(rates, lr, max_norm)
         self.discard()
@@ -60,7 +60,7 @@ class GpuAdam:
         if self._tables:  # their rows move only where they have a gradient
             moves = moves.repeat(len(self._gradient))
             for n in self._tables:
-                self._views(moves)[n].logical_and_(self._gradients[n].ne(0).any(1, keepdim=True))
+                self._views(moves)[n].logical_and_(self._views(self._gradient)[n].ne(0).any(1, keepdim=True))
         clipped = self._gradient * (self._max_norm / (norm + 1e-6)).clamp(max=1)
         self._mean.copy_(self._mean.lerp(clipped, 1 - BETAS[0]).where(moves, self._mean))
         self._square.copy_(self._square.lerp(clipped.square(), 1 - BETAS[1]).where(moves, self._square))
@@ -71,10 +71,10 @@ class GpuAdam:
         return norm
 
     def discard(self) -> None:
-        """Zero the gradient without a step. Weights that a user has frozen then stay as they are."""
+        """Zero the gradient without a step. A user's loop may have frozen weights, or moved their gradients."""
         self._gradient.zero_()
-        for weights, gradient in zip(self._parameters, self._gradients):
-            if weights.requires_grad and weights.grad is not gradient:
+        for weights, gradient in zip(self._parameters, self._views(self._gradient)):
+            if weights.requires_grad and (weights.grad is None or weights.grad.data_ptr() != gradient.data_ptr()):
                 weights.grad = gradient
         rates = [rate * weights.requires_grad for weights, rate in zip(self._parameters, self._rates)]
         if rates != self._in_force:

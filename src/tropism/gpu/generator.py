@@ -96,7 +96,7 @@ class Generator(NamedTuple):
     def integers(self, low: int, high: int) -> int:
         if high <= low:
             raise ValueError("low >= high")
-        return int64(uint64(low) + _below(self.words, uint64(high) - uint64(low)))
+        return low + int64(_below(self.words, uint64(high - low)))
 
 
 def _hashed(word: Any, key: Any, factor: int) -> tuple[Any, Any]:

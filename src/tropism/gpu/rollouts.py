@@ -117,8 +117,12 @@ class GpuRollouts:
         noises = send(noise).split(_STEPS_IN_A_GRAPH)
         if not self._compile(noises[0]):
             return None
-        with evaluating(self._policy), self._captured.trusting():
-            first, *later = map(self._captured, noises)
+        try:
+            with evaluating(self._policy), self._captured.trusting():
+                first, *later = map(self._captured, noises)
+        except Exception as error:  # if it is the network's, acting step by step will raise it again
+            self.refusal = f"of {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return None
         return Steps._make(torch.cat([x, *(each[n][n < 6 :] for each in later)]) for n, x in enumerate(first))
 
     def _compile(self, noise: Tensor) -> bool:
@@ -214,7 +218,7 @@ class _Stepper:
         out = self.blank(len(noise))
         for t in range(len(noise)):
             outputs, out.states[t + 1] = self._network(self.inputs(out, t), out.states[t])
-            arguments = self.arguments(t, outputs.float().contiguous(), noise[t], out)
+            arguments = self.arguments(t, outputs.detach().float().contiguous(), noise[t], out)
             launch(self.kernel, *arguments, writes=(self.envs, out))
         for lasting, rows in zip(self._now, out):
             lasting.copy_(rows[-1])

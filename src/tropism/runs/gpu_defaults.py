@@ -23,7 +23,7 @@ _SIZES = {"num_envs", "rollout_steps", "minibatch_size", "population"}
 def grown(usual: Settings, usual_steps: int, task: Task, given: Collection[str]) -> dict[str, Any]:
     """Where a GPU steps the task, a run has the iterations that it would have on a CPU, and each is larger.
 
-    `usual` are the settings for a CPU, whose budget is `usual_steps` unless it is among those that the user has `given`.
+    `usual` are the settings for a CPU, whose budget is `usual_steps` unless the user has `given` one.
     """
     is_batched = isinstance(usual, OnPolicySettings | EvolutionSettings) and not usual.curiosity
     if not (is_batched and usual.fused and _names_a_gpu(usual.device)) or _SIZES & {*given} or not steps_on_gpu(task):
