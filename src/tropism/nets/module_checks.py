@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from tropism.capture.trees import leaves
 from tropism.errors import UsageError
 from tropism.nets.encoder import eval_mode, evaluating, set_training
 from tropism.nets.graphs import WITHOUT_SLOPE, beneath, last_nodes, name_of, weights_behind
-from tropism.randomness import Draws
+from tropism.randomness import Draws, hides_draws
 
 _ROWS = 4
 _GUARDS = ("Clamp", "ClampMin", "Add")
@@ -160,12 +160,14 @@ def with_graph() -> Iterator[None]:
 
 @contextmanager
 def as_in_training(module: nn.Module) -> Iterator[None]:
-    """Train mode, which leaves no trace in its buffers."""
+    """Train mode, which leaves no trace in its buffers, or in the caller's random numbers."""
     modes = [(part, part.training) for part in module.modules()]
     buffers = [(x, x.clone()) for x in module.buffers() if not nn.parameter.is_lazy(x)]
+    device = next((x.device for x in module.parameters() if not x.is_meta), torch.device("cpu"))
     set_training(module)
     try:
-        yield
+        with Draws(0).lent(device) if hides_draws(module) else nullcontext():
+            yield
     finally:
         for part, training in modes:
             part.training = training
@@ -177,14 +179,14 @@ def as_in_training(module: nn.Module) -> Iterator[None]:
 def no_blank_layers(module: nn.Module) -> Iterator[None]:
     """Weights that start at zero would hide whatever comes before them."""
     real = [p for p in module.parameters() if not (p.is_meta or nn.parameter.is_lazy(p)) and p.is_floating_point()]
-    blank, generator = [p.data for p in real if not p.any()], torch.Generator().manual_seed(0)
+    blank, generator = [p for p in real if not p.any()], torch.Generator().manual_seed(0)
     for weights in blank:
-        weights.copy_(0.1 * torch.randn(weights.shape, generator=generator))
+        weights.data.copy_(0.1 * torch.randn(weights.shape, generator=generator))
     try:
         yield
     finally:
         for weights in blank:
-            weights.zero_()
+            weights.data.zero_()
 
 
 def largest_input_of_a_layer(module: nn.Module, call: Callable[[], Any]) -> float:
@@ -217,13 +219,18 @@ def random_rows(numbers: Tensor, size: int, device: torch.device) -> Tensor:
     return torch.rand(2 * _ROWS, size, generator=torch.Generator().manual_seed(0))[numbers].to(device) - 0.5
 
 
-def refuse_unfit_outputs(outputs: Tensor, is_random: bool, actions: Actions, squash: bool) -> None:
+def refuse_sample(outputs: Tensor, actions: Actions) -> None:
+    """For outputs that differ from call to call: noise that is added last, as by `gumbel_softmax`, makes a sample."""
+    after_noise = ("Tanh", "Mul", "Clamp") if actions.dimensions else ("Softmax", "Div")
+    if beneath(outputs, after_noise) in ("Add", "Normal", ""):
+        raise UsageError(f"The module given as network= gives other outputs at each call. {RETURN_NO_SAMPLE}")
+
+
+def refuse_unfit_outputs(outputs: Tensor, actions: Actions, squash: bool) -> None:
     """For outputs, with their graph, that are read as logits or as means."""
     nodes = list(islice(last_nodes(outputs), 2))
     is_normalized = bool(nodes) and name_of(nodes[0]) == "Sub" and actions.choices > 0  # by a `Categorical`
     last = "".join(map(name_of, nodes[is_normalized:][:1]))
-    if is_random and actions.dimensions and beneath(outputs, ("Tanh", "Mul", "Clamp")) in ("Add", "Normal", ""):
-        raise UsageError(f"The module given as network= gives other outputs at each call. {RETURN_NO_SAMPLE}")
     if last == "Cat" and actions.dimensions and _ends_in_a_deviation(nodes[0]):
         raise UsageError(
             "The module given as network= ends its one tensor with standard deviations, where their logarithms are "

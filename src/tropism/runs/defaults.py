@@ -68,7 +68,13 @@ def resolve(
         given = {**given, "env_args": arguments | {"xml": as_text(arguments["xml"])}}
     file = ConfigFile.read(path) if path else ConfigFile()
     if "format" in file.header and (file.header.get("env") != env_id or "env_args" in given):
-        for name in ("backend", "action_range", "joint_actions", "max_items"):  # they were chosen for another task
+        for name in (
+            "backend",
+            "action_range",
+            "joint_actions",
+            "old_readings",
+            "max_items",
+        ):  # they were chosen for another task
             file.values.pop(name, None)
     if "format" not in file.header and file.values.get("normalize_obs"):
         file.values.setdefault("normalize_module_obs", True)
@@ -77,7 +83,7 @@ def resolve(
     if "format" in file.header and "init_from" in given and not file.values.get("critic_warmup"):
         file.values.pop("critic_warmup", None)  # that run had no trained policy to protect
     if "format" in file.header and {"steps", "minutes"} & set(given):  # a budget of its own
-        for name in ("pace", "spent_steps", *["steps"] * ("minutes" in given)):
+        for name in ("schedule_stages", "spent_steps", *["steps"] * ("minutes" in given)):
             file.values.pop(name, None)
     origins = {name: origin for name, origin in file.origins.items() if name not in given}
     model, done_once = find_learner(algo).Settings, dict[str, Any]()

@@ -21,7 +21,7 @@ class RunSettings(Group):
     """Agent steps to train for, rounded up to a whole iteration."""
     minutes: Positive | None = None
     """Train for this long by the clock, evaluation included. With `steps` too, whichever comes first ends the run."""
-    pace: Indices = ()
+    schedule_stages: Indices = ()
     """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     spent_steps: Natural = 0
     """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""
@@ -56,6 +56,8 @@ class EnvSettings(Group):
     """Keywords for the environment's constructor."""
     wrappers: tuple[str | Callable[..., Any], ...] = ()
     """Wrappers for every copy, innermost first, each as module:Name. In Python, also classes or functions."""
+    old_readings: bool = False
+    """Set for a run from before format 3, whose kinematics and rates are still read by the rules of its day."""
     obs_keys: tuple[str, ...] = ()
     """The parts of a Dict observation that the policy sees, with dots for nested ones. None given: all."""
     max_episode_steps: Count | None = None

@@ -2,7 +2,7 @@ algo: sac
 env: Pendulum-v1
 steps: 40
 minutes: null
-pace: []
+schedule_stages: []
 spent_steps: 0
 seed: 0
 stop_at: null
@@ -16,6 +16,7 @@ threads: 1
 fused: true
 env_args: {}
 wrappers: []
+old_readings: false
 obs_keys: []
 max_episode_steps: 5
 num_envs: 2
