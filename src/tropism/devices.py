@@ -71,7 +71,7 @@ def without_cudnn(device: torch.device) -> Iterator[None]:
 def upload(x: np.ndarray | Tensor | float, device: torch.device) -> Tensor:
     """`x` on a GPU, in its own dtype. It goes by pinned memory, so the host does not wait for it."""
     if isinstance(x, np.ndarray):
-        return torch.from_numpy(np.require(x, requirements="CW")).pin_memory().to(device, non_blocking=True)
+        return torch.from_numpy(np.require(x, requirements=["C", "W"])).pin_memory().to(device, non_blocking=True)
     return x.to(device) if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float32, device=device)
 
 

@@ -78,7 +78,7 @@ def test_what_only_the_cpu_does_as_python_does_is_left_to_it(gpu):
 
 def test_steps_that_differ_from_the_cpus_are_not_learnt_from(gpu, monkeypatch):
     load = rollouts._Stepper.load
-    monkeypatch.setattr(rollouts._Stepper, "load", lambda self, *args, key: load(self, *args, key=key + 1))
+    monkeypatch.setattr(rollouts._Stepper, "load", lambda self, key, *rest: load(self, key + 1, *rest))
     with pytest.warns(UserWarning, match="because a reset there is not what the CPU gives"):
         run = start(gpu).finish()
     assert_close(run, start("cpu").finish())

@@ -66,7 +66,7 @@ class GpuAdam:
         self._square.copy_(self._square.lerp(clipped.square(), 1 - BETAS[1]).where(moves, self._square))
         first, second = (1 - self._steps.mul(math.log(beta)).exp() for beta in BETAS)
         change = self._rate * (self._scale / first) * self._mean / ((self._square / second).sqrt() + self._epsilon)
-        torch._foreach_sub_(self._parameters, self._views(change.where(moves, 0.0)))
+        torch._foreach_sub_([*self._parameters], self._views(change.where(moves, 0.0)))
         self._gradient.zero_()
         return norm
 

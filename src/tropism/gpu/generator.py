@@ -93,7 +93,7 @@ class Generator(NamedTuple):
     def normal(self, loc: float = 0.0, scale: float = 1.0) -> float:
         return loc + scale * _normal(self.words)
 
-    def integers(self, low: int, high: int) -> int:
+    def integers(self, low: int, high: int) -> Any:
         if high <= low:
             raise ValueError("low >= high")
         return low + int64(_below(self.words, uint64(high - low)))

@@ -98,7 +98,7 @@ class Kernel:
     def __init__(self, batch: NativeBatch, head: Head, units: Units, arguments: tuple) -> None:
         params_at = params_reader(typeof(batch.params.as_tuple()), batch.params.layout)
         kinds = [*map(_type_of, arguments)]
-        kinds[3] = types.CPointer(types.uint8)
+        kinds[3] = types.CPointer(types.uint8)  # the parameters' record
         with event.trigger_event("numba:compiler_lock"), _like_the_cpu(batch.program.files):
             self._kernel = cuda.jit(types.void(*kinds))(source(batch, head, units, params_at, _generator_at()))
 
@@ -148,7 +148,7 @@ def _like_the_cpu(files: set[str]) -> Iterator[None]:
     class Checking(CheckingIntegers, lowering.CUDALower):
         def lower_expr(self, resty: Any, expr: Any) -> Any:
             is_users = self.func_ir.loc.filename in files
-            return (super() if is_users else super(CheckingIntegers.__base__, self)).lower_expr(resty, expr)
+            return super().lower_expr(resty, expr) if is_users else lowering.CUDALower.lower_expr(self, resty, expr)
 
         def fail_if(self, condition: Any, cause: str) -> None:
             with self.builder.if_then(condition, likely=False):

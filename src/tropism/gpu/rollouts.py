@@ -113,7 +113,7 @@ class GpuRollouts:
         obs, *rest = rollout.seen(0)
         now = obs[ROOT].reshape(batch.size, -1), obs.get(MASK, np.ones((batch.size, 1), bool)), *rest
         params = np.pad(batch.params.packed, (0, 1))  # never empty
-        stepper.load(*mapped(send, np.ndarray, (self._host_envs(ongoing), now, params)), key=ongoing.key)
+        stepper.load(ongoing.key, *mapped(send, np.ndarray, (self._host_envs(ongoing), now, params)))
         noises = send(noise).split(_STEPS_IN_A_GRAPH)
         if not self._compile(noises[0]):
             return None
@@ -121,9 +121,10 @@ class GpuRollouts:
             with evaluating(self._policy), self._captured.trusting():
                 first, *later = map(self._captured, noises)
         except Exception as error:  # if it is the network's, acting step by step will raise it again
-            self.refusal = f"of {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            self.refusal = f"the GPU raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             return None
-        return Steps._make(torch.cat([x, *(each[n][n < 6 :] for each in later)]) for n, x in enumerate(first))
+        rows = [len(x) - len(noises[0]) for x in first]  # that repeat the last of the steps before
+        return Steps._make(torch.cat([x, *(each[n][rows[n] :] for each in later)]) for n, x in enumerate(first))
 
     def _compile(self, noise: Tensor) -> bool:
         """Once for each version of the functions, each type of their parameters, and each way to choose actions."""
@@ -189,10 +190,11 @@ class _Stepper:
         )
         self._obs_shape = batch.definition.observation_space.shape
         self.kernel: Any = None
+        self._params = torch.empty(0)
 
-    def load(self, envs: Envs, now: tuple, params: Tensor, key: int) -> None:
+    def load(self, key: int, envs: Envs, now: tuple, params: Tensor) -> None:
         """`now` has the first row of the first six fields of `Steps`."""
-        if self.kernel is None or len(params) != len(self._params):
+        if len(params) != len(self._params):
             self.envs, self._now, self._params = envs, now, params
         for lasting, fresh in zip(leaves((self.envs, self._now, self._params)), leaves((envs, now, params))):
             lasting.copy_(fresh)
@@ -207,11 +209,12 @@ class _Stepper:
         return Steps(*before, *(x.new_zeros(steps, *x.shape) for x in like))
 
     def inputs(self, steps: Steps, t: Any) -> Inputs:
-        obs = {ROOT: steps.obs[t].unflatten(-1, (1, *self._obs_shape)).squeeze(-1 - len(self._obs_shape))}
+        obs = {ROOT: steps.obs[t].view(*steps.starts[t].shape, *self._obs_shape)}
         obs |= {MASK: steps.legal[t]} if self._is_masked else {}
         return Inputs(obs, steps.starts[t], steps.last_action[t], steps.last_reward[t])
 
     def arguments(self, t: int, outputs: Tensor, noise: Tensor, out: Steps) -> tuple:
+        """The kernel has no use for the states, and cannot be given an array that is empty."""
         return t, self._key, self._limit, self._params, outputs, noise, self.envs, out._replace(states=out.log_probs)
 
     def steps(self, noise: Tensor) -> Steps:

@@ -40,7 +40,7 @@ class RunSettings(Group):
     init_from: str | None = None
     """A run folder or policy file whose weights and statistics the policy starts from."""
     device: str = "cpu"
-    """The PyTorch device that the networks live on."""
+    """The PyTorch device that the networks live on. With `cuda`, compiled environments step there too."""
     threads: Count | None = None
     """Threads for arithmetic. None: chosen from the network's size."""
     fused: bool = True
