@@ -18,6 +18,7 @@ from torch import Tensor
 
 from tests.gpu import mock_gpu
 
+_C = ctypes.CDLL(None)
 H100 = (9, 0)
 _thread = ctypes.c_int32()
 _THREAD_AT = ctypes.addressof(_thread)
@@ -25,6 +26,7 @@ _BODIES = {  # of the functions that a GPU provides. The rest of libdevice's hav
     "llvm.nvvm.read.ptx.sreg.tid.x": f"%r = load i32, ptr inttoptr (i64 {_THREAD_AT} to ptr)\nret i32 %r",
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "ret i32 0",
     "llvm.nvvm.read.ptx.sreg.ntid.x": "ret i32 0",
+    "NRT_MemInfo_data_fast": "%at = getelementptr i8, ptr %.1, i64 24\n%r = load ptr, ptr %at\nret ptr %r",
     "NRT_incref": "ret void",
     "NRT_decref": "ret void",
     "__nv_isnand": "%a = fcmp uno double %.1, 0.0\n%r = zext i1 %a to i32\nret i32 %r",
@@ -48,6 +50,10 @@ def _compiled(kernel):
     first, *others = (llvm.parse_assembly(_for_the_cpu(text)) for text in kernel.library.llvm_strs)
     for module in others:
         first.link_in(module)
+    lacking = [each.name for each in first.functions if each.is_declaration and not each.name.startswith("llvm.")]
+    assert not (lacking := [name for name in lacking if not (hasattr(_C, name) or llvm.address_of_symbol(name))]), (
+        lacking
+    )
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
     engine = llvm.create_mcjit_compiler(first, machine)
     engine.finalize_object()

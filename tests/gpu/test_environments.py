@@ -84,6 +84,18 @@ def test_steps_that_differ_from_the_cpus_are_not_learnt_from(gpu, monkeypatch):
     assert_close(run, start("cpu").finish())
 
 
+def test_numpys_arithmetic_on_numbers_and_small_arrays_is_compiled_at_length(gpu):
+    def step(state, action, params, rng):
+        push = np.zeros(3)
+        push[0], push[1] = np.exp(action[0]) + np.floor(state[0]), np.power(np.abs(state[1]), 1.5)
+        state[:] = 0.9 * state + 0.01 * push
+        return -np.sqrt(np.sum(state**2)), False
+
+    spaces = {"observation_space": Box(-9, 9, (3, 1), np.float64), "action_space": Box(-1, 1, (1,))}
+    env = tp.compiled_env(boat.reset, step, boat.observe, state_size=3, **spaces)
+    assert_same_rollouts([start(gpu, env), start("cpu", env)], 8)
+
+
 def test_a_function_that_cannot_be_compiled_there_is_named_with_its_line_at_length(gpu):
     def reset(state, params, rng):
         state[0] = rng.exponential()

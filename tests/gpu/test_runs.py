@@ -146,7 +146,7 @@ def test_a_missing_extra_is_named_before_anything_is_written(gpu, tmp_path, monk
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the mock is too slow")
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "es", "ars"])
+@pytest.mark.parametrize("algo", ["ppo", "es", "ars"])
 def test_the_defaults_learn_at_length(algo):
     run = tp.train(algo, "CartPole-v1", device="cuda", stop_at=475)
     assert run.eval_return >= 475

@@ -47,7 +47,7 @@ def _advance(t: int, key: int, limit: int, params: Any, outputs: Any, noise: Any
     for j in range(ACTION_SIZE):
         action[j] = decode(UNITS, j, raw[0, j])
     state, words, obs, legal = envs.states[b], envs.generators[b], out.obs[t + 1, b], out.legal[t + 1, b]
-    seed = STEP
+    seed: Any = STEP
     while True:  # the step, and then any reset
         reward, outcome = drive(seed, state, words, params, action, last, last_words, obs, legal)
         if outcome == FAULT:

@@ -11,7 +11,6 @@ from tropism.devices import is_gpu
 from tropism.envs.on_gpu import steps_on_gpu
 from tropism.envs.task import Task
 from tropism.learners.evolution import EvolutionSettings
-from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.ppo import PPOSettings
 from tropism.settings import Settings
 
@@ -25,16 +24,19 @@ def grown(usual: Settings, usual_steps: int, task: Task, given: Collection[str])
 
     `usual` are the settings for a CPU, whose budget is `usual_steps` unless the user has `given` one.
     """
-    is_batched = isinstance(usual, OnPolicySettings | EvolutionSettings) and not usual.curiosity
-    if not (is_batched and usual.fused and _names_a_gpu(usual.device)) or _SIZES & {*given} or not steps_on_gpu(task):
+    if not isinstance(usual, PPOSettings | EvolutionSettings):  # A2C needs more iterations with a thousand copies
+        return {}
+    if (
+        usual.curiosity
+        or not (usual.fused and _names_a_gpu(usual.device))
+        or _SIZES & {*given}
+        or not steps_on_gpu(task)
+    ):
         return {}
     most = usual.steps / usual_steps if "steps" in given else _GROWTH
-    if isinstance(usual, EvolutionSettings):
-        name, copies = "population", usual.population
-    else:
-        name, copies = "num_envs", usual.num_envs
-        numbers = copies * getattr(usual, "rollout_steps", 1) * math.prod(task.observation_space.shape or ())
-        most = min(most, _MOST_NUMBERS / numbers)
+    name, copies = ("num_envs", usual.num_envs) if isinstance(usual, PPOSettings) else ("population", usual.population)
+    if isinstance(usual, PPOSettings):
+        most = min(most, _MOST_NUMBERS / (copies * usual.rollout_steps * math.prod(task.observation_space.shape or ())))
     if (factor := 2 ** math.floor(math.log2(min(most, _MOST_COPIES / copies)))) < _LEAST_GROWTH:
         return {}
     found: dict[str, Any] = {name: factor * copies} | ({} if usual.minutes else {"steps": factor * usual_steps})
