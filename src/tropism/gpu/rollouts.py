@@ -128,12 +128,8 @@ class GpuRollouts:
 
     def _compile(self, noise: Tensor) -> bool:
         """Once for each version of the functions, each type of their parameters, and each way to choose actions."""
-        batch, stepper, head, units = (
-            self._batch,
-            self._stepper,
-            Chooser(self._policy).head,
-            units_of(self._policy.actions),
-        )
+        batch, stepper = self._batch, self._stepper
+        head, units = Chooser(self._policy).head, units_of(self._policy.actions)
         choosing = [np.asarray(x).tobytes() for x in (*head, *units)]
         key = batch.program.version, batch.params.layout, self._device, *choosing
         if key not in _KERNELS:
