@@ -62,7 +62,8 @@ class Options(TypedDict, total=False):
     critic: nn.Module | str | None
     """Your own critic, as module:function."""
     critic_batch_norm: bool
-    """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has."""
+    """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has. Unless
+    given, it is off where an encoder learns: with images, sets or `encoder=`."""
     critic_hidden: Sequence[int] | int | None
     """The critic's layer sizes. None: the same as `hidden`."""
     critic_layer_norm: bool
@@ -84,7 +85,7 @@ class Options(TypedDict, total=False):
     demonstrations: Any
     """A Minari dataset's id, or a recording's file. In Python, also either itself, or a list of episodes."""
     device: str
-    """The PyTorch device that the networks live on."""
+    """The PyTorch device that the networks live on. With `cuda`, compiled environments step there too."""
     dynamics_penalty: float
     """The weight of the squared Frobenius norm of its recurrent Jacobian."""
     elite_fraction: float
