@@ -136,3 +136,28 @@ def test_a_run_that_ends_no_better_than_chance_says_so_even_after_a_resume(tmp_p
         pass
     with pytest.warns(UserWarning, match="not learnt: the final policy scores -200"):
         tp.resume(tmp_path)
+
+
+class Junction(gym.Env):
+    """A cue, and then a corridor in which turning costs a little, and at whose end the cued turn pays."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.place = self.np_random.integers(2), 0
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        is_over, self.place = bool(self.place == 4 and action > 0), min(self.place + (action == 0), 4)
+        reward = float(action - 1 == self.cue) if is_over else -0.1 * (action > 0)
+        return np.float32([0, self.place == 4]), reward, is_over, False, {"is_success": False}
+
+
+def test_a_shaped_reward_does_not_hide_the_need_for_memory():
+    assert first_round(Junction, 20_000) == ["dqn", "dqn core=gru"]
+
+
+def test_a_policy_that_never_succeeds_is_not_taken_for_a_success():
+    with pytest.warns(UserWarning, match="never succeeds"):
+        tp.train("auto", Junction, steps=2_000, core="none", hidden=(16,), max_episode_steps=30)

@@ -120,6 +120,8 @@ def _finish(run: "Run", folder: Path) -> None:
         outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
         played = "greedy" if plays_greedily(run.policy) else "sampled"
         print(f"Mean return {run.eval_return:.6g} over {run._counters.eval_episodes} {played} episodes{outcome}.")
+    if rows and (succeeded := rows[-1].get("eval_is_success")) is not None:
+        print(f"{succeeded:.0%} of them succeeded.")
     if rows and (errors := verdict.errors_in(rows[-1], "eval_")):
         print(verdict.verdict(*errors))
     print(f"Saved in {folder}. Next: tropism eval {shlex.quote(str(folder))}, or watch, report or export.")

@@ -12,6 +12,8 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BULK, _FENCE = 0.98, 30.0  # an outlier is this many times as far from the median as that share of distinct values
 _SUSPECT = 4.0  # a deviation this many times the bulk's is partly distrusted, and at its square wholly
 _EXACT_IN_FLOAT32 = 2**24
+_CROWD = (8, 24)  # sparse features, with which they begin to be quietened, and are wholly
+_SELDOM = 0.01  # a share of the rows
 _GROWTH = 1.25  # of the count, between two looks at the sample
 
 
@@ -83,6 +85,18 @@ def bulk_moments(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return median[:, 0] + centred.mean(1, where=inside), centred.var(1, where=inside)
 
 
+def sparse_gain(sample: np.ndarray, is_whole: np.ndarray) -> np.ndarray:
+    """The factor on each column's variance that quietens a crowd of features which mostly rest at one value.
+
+    Standardised, contact forces are loud whenever they occur, and a critic overfits them. So each deviation is divided
+    by the share of rows in which that feature is away from rest. Flags, counts and a few lone cues stay as they are.
+    """
+    away = (sample != np.median(sample, 0)).mean(0)
+    crowd = np.count_nonzero((away < 0.5) & ~is_whole)
+    away = np.where(is_whole & (away > _SELDOM), 1, np.maximum(away, 1 / len(sample)))
+    return away ** -np.interp(crowd, _CROWD, (0, 2))
+
+
 class RobustMoments:
     """Running moments, except in a feature whose variance comes from a few far values: there, those of its bulk.
 
@@ -92,7 +106,7 @@ class RobustMoments:
 
     def __init__(self, start: Moments, rounding: np.ndarray) -> None:
         self.seen, self._rounding = start, rounding
-        self._bulk = np.zeros((3, len(rounding)))  # each feature's mean, variance, and rounding squared
+        self._bulk = np.zeros((4, len(rounding)))  # each feature's mean, variance, rounding squared and `sparse_gain`
         self._due = 0.0
 
     @classmethod
@@ -111,7 +125,7 @@ class RobustMoments:
         self.seen = seen = self.seen.merge(fresh)
         if seen.n >= self._due:
             self._look_at_sample()
-        mean, var, (bulk_mean, bulk_var, rounding) = seen.mean, seen.var, self._bulk
+        mean, var, (bulk_mean, bulk_var, rounding, quietening) = seen.mean, seen.var, self._bulk
         tail = np.ones(len(mean))
         if not (trusted := var <= _SUSPECT**2 * bulk_var).all():
             # The change is gradual, so that a feature near the limit does not jump between two scales.
@@ -120,7 +134,7 @@ class RobustMoments:
             mean, var = np.where(trusted, mean, bulk_mean + shift), np.where(trusted, var, gain * bulk_var)
             kept = np.where(trusted, 1, np.nan_to_num(np.sqrt(var / seen.var)))  # of the whole deviation
             tail = kept / (_SUSPECT - (_SUSPECT - 1) * kept)
-        return mean, var * (var > rounding * mean**2), tail
+        return mean, quietening * var * (var > rounding * mean**2), tail
 
     def _look_at_sample(self) -> None:
         sample = self.seen.sample
@@ -129,7 +143,7 @@ class RobustMoments:
         is_whole = ((sample == np.rint(sample)) & (np.abs(sample) <= _EXACT_IN_FLOAT32)).all(0)
         rounding = (self._rounding * (was_float32 & ~is_whole)) ** 2
         varies = var > np.maximum(rounding, FLOAT64_NOISE**2) * mean**2  # if not, its outliers are all that it says
-        self._bulk = np.stack([mean, np.where(varies, var, np.inf), rounding])
+        self._bulk = np.stack([mean, np.where(varies, var, np.inf), rounding, sparse_gain(sample, is_whole)])
         self._due = _GROWTH * self.seen.n
 
     def state(self) -> dict[str, Any]:

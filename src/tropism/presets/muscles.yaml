@@ -73,8 +73,17 @@
   per: {target_entropy: [-1.3, muscles]}
 
 # The muscles' forces tell the critic their activations, so it can do without memory, which makes an update cheaper.
+# With BatchNorm it also bears a higher rate, and one-step returns keep the noise of later actions out of its targets.
 - when: {algo: sac, muscles: 12, senses_force: true}
-  set: {critic_memory: false, critic_batch_norm: true}
+  set:
+    critic_memory: false
+    critic_batch_norm: true
+    steps: 65_000
+    gamma: 0.87
+    n_step: 1
+    lr: 4e-3
+    tau: 0.05
+    actor_every: 1
 
 - when: {algo: sac, muscles: 12, recurrent: true}
   set: {hidden: [128], core_size: 128}

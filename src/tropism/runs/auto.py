@@ -210,12 +210,14 @@ class _Chooser:
             budget["steps"] = max(self._steps, spent + others + 1)
         if self._seconds:
             seconds = max(self._seconds - (time.monotonic() - self._began), 0.1)
-            budget["minutes"], left = seconds / 60, min(left, seconds / self._seconds)
+            budget["minutes"] = seconds / 60 / (1 + (len(group) - 1) * share)  # the others' trials take the rest
+            left = min(left, seconds / self._seconds)
         is_last |= left * (1 - share) < _FEWEST_LEFT
         with ExitStack() as losers:
             tried = []
             for k, each in enumerate(group):
                 place = self._place and self._place / f"{number + 1}-{k + 1}-{each.algo}"
+                self._show(f"Trying {each.name}.")
                 trial = self._start(each.algo, each.settings | self._request.given | budget, place)
                 losers.callback(trial.close)
                 tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
@@ -233,6 +235,9 @@ class _Chooser:
 
     def _say(self, line: str) -> None:
         self.why.append(line)
+        self._show(line)
+
+    def _show(self, line: str) -> None:
         if self._request.progress:
             print(line, file=cast(TextIO, Forgiving(sys.stdout)), flush=True)
 
@@ -271,10 +276,17 @@ def promote(folder: Folder, winner: Folder) -> None:
     folder.release()
 
 
-def warn_unless_it_beats_chance(made: Choice, score: float | None) -> None:
-    if score is not None and made.score_to_beat is not None and score <= made.score_to_beat:
-        warnings.warn(
-            f"The task was not learnt: the final policy scores {score:.4g}, which is no better than playing at random "
-            "or doing nothing. Give it a larger budget, and see what `tropism check` says of the environment.",
-            stacklevel=1,
-        )
+def warn_unless_it_beats_chance(made: Choice, metrics: Mapping[str, float]) -> None:
+    """Given a run's last metrics."""
+    prefix = "eval_" if "eval_return" in metrics else ""
+    if made.score_to_beat is not None and (score := metrics[f"{prefix}return"]) <= made.score_to_beat:
+        cause = f"scores {score:.4g}, which is no better than playing at random or doing nothing"
+    elif made.why and metrics.get(f"{prefix}is_success") == 0:
+        cause = "never succeeds, by the environment's own is_success"
+    else:
+        return
+    warnings.warn(
+        f"The task was not learnt: the final policy {cause}. Give it a larger budget, and see what `tropism check` "
+        "says of the environment.",
+        stacklevel=1,
+    )

@@ -54,7 +54,7 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
     # DQN's optimism finds MountainCar's flag in 40k steps. SAC learns to stand still, where curiosity scores 93.
     if needs_luck and not seen.found_reward and (task.continuous or steps >= _EXPLORING_STEPS):
         yield [curious]
-    if seen.is_ambiguous and not seconds:
+    if seen.is_ambiguous:
         yield [first, remembering._replace(why="one observation and action had different rewards")]
     else:
         yield [first]

@@ -58,6 +58,7 @@ class Evaluations:
         earned = progress >= 1 or counters.evaluation_steps <= progress * self._budget
         if horizon.allowed and progress < 1:  # and it must leave time for the last
             earned &= horizon.seconds + 3 * self.reserve(counters) < horizon.allowed
+            earned &= not self._is_limited or counters.steps - counters.evaluated_at >= horizon.steps // 10
         return earned and counters.evaluation_is_due(self._settings, horizon.steps)
 
     def play(self, policy: Policy, counters: RunCounters, after_step: Callable[[int], None]) -> Evaluation:

@@ -1,5 +1,6 @@
 """How far through its budget a run is, in steps or in minutes."""
 
+import math
 import time
 from bisect import bisect_right
 from typing import Any
@@ -23,6 +24,10 @@ class Horizon:
     @property
     def seconds(self) -> float:
         return self._used + (0.0 if self._is_paused else time.monotonic() - self._since)
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.allowed is None else max(self.allowed - self.seconds, 0.0)
 
     def pause(self) -> None:
         self._used, self._is_paused = self.seconds, True

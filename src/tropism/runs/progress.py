@@ -44,8 +44,9 @@ class Progress:
             self._task = self._bar.add_task("starting", total=horizon, completed=steps)
             self._bar.start()
 
-    def update(self, steps: int, horizon: int, metrics: Mapping[str, float]) -> None:
-        self._horizon = horizon
+    def update(self, steps: int, horizon: int, metrics: Mapping[str, float], most_seconds: float = math.inf) -> None:
+        """`most_seconds` is what is left of any `minutes`."""
+        self._horizon, self._most_seconds = horizon, most_seconds
         now = self._updated = working_time()
         self._eval_return = metrics.get("eval_return", self._eval_return)
         self._errors = errors_in(metrics, "eval_") or self._errors
@@ -66,7 +67,7 @@ class Progress:
 
     def _status(self, steps: int, mean_return: float, now: float) -> str:
         speed = max(steps - self._first, 1) / max(now - self._began, 1e-6)
-        left = timedelta(seconds=round(max(self._horizon - steps, 0) / speed))
+        left = timedelta(seconds=round(min(max(self._horizon - steps, 0) / speed, self._most_seconds)))
         returns = {"return": mean_return, "eval": self._eval_return}
         scores = [f"{name} {value:.5g}" for name, value in returns.items() if not math.isnan(value)]
         if self._errors:

@@ -447,8 +447,7 @@ class Run:
                 self._settle_horizon()
                 self.close()
                 warn_unless_learnt(report.metrics)
-                score = report.metrics.get("eval_return", report.metrics["return"])
-                auto.warn_unless_it_beats_chance(self._config.choice, score)
+                auto.warn_unless_it_beats_chance(self._config.choice, report.metrics)
             elif self._interrupts.pending:
                 self._pause()
         self._interrupts.deliver()
@@ -501,7 +500,7 @@ class Run:
             if was_unreported or self._saver.is_due(self.steps):
                 self._checkpoint()
         if self._progress:
-            self._progress.update(self.steps, self._horizon.steps, metrics)
+            self._progress.update(self.steps, self._horizon.steps, metrics, self._horizon.seconds_left)
         return Report(self.steps, self.train_seconds, metrics)
 
     def _learn(self) -> dict[str, float]:

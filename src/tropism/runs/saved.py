@@ -118,7 +118,8 @@ def policy_file(path: PathLike, best: bool = False) -> Path:
         if not (path / CONFIG).exists():
             raise UsageError(f"{path} does not hold a run: it has no {file.name}.")
         raise UsageError(
-            f"The run in {path} has no {file.name}: it has had no {'evaluation' if best else 'checkpoint'}."
+            f"The run in {path} has no {file.name}: it has had no {'evaluation' if best else 'checkpoint'}. "
+            "If it was stopped, `tropism resume` goes on with it."
         )
     if best and (path / POLICY).exists():  # if the task has changed since the last evaluation, none has a score on it
         scored, latest = (storage.load(each, "policy")["notes"] for each in (file, path / POLICY))

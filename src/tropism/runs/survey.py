@@ -173,6 +173,8 @@ def _unexplained(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _is_ambiguous(seen: _Steps) -> bool:
     """Chance does this too, so it only raises a doubt."""
     rewards: dict[bytes, set[float]] = defaultdict(set)
-    for obs, action, side in zip(seen.obs, seen.actions, np.sign(seen.rewards - np.median(seen.rewards))):
-        rewards[obs.tobytes() + np.sign(action).tobytes()].add(float(side))
+    is_discrete = np.isin(seen.actions, (0, 1)).all()  # other actions never recur, and are told apart by their signs
+    results = seen.rewards if is_discrete else np.sign(seen.rewards - np.median(seen.rewards))
+    for obs, action, result in zip(seen.obs, seen.actions, results):
+        rewards[obs.tobytes() + np.sign(action).tobytes()].add(float(result))
     return any(len(each) > 1 for each in rewards.values())
