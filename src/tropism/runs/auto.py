@@ -9,6 +9,7 @@ import json
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -23,7 +24,7 @@ from tropism.errors import UsageError
 from tropism.learners.registry import find_learner
 from tropism.runs import choice, saved, yaml_file
 from tropism.runs.choice import Candidate
-from tropism.runs.config import AUTO, ConfigFile, Objects
+from tropism.runs.config import AUTO, Choice, ConfigFile, Objects
 from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
 from tropism.runs.folder import Folder, settled
@@ -75,11 +76,11 @@ def is_meant(algo: Any) -> bool:
     return isinstance(algo, str) and algo.lower() == AUTO
 
 
-def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, tuple[str, ...]]:
+def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, Choice]:
     """The winner, paused, and the account of the choice. The folder stays locked, for `promote`."""
     chooser = _Chooser(request, folder, start)
     if folder is None:
-        return chooser.choose(), tuple(chooser.why)
+        return chooser.choose()
     made = folder.make()
     folder.lock()
     is_new = not (folder.path / CONFIG).exists()
@@ -88,7 +89,7 @@ def choose(request: Request, folder: Folder | None, overwrite: bool, start: Star
             shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
         if is_new:
             storage.write_text(folder.path / CONFIG, _request_text(request))
-        return chooser.choose(), tuple(chooser.why)
+        return chooser.choose()
     except BaseException as error:
         if (
             isinstance(error, Exception)
@@ -137,13 +138,13 @@ class _Chooser:
         self._common, self._seconds = common, common.minutes and 60 * common.minutes
         self._steps = common.steps if "steps" in given else None
 
-    def choose(self) -> Any:
+    def choose(self) -> tuple[Any, Choice]:
         task = make_task(
             self._request.env,
             self._common.model_copy(update={"backend": "envpool" if self._common.backend == "envpool" else "auto"}),
         )
         if task.roster and task.roster.is_joint:
-            return self._for_several_agents()
+            return self._for_several_agents(), Choice(tuple(self.why), None)
         traits = Traits(self._common, task, frozenset(self._request.given), self._request.objects.given())
         seen = self._survey(task)
         if self._steps is None and not self._seconds:
@@ -156,9 +157,9 @@ class _Chooser:
             for module, first in zip(modules, weights if number else ()):
                 module.load_state_dict(first)
             is_last = number == len(rounds) - 1
-            winner, spent = self._round(number, group, spent, seen, is_last)
+            winner, spent = self._round(number, group, spent, traits, seen, is_last)
             if winner is not None:
-                return winner
+                return winner, Choice(tuple(self.why), choice.score_to_beat(seen) if seen.returns else None)
         raise AssertionError("The last round always has a winner.")
 
     def _for_several_agents(self) -> Any:
@@ -211,7 +212,9 @@ class _Chooser:
             found += [kept[: 1 if objects.modules() else None]] if kept else []  # modules are trained in place
         return found
 
-    def _round(self, number: int, group: list[Candidate], spent: int, seen: Survey, is_last: bool) -> tuple[Any, int]:
+    def _round(
+        self, number: int, group: list[Candidate], spent: int, task: Traits, seen: Survey, is_last: bool
+    ) -> tuple[Any, int]:
         """The winner, if there is one, and all the steps that have been spent by the end."""
         share = _RACE_SHARE if len(group) > 1 else _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE
         others = (len(group) - 1) * int(share * (self._steps - spent)) if self._steps else 0
@@ -221,20 +224,22 @@ class _Chooser:
             budget["steps"] = max(self._steps, spent + others + 1)
         if self._seconds:
             seconds = max(self._seconds - (time.monotonic() - self._began), 0.1)
-            budget["minutes"], left = seconds / 60, min(left, seconds / self._seconds)
+            budget["minutes"] = seconds / 60 / (1 + (len(group) - 1) * share)  # the others' trials take the rest
+            left = min(left, seconds / self._seconds)
         is_last |= left * (1 - share) < _FEWEST_LEFT
         with ExitStack() as losers:
             tried = []
             for k, each in enumerate(group):
                 place = self._place and self._place / f"{number + 1}-{k + 1}-{each.algo}"
+                self._show(f"Trying {each.name}.")
                 trial = self._start(each.algo, each.settings | self._request.given | budget, place)
                 losers.callback(trial.close)
                 tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
             returns, best, winner = max(tried, key=lambda each: fmean(each[0] or [0.0]))
+            goes_on = is_last or choice.is_learning(returns, winner.steps - spent - others, task, seen)
             for scores, each, _ in tried:
-                is_chosen = each is best and (is_last or choice.is_learning(scores, seen))
-                self._say(_verdict(each, scores, is_chosen))
-            if not (is_last or choice.is_learning(returns, seen)):
+                self._say(_verdict(each, scores, is_chosen=goes_on and each is best))
+            if not goes_on:
                 return None, spent + sum(trial.steps - spent - others for _, _, trial in tried)
             losers.pop_all()
         for _, _, trial in tried:
@@ -244,6 +249,9 @@ class _Chooser:
 
     def _say(self, line: str) -> None:
         self.why.append(line)
+        self._show(line)
+
+    def _show(self, line: str) -> None:
         if self._request.progress:
             print(line, file=cast(TextIO, Forgiving(sys.stdout)), flush=True)
 
@@ -280,3 +288,19 @@ def promote(folder: Folder, winner: Folder) -> None:
     folder.adopt(winner)
     shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
     folder.release()
+
+
+def warn_unless_it_beats_chance(made: Choice, metrics: Mapping[str, float]) -> None:
+    """Given a run's last metrics."""
+    prefix = "eval_" if "eval_return" in metrics else ""
+    if made.score_to_beat is not None and (score := metrics[f"{prefix}return"]) <= made.score_to_beat:
+        cause = f"scores {score:.4g}, which is no better than playing at random or doing nothing"
+    elif made.why and metrics.get(f"{prefix}is_success") == 0:
+        cause = "never succeeds, by the environment's own is_success"
+    else:
+        return
+    warnings.warn(
+        f"The task was not learnt: the final policy {cause}. Give it a larger budget, and see what `tropism check` "
+        "says of the environment.",
+        stacklevel=1,
+    )

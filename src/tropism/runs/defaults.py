@@ -22,7 +22,7 @@ from tropism.learners.gradient_settings import GradientSettings, OffPolicySettin
 from tropism.learners.ppo import PPOSettings
 from tropism.learners.registry import Algo, find_learner, name_of
 from tropism.learners.sac import SACSettings
-from tropism.runs import game_plans, presets
+from tropism.runs import game_plans, gpu_defaults, presets
 from tropism.runs.config import ConfigFile, merge
 from tropism.runs.opponents import make_task
 from tropism.runs.survey import seconds_per_step
@@ -116,11 +116,14 @@ def resolve(
     facts |= {"images": found.images, "continuous": found.continuous, **(task.facts if by_name else {})}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
+    usual_steps = merge(presets.matching(facts)).get("steps", model.model_fields["steps"].default)
+    on_gpu = gpu_defaults.grown(settle(facts, suited), usual_steps, task, {*file.values, *given})
     is_timed = second_draft.minutes is not None
     if is_timed:
         chosen -= {"steps"} - {*file.values, *given}  # a preset's steps were for a run with no clock
         timed = settle(facts, suited)
         done_once |= _for_the_time(Traits(timed, task, chosen, objects), timed, task)
+    done_once |= on_gpu
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
@@ -270,10 +273,8 @@ def _sac(task: Traits) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if task.warm_start:  # the usual start would push a trained policy back towards noise
         suited["temperature"] = 0.005
-    if (
-        task.sets
-    ):  # half of each batch's statistics give an encoder no gradient, so its features would drift without end
-        suited |= {"critic_batch_norm": False, "critic_layer_norm": True}
+    if task.sets or task.images or "encoder" in task.objects:
+        suited["critic_batch_norm"] = False  # half of a batch passes no gradient back, so an encoder's features drift
     if "critic" in task.objects:  # it may have no normalisation, and then many updates make it overestimate
         suited |= {} if "hidden" in task.chosen else {"critic_hidden": (64, 64)}  # of what a memory adds to its values
         return suited | {"value_bins": 1, "updates_per_step": 1.0, "actor_every": 1, "minibatch_size": 256}

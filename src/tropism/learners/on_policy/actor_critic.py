@@ -181,6 +181,8 @@ class ActorCritic:
         """Only now do the observation statistics move, so that the update saw what acting saw."""
         if not self._statistics_moved:
             self.policy.update_statistics(targets.rollout)
+        if self._anchor:
+            self._anchor.settle()
         self._critic_state = targets.next_critic_state
         self._steps += targets.rollout.steps
 

@@ -27,11 +27,19 @@ class Anchor:
     @torch.no_grad()
     def follow(self, remaining: float) -> None:
         """Move the copy's weights towards the policy's. It reads observations just as the policy does."""
-        share, self._remaining = 1 - math.exp(-abs(self._remaining - remaining) / _LAG), remaining
+        self._stride, self._remaining = abs(self._remaining - remaining), remaining
+        share = 1 - math.exp(-self._stride / _LAG)
         for ours, theirs in zip(self._copy.parameters(), self._policy.parameters()):
             ours.lerp_(theirs, share)
         for statistic, present in zip(self._copy.buffers(), self._policy.buffers()):
             statistic.copy_(present)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """After an update. The copy averages out the policy's noise, so at the end of the run the policy joins it."""
+        if self._remaining < _LAG and self._stride < _LAG:
+            for ours, theirs in zip(self._copy.parameters(), self._policy.parameters()):
+                theirs.lerp_(ours, self._stride / max(self._remaining, self._stride, 1e-12))
 
     def log_ratios(self, rollout: Rollout) -> np.ndarray:
         """log p(a) - log q(a), [T, B], for the policy p that acted and the copy q. Its mean is their KL."""
