@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tropism as tp
-from tests.games.small import SMALL, Aim, Matrix
+from tests.games.small import SMALL, Aim, Matrix, Scripted
 from tests.runs.small import reports, same_weights
 from tropism.cli.main import main
 

@@ -94,6 +94,7 @@ def refuse_unfit(algo: str, settings: Settings, task: Task, objects: Objects) ->
         "curiosity": settings.curiosity,
         "demonstrations": "demonstrations" in used,
         "hindsight": getattr(settings, "hindsight", False),
+        f"device={settings.device!r}": settings.device != "cpu",
         "backend='ray'": settings.backend == "ray" and not isinstance(settings, EvolutionSettings),
         f"{algo} with a core": isinstance(settings, EvolutionSettings) and settings.core != "none",
     }
