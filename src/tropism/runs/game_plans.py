@@ -17,6 +17,7 @@ from tropism.settings import MODULES, GameSettings, Settings
 from tropism.spaces import Observations
 
 _FEW_TURNS, _SHORT_GAME = 8, 32  # turns of one agent
+_LONG_RUN = 1_000_000  # steps
 _ALONE = "Name all the other agents in opponents= to train one alone"
 
 
@@ -44,6 +45,8 @@ def suited_to_game(settings: Settings, task: Task, has_images: bool) -> dict[str
     sizes |= {"epochs": 4, "lr": 2e-3, "hidden": (128, 128), "activation": "relu", "layer_norm": True}
     if kind == "hidden_information" and seen.turns <= _FEW_TURNS:  # luck rules, so fresh deals beat more epochs
         sizes |= {"rollout_steps": 16, "minibatch_size": min(sizes["minibatch_size"], 256), "epochs": 2, "lr": 3e-3}
+    if kind == "perfect_information" and settings.steps >= _LONG_RUN:  # a board has many patterns to know
+        sizes |= {"hidden": (512, 128), "epochs": 3, "lr": 3e-3}
     return suited | sizes
 
 
@@ -52,19 +55,21 @@ def _credit(kind: str, seen: GameSurvey) -> dict[str, Any]:
     gamma = 0.99 if seen.terminates else round(1 - 1 / min(max(0.4 * seen.turns, 10), 100), 3)
     if kind == "hidden_information" and seen.terminates and seen.turns <= _SHORT_GAME:
         gamma = 1.0  # a discount would move the equilibrium
+    if kind == "perfect_information" and seen.terminates and seen.turns <= _SHORT_GAME:
+        return {"gamma": 0.95, "gae_lambda": 0.5}  # a blunder is punished at once
     return {"gamma": gamma, "gae_lambda": 0.65 if seen.turns <= _SHORT_GAME else 0.9}
 
 
 def _exploration(kind: str, seen: GameSurvey, steps: int, is_continuous: bool) -> dict[str, Any]:
     """Rivals must go on meeting the positions that their best play avoids, or a stranger could exploit them there."""
-    anchor = {"anchor_weight": 0.25} if kind == "hidden_information" else {}
+    anchor = {"anchor_weight": 0.5} if kind == "hidden_information" else {}
     if is_continuous or kind == "cooperative":
         return anchor | {"entropy_weight": 0.005 if is_continuous else 0.01}
     if kind == "perfect_information":
-        return {"entropy_weight": 0.12}
+        return {"entropy_weight": 0.1, "barrier_weight": 0.05}
     # Both move the equilibrium, so they fall with the steps that there are for each situation.
-    weight = round(min(max(5 * math.sqrt(seen.situations / steps), 0.02), 0.15), 3)
-    return anchor | {"entropy_weight": weight, "barrier_weight": round(weight / 6, 4)}
+    weight = round(min(max(5 * math.sqrt(seen.situations / steps), 0.05), 0.15), 3)
+    return anchor | {"entropy_weight": weight, "barrier_weight": round(weight / 8, 4)}
 
 
 def _power_of_two(n: float) -> int:
