@@ -25,7 +25,7 @@ from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import MASK, Obs
 from tropism.workers.process import pack
 
-_UNLIKELY = -2.0  # the log-probability below which a sampled choice counts as exploration
+UNLIKELY = -2.0  # the log-probability below which a sampled choice counts as exploration
 _HOLD_STEPS = np.arange(1, 17)
 _HOLD_CHANCES = _HOLD_STEPS**-2.0 / np.sum(_HOLD_STEPS**-2.0)
 
@@ -113,7 +113,7 @@ class Collector:
         if uniform:
             rollout.explored = rollout.live
         elif epsilon is None and not self.policy.actions.dimensions:
-            rollout.explored = rollout.log_probs < _UNLIKELY * self.policy.actions.choices
+            rollout.explored = rollout.log_probs < UNLIKELY * self.policy.actions.choices
         note_masks(self.policy, rollout.inputs.obs)
         self._next, self._state = rollout.inputs.select(-1), rollout.states[-1]
         return rollout

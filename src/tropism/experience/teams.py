@@ -19,7 +19,7 @@ from tropism.envs.games.worlds import News, Seen, WorkerWorlds, Worlds, WorldSpe
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.checks import Checker
-from tropism.experience.collector import HeldNoise
+from tropism.experience.collector import UNLIKELY, HeldNoise
 from tropism.experience.episodes import note_masks
 from tropism.maths.moments import Moments
 from tropism.nets.normalizer import Normalizer, rounding_of
@@ -32,8 +32,6 @@ from tropism.seeding import derive, episode_seeds, stream
 from tropism.settings import Settings
 from tropism.spaces import MASK, WORLD, Obs
 from tropism.threads import cores
-
-_UNLIKELY = -2.0  # the log-probability below which a sampled choice counts as exploration
 
 
 def rounded_up(n: int) -> int:
@@ -224,7 +222,7 @@ class Team:
         if uniform or epsilon is not None:
             agents["explored"][due] = uniform or noise.min(-1) < epsilon
         elif not self.policy.actions.dimensions:
-            agents["explored"][due] = choice.log_probs < _UNLIKELY * self.policy.actions.choices
+            agents["explored"][due] = choice.log_probs < UNLIKELY * self.policy.actions.choices
         worlds, places = np.divmod(due, len(self._seats))
         for world, at, move in zip(worlds.tolist(), places.tolist(), self.policy.actions.decode(actions)):
             moves[world][self._seats[at]] = move

@@ -55,8 +55,8 @@ def _credit(kind: str, seen: GameSurvey) -> dict[str, Any]:
     gamma = 0.99 if seen.terminates else round(1 - 1 / min(max(0.4 * seen.turns, 10), 100), 3)
     if kind == "hidden_information" and seen.terminates and seen.turns <= _SHORT_GAME:
         gamma = 1.0  # a discount would move the equilibrium
-    if kind == "perfect_information" and seen.terminates and seen.turns <= _SHORT_GAME:
-        return {"gamma": 0.95, "gae_lambda": 0.5}  # a blunder is punished at once
+    if kind == "perfect_information" and seen.is_won_or_lost and seen.turns <= _SHORT_GAME:
+        return {"gamma": 0.95, "gae_lambda": 0.5}  # any discount leaves a win the best, and a blunder shows at once
     return {"gamma": gamma, "gae_lambda": 0.65 if seen.turns <= _SHORT_GAME else 0.9}
 
 

@@ -50,7 +50,7 @@ class Teams:
     """In an `Agent`'s place: one for each policy, which all learn from the same episodes."""
 
     def __init__(self, plan: Plan) -> None:
-        self._settings = settings = plan.config.settings
+        settings = plan.config.settings
         with_state = isinstance(settings, OnPolicySettings) and plan.objects.critic is None
         self._collector, self._agents = GameCollector(plan.task, settings, with_state), list[Agent]()
         with ExitStack() as on_failure:

@@ -42,7 +42,8 @@ class GameSurvey(NamedTuple):
     turns: float  # of one agent in an episode, on average
     situations: int  # different observations that were acted on
     terminates: bool  # whether every episode ended by the game's own rules
-    is_binary: bool  # whether every number in them was 0 or 1
+    is_won_or_lost: bool  # whether all rewards came at the end, for a win, a draw or a loss
+    is_binary: bool  # whether every number in the observations was 0 or 1
     confuses_seats: bool  # whether agents that share a policy see the same, and fare differently for doing the same
 
 
@@ -69,6 +70,8 @@ def survey_game(game: Game, roster: Roster) -> GameSurvey:
         turns=len(views) / len(episodes) / len(game.agents),
         situations=len(set(views)),
         terminates=all(turn.ending == TERMINATED for each in episodes for turn in each.turns[-1]),
+        is_won_or_lost=len({total for each in episodes for total in each.returns}) <= 3
+        and not any(turn.reward for each in episodes for turns in each.turns[:-1] for turn in turns),
         is_binary=all(view.is_binary for view in views),
         confuses_seats=_confuses_seats(episodes, roster.teams),
     )
