@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import combinations
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class GameSurvey(NamedTuple):
     terminates: bool  # whether every episode ended by the game's own rules
     is_won_or_lost: bool  # whether all rewards came at the end, for a win, a draw or a loss
     is_binary: bool  # whether every number in the observations was 0 or 1
-    confuses_seats: bool  # whether agents that share a policy see the same, and fare differently for doing the same
+    confuses_seats: bool  # whether agents that share a policy see the same, and prefer different actions
 
 
 @contextmanager
@@ -126,7 +127,7 @@ def _are_opposed(samples: np.ndarray) -> bool:
 
 
 def _confuses_seats(episodes: list[Played], teams: list[list[int]]) -> bool:
-    """A chi-squared test of what two agents go on to earn, after one observation and action that both have had."""
+    """A chi-squared test of two agents' advantages, for the observations and actions that both have had."""
     earned: dict[int, dict[tuple, list[float]]] = defaultdict(lambda: defaultdict(list))
     for each in episodes:
         to_come = list(each.returns)
@@ -137,6 +138,12 @@ def _confuses_seats(episodes: list[Played], teams: list[list[int]]) -> bool:
                     move = moves[turn.seat]
                     side = _view(np.asarray(move) > 0) if np.asarray(move).dtype.kind == "f" else _view(move)
                     earned[turn.seat][turn.obs, side].append(to_come[turn.seat])
+    for own in earned.values():  # what matters is which action is better, and not what a seat is worth
+        by_view = defaultdict(list)
+        for (view, _), returns in own.items():
+            by_view[view] += returns
+        means = {view: fmean(returns) for view, returns in by_view.items()}
+        own |= {key: [round(each - means[key[0]], 9) for each in returns] for key, returns in own.items()}
     for one, other in (pair for team in teams for pair in combinations(team, 2)):
         cells = [(earned[one][key], earned[other][key]) for key in earned[one].keys() & earned[other].keys()]
         cells = [cell for cell in cells if min(map(len, cell)) >= _FEWEST_SAMPLES]
