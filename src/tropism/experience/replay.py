@@ -86,8 +86,11 @@ class Windows(NamedTuple):
 class ExtraLoss(Protocol):
     """A loss on the policy that is no part of an algorithm, such as a penalty on its activity."""
 
-    def backward(self, windows: Windows) -> dict[str, float]:
-        """Add the loss's gradient to the policy's, and return metrics."""
+    every: int
+    """The actor's updates for each one that it joins."""
+
+    def backward(self, windows: Windows, weight: float = 1.0) -> dict[str, float]:
+        """Add the gradient of the loss, times `weight`, to the policy's, and return metrics."""
 
 
 class Finished(NamedTuple):

@@ -272,7 +272,8 @@ class SAC:
                 extras: dict[str, float] = {}
                 if actor_learns == [(True,)]:
                     for extra in self.extra_losses:
-                        extras |= extra.backward(windows)
+                        if numbers[0] % (self.settings.actor_every * extra.every) == 0:
+                            extras |= extra.backward(windows, weight=float(extra.every))
                 for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches, noise), actor_learns)):
                     DivergenceError.unless_finite(norm)
                     reports.append(dict(zip(SoftLosses._fields, losses)) | extras)

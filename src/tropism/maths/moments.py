@@ -13,6 +13,7 @@ _BULK, _FENCE = 0.98, 30.0  # an outlier is this many times as far from the medi
 _SUSPECT = 4.0  # a deviation this many times the bulk's is partly distrusted, and at its square wholly
 _EXACT_IN_FLOAT32 = 2**24
 _CROWD = (8, 24)  # sparse features, with which they begin to be quietened, and are wholly
+_CHANCE = 3  # standard errors, within which a correlation counts as none
 _SELDOM = 0.01  # a share of the rows
 _GROWTH = 1.25  # of the count, between two looks at the sample
 
@@ -97,6 +98,19 @@ def sparse_gain(sample: np.ndarray, is_whole: np.ndarray) -> np.ndarray:
     return away ** -np.interp(crowd, _CROWD, (0, 2))
 
 
+def redundancy(sample: np.ndarray) -> np.ndarray:
+    """How many columns say what each one says: the sum of its squared correlations, over the least such sum.
+
+    A limb's few joints set the lengths of all its muscles, which would otherwise drown the two numbers of its error.
+    """
+    centred = sample - sample.mean(0)
+    varies = np.ptp(sample, axis=0) > 0
+    scores = centred / np.where(varies, centred.std(0), np.inf)
+    shared = (scores.T @ scores / len(sample)) ** 2
+    counts = np.maximum(shared.sum(1, where=shared > _CHANCE**2 / len(sample)), 1)
+    return np.maximum(counts / counts.min(where=varies, initial=np.inf), 1)
+
+
 class RobustMoments:
     """Running moments, except in a feature whose variance comes from a few far values: there, those of its bulk.
 
@@ -106,7 +120,7 @@ class RobustMoments:
 
     def __init__(self, start: Moments, rounding: np.ndarray) -> None:
         self.seen, self._rounding = start, rounding
-        self._bulk = np.zeros((4, len(rounding)))  # each feature's mean, variance, rounding squared and `sparse_gain`
+        self._bulk = np.zeros((4, len(rounding)))  # each feature's mean, variance, rounding squared and quietening
         self._due = 0.0
 
     @classmethod
@@ -117,14 +131,15 @@ class RobustMoments:
         return cls(Moments(n, mean.copy(), var.copy(), mean + np.sqrt(var) * spread / spread.std()), rounding)
 
     @np.errstate(all="ignore")  # an outlier's square may overflow
-    def update(self, fresh: Moments) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def update(self, fresh: Moments, balance: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Add some moments. Gives the mean and variance to go by, and the factor that brings far values within reach.
 
-        They may be rare cues, whose size matters, and so should not simply be clipped.
+        They may be rare cues, whose size matters, and so should not simply be clipped. With `balance`, each variance
+        is multiplied by its `redundancy`.
         """
         self.seen = seen = self.seen.merge(fresh)
         if seen.n >= self._due:
-            self._look_at_sample()
+            self._look_at_sample(balance)
         mean, var, (bulk_mean, bulk_var, rounding, quietening) = seen.mean, seen.var, self._bulk
         tail = np.ones(len(mean))
         if not (trusted := var <= _SUSPECT**2 * bulk_var).all():
@@ -136,14 +151,15 @@ class RobustMoments:
             tail = kept / (_SUSPECT - (_SUSPECT - 1) * kept)
         return mean, quietening * var * (var > rounding * mean**2), tail
 
-    def _look_at_sample(self) -> None:
+    def _look_at_sample(self, balance: bool) -> None:
         sample = self.seen.sample
         mean, var = bulk_moments(sample)
         was_float32 = (sample.astype(np.float32) == sample).all(0)  # whatever its space says
         is_whole = ((sample == np.rint(sample)) & (np.abs(sample) <= _EXACT_IN_FLOAT32)).all(0)
         rounding = (self._rounding * (was_float32 & ~is_whole)) ** 2
         varies = var > np.maximum(rounding, FLOAT64_NOISE**2) * mean**2  # if not, its outliers are all that it says
-        self._bulk = np.stack([mean, np.where(varies, var, np.inf), rounding, sparse_gain(sample, is_whole)])
+        quietening = sparse_gain(sample, is_whole) * (redundancy(sample) if balance else 1)
+        self._bulk = np.stack([mean, np.where(varies, var, np.inf), rounding, quietening])
         self._due = _GROWTH * self.seen.n
 
     def state(self) -> dict[str, Any]:

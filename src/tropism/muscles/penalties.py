@@ -22,6 +22,7 @@ from tropism.settings import Settings
 from tropism.settings.penalties import PENALTIES, PenaltySettings
 from tropism.spaces import ROOT
 
+_LAZINESS = 4  # updates for each that has the penalties, at that many times their weight (Karras et al. 2020)
 _FITTED_RANGE = 0.8  # each neuron's rates are scaled to span plus and minus this, which a tanh can reach
 
 
@@ -44,18 +45,19 @@ class Regulariser:
         if bool(settings.fit_penalty) != bool(settings.fit_rates):
             raise UsageError("fit_rates and fit_penalty go together: give a file of rates and a weight above 0.")
         self._rates = RecordedRates(settings, policy, task) if settings.fit_rates else None
+        self.every = 1 if self._rates else _LAZINESS
         units = self._rates.units if self._rates else []
         self._captured = Captured(partial(_gradient, policy, self.weights, units, taps), "The penalties' loss")
         if not getattr(settings, "fused", True) or policy.observer.images or policy.device.type != "cpu":
             self._captured.refusal = "it is not wanted"
         self._observer = FusedObserver(policy.observer)
 
-    def backward(self, windows: Windows) -> dict[str, float]:
+    def backward(self, windows: Windows, weight: float = 1.0) -> dict[str, float]:
         """Add the weighted penalties' gradients to the actor's, and return each penalty before its weight."""
         rates, windows = self._rates.at(windows) if self._rates else np.zeros((0, 0, 0)), windows.padded()
         inputs, rates = windows.inputs.select(np.s_[:-1]), np.resize(rates, (len(windows.valid), *rates.shape[1:]))
         inputs = inputs._replace(obs=self._observer.prepared(inputs.obs))
-        return dict(zip(self.weights, self._captured(inputs, windows.state, windows.trained, rates).tolist()))
+        return dict(zip(self.weights, self._captured(inputs, windows.state, windows.trained, rates, weight).tolist()))
 
 
 def _gradient(
@@ -67,6 +69,7 @@ def _gradient(
     first: Tensor,
     valid: Tensor,
     rates: Tensor,
+    scale: Tensor,
 ) -> Tensor:
     """Penalise the steps [T, B] that are `valid`, unrolled from the state `first`. `units` are fitted to `rates`."""
     memory, inputs = policy.memory, inputs.tensors(policy.device)
@@ -94,7 +97,7 @@ def _gradient(
         found["dynamics_penalty"] = _dynamics(memory, x, states, first * ~inputs.starts[0, :, None], valid)
     if "fit_penalty" in weights:
         found["fit_penalty"] = regularisers.rate_fit(hidden[..., units], rates, valid)
-    torch.stack([weight * found[name] for name, weight in weights.items()]).sum().backward()
+    (scale * torch.stack([weight * found[name] for name, weight in weights.items()]).sum()).backward()
     return torch.stack([found[name] for name in weights]).detach()
 
 

@@ -55,7 +55,9 @@ class Normalizer(nn.Module):
     tail: Tensor
     tiny: Tensor
 
-    def __init__(self, rounding: np.ndarray, enabled: bool, version: int, fixed_clip: float | None = None) -> None:
+    def __init__(
+        self, rounding: np.ndarray, enabled: bool, version: int, fixed_clip: float | None = None, balance: bool = False
+    ) -> None:
         """`rounding` has an entry for each feature, from `rounding_of`.
 
         With `fixed_clip` nothing moves the statistics. A feature whose `tail` is 0 is clipped there, and one whose
@@ -63,7 +65,7 @@ class Normalizer(nn.Module):
         """
         super().__init__()
         self.enabled, self.version, self._rounding = enabled, version, rounding
-        self.fixed = fixed_clip is not None
+        self.fixed, self._balance = fixed_clip is not None, balance
         self.knee, self.clip = (KNEE, CLIP) if fixed_clip is None else (fixed_clip, NO_CLIP)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(len(rounding), dtype=torch.float64))
@@ -96,7 +98,7 @@ class Normalizer(nn.Module):
         mean, var = self.mean.numpy(force=True), self.var.numpy(force=True)
         if self._moments is None or self._written != mean.tobytes() + var.tobytes():  # they were loaded, or set
             self._moments = RobustMoments.from_summary(self.count.item(), mean, var, self._rounding)
-        mean, var, tail = self._moments.update(fresh)
+        mean, var, tail = self._moments.update(fresh, self._balance)
         if self.version > 2:
             self.tail.copy_(torch.from_numpy(tail))
         else:

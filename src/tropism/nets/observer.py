@@ -58,7 +58,9 @@ class Observer(nn.Module):
         self._ranges = {path: intensity_range(self.observations.leaves[path]) for path in self.images}
         leaves, version = self.observations.leaves, settings.observer_version
         rounding = np.concatenate([[], *(rounding_of(leaves[path].dtype, n) for path, n in self.numbers.items())])
-        self.normalizer = Normalizer(rounding, settings.normalize_obs, version, settings.fixed_obs_clip)
+        self.normalizer = Normalizer(
+            rounding, settings.normalize_obs, version, settings.fixed_obs_clip, settings.balance_obs
+        )
         self.raw_for_modules = not (settings.normalize_obs and settings.normalize_module_obs)
         # Images of measurements, as opposed to bytes. Their bounds need not say how large their values are.
         self._measured = [path for path in self.images if version > 2 and leaves[path].dtype not in (np.uint8, bool)]

@@ -63,6 +63,7 @@
     gamma: 0.95
     n_step: 2
     num_envs: 2
+    rollout_steps: 25 # long enough to repay a worker for each arm
     hidden: [128, 128]
     critic_hidden: [128, 128]
     actor_every: 2
@@ -74,16 +75,24 @@
 
 # The muscles' forces tell the critic their activations, so it can do without memory, which makes an update cheaper.
 # With BatchNorm it also bears a higher rate, and one-step returns keep the noise of later actions out of its targets.
+# The senses are then nearly the whole state, so many short windows teach more than a few long ones.
 - when: {algo: sac, muscles: 12, senses_force: true}
   set:
     critic_memory: false
     critic_batch_norm: true
-    steps: 65_000
-    gamma: 0.87
+    balance_obs: true
+    steps: 55_000
+    eval_every: 20_000
+    gamma: 0.9
     n_step: 1
-    lr: 4e-3
+    lr: 5e-3
     tau: 0.05
     actor_every: 1
+    critic_hidden: [96, 96]
+    value_bins: 32
+    sequence_length: 4
+    burn_in: 0
+  per: {target_entropy: [-1.75, muscles]}
 
 - when: {algo: sac, muscles: 12, recurrent: true}
   set: {hidden: [128], core_size: 128}

@@ -40,6 +40,8 @@ class PolicySettings(Group):
     """Standardise observations by running statistics, for the built-in layers. Images of bytes are only scaled."""
     normalize_module_obs: bool = False
     """Standardise them for your own modules too. Giving `normalize_obs=True` turns this on."""
+    balance_obs: bool = False
+    """Make features quieter the more others repeat them, so that a few independent ones are not drowned."""
     normalize_images: bool = False
     """For the built-in encoder, take each pixel's running mean from images, and scale what is left."""
     fixed_obs_clip: Positive | None = None
