@@ -7,10 +7,13 @@ from html import unescape
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
-from tropism import UsageError
-from tropism.analysis import html, record, write_page
+from tests.envs.sets import Nearest
+from tropism import Policy, UsageError
+from tropism.analysis import Delay, html, perturb, record, write_page
 from tropism.analysis.page.experiments import _affordable
+from tropism.settings.policy import PolicySettings
 
 pytest.importorskip("mujoco")
 
@@ -26,8 +29,8 @@ def cycling(policy_for):
 def text_of(cycling, tmp_path, monkeypatch):
     monkeypatch.setattr(html, "figure", lambda canvas, caption: f"{canvas.get_supxlabel()} {caption}")
 
-    def write(recording, **options):
-        write_page(*cycling[:2], tmp_path / "page.html", recording=recording, **options)
+    def write(recording, policy=cycling[0], env=cycling[1], **options):
+        write_page(policy, env, tmp_path / "page.html", recording=recording, **options)
         return unescape(re.sub("<.*?>", " ", (tmp_path / "page.html").read_text(encoding="utf-8")))
 
     return write
@@ -63,3 +66,46 @@ def test_a_large_body_is_perturbed_in_fewer_and_shorter_episodes(cycling):
 def test_a_phase_that_the_task_lacks_is_refused(policy_for, reach, tmp_path):
     with pytest.raises(UsageError, match="here it cannot be 'phase'"):
         write_page(policy_for(reach), reach, tmp_path / "page.html", align="phase")
+
+
+def test_the_headline_is_of_the_trained_conditions(cycling, text_of):
+    errors = np.repeat([[0.002], [0.5]], 24, axis=1)
+    text = text_of(replace(cycling[2], info=cycling[2].info | {"error": errors}, held_out=("3",)))
+    assert "The mean error is 2.0 mm" in text and "not learnt" not in text
+    assert "That is in the trained conditions. In the held-out conditions they are 500.0" in text
+    assert "It fails in those" in text
+
+
+def test_episodes_that_share_a_fixed_point_each_have_it_and_no_bound_is_claimed_for_an_own_state(text_of):
+    class Leaky(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.drive, self.last = torch.nn.Parameter(torch.tensor([2.0, -1.0])), torch.nn.Linear(2, 2)
+
+        def forward(self, obs, state):
+            state = self.drive.expand(len(obs), 2) + (1 if state is None else state / 2)
+            return self.last(state), state
+
+    blind = gym.wrappers.TransformObservation(gym.make("CartPole-v1", max_episode_steps=8), np.zeros_like, None)
+    policy = Policy(blind.observation_space, blind.action_space, PolicySettings(), network=Leaky())
+    text = " ".join(text_of(record(policy, blind, 3), policy, blind).split())
+    assert all(f"{episode} 6 1 0 0 0.500 to 0.500" in text for episode in range(3))
+    assert "The units range from -1.98 to 3.99" in text and "bound" not in text and "zeros" not in text
+
+
+def test_an_own_network_is_not_advised_to_take_a_core(text_of):
+    env = gym.make("Pendulum-v1", max_episode_steps=4)
+    policy = Policy(env.observation_space, env.action_space, PolicySettings(), network=torch.nn.Linear(3, 1))
+    assert "--core" not in text_of(record(policy, env, 2), policy, env)
+
+
+def test_beside_a_set_the_plain_senses_are_zeroed_and_everything_is_delayed(policy_for, text_of):
+    env = Nearest(continuous=True)
+    policy = policy_for(env, core="none")
+    recording = record(policy, env, 2)
+    text = text_of(recording, policy, env)
+    assert re.findall(r"Sense zeroed: (\S+)", text) == ["agent"] and "Senses 3 steps late" in text
+    late = perturb(policy, env, Delay("obs", 3), baseline=recording).perturbed
+    np.testing.assert_allclose(late.actions[:, 3:], recording.actions[:, :-3], atol=1e-6)
+    with pytest.raises(UsageError, match="no fixed places"):
+        perturb(policy, env, Delay("obs", 3, units=[1]))

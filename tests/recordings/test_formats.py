@@ -214,3 +214,17 @@ def test_units_are_found_anywhere_and_no_other_series_stands_in_for_them(tmp_pat
     np.testing.assert_allclose(read_rates(path, None, {"a": 200}, DT)["a"][:-5], 400, rtol=0.01)
     with pytest.raises(UsageError, match=r"no units.*acquisition/licks"):
         read_rates(nwb(tmp_path / "b.nwb", acquired=licks()), None, {"b": 200}, DT)
+
+
+@pytest.mark.parametrize(
+    ("markers", "columns"),
+    [(("a", "b"), None), (("b",), "2,3"), (("a", "b"), {"b_x": 2, "a_x": 0, "a_y": 1, "b_y": 3})],
+)
+def test_an_nwb_marker_that_jumps_to_zero_is_missing_whatever_stands_beside_it(tmp_path, markers, columns):
+    data = np.tile(0.1 + 0.01 * TICKS[:, None], 4)
+    data[(TICKS > 0.99) & (TICKS < 1.11), 2:] = 0
+    series = pynwb.TimeSeries(name="paws", data=data, timestamps=TICKS, unit="m")
+    options = KinematicsOptions(kinematics=nwb(tmp_path / "a.nwb", acquired=[series]), columns=columns)
+    (path,) = read_kinematics(options, markers, DT, rest=np.zeros((len(markers), 3))).values()
+    assert np.isnan(path.targets[50:56, -1, :2]).all() and np.nanmin(path.targets) >= 0.1
+    assert np.isfinite(path.targets[:, :-1, :2]).all() and np.isfinite(path.targets[:48, -1, :2]).all()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from tests.recordings.test_kinematics import DT, circle, read, write
 from tropism import UsageError
@@ -164,3 +165,56 @@ def test_a_clock_that_jitters_and_skips_is_not_read_as_a_neuron():
     rates = np.c_[(TIMES + rng.uniform(0, DT / 2, 61))[~LOST], rng.random((45, 3))]
     with pytest.raises(UsageError, match="Column 1 of the rates looks like a time"):
         read_rates({"left": rates}, None, {"left": 45}, DT)
+
+
+@pytest.mark.parametrize(("variable", "options"), [(":pos", {}), ("", {"columns": "x,y"})])
+def test_a_variable_of_frames_shows_those_that_were_dropped(tmp_path, variable, options):
+    x, y = PATH[~LOST].T
+    savemat(tmp_path / "a.mat", {"frame": np.flatnonzero(~LOST) + 1.0, "pos": PATH[~LOST], "x": x, "y": y, "fs": 50})
+    source = f"{tmp_path}/a.mat{variable}"
+    np.testing.assert_allclose(targets(source, **options), HOLED)
+    np.testing.assert_allclose(targets(source, ignore="frame", **options), PATH[~LOST])
+    with as_it_was_read(True):
+        np.testing.assert_allclose(targets(source, **options), PATH[~LOST])
+
+
+def test_frames_beside_the_data_are_no_condition_but_data_may_be_called_frames():
+    np.testing.assert_allclose(targets({"frame": np.flatnonzero(~LOST), "pos": PATH[~LOST]}, rate=50), HOLED)
+    np.testing.assert_allclose(targets({"frames": PATH}, rate=50), PATH)
+
+
+@pytest.mark.parametrize("labels", [["x", "y"], None])
+def test_a_data_frames_index_shows_the_rows_that_were_dropped(labels):
+    table = pytest.importorskip("pandas").DataFrame(HOLED, columns=labels).dropna()
+    np.testing.assert_allclose(targets(table.rename_axis("frame"), rate=50), HOLED)
+    np.testing.assert_allclose(targets(table.reset_index(drop=True), rate=50), PATH[~LOST])
+    with pytest.raises(UsageError, match=r"from 4 to 6 in its index.*reset_index"):
+        targets(table, rate=50)
+    with as_it_was_read(True):
+        np.testing.assert_allclose(targets(table, rate=50), PATH[~LOST])
+
+
+def test_one_negative_whole_number_among_rates_is_refused():
+    rates = np.random.default_rng(0).random((61, 3))
+    marked = np.where(LOST[:, None], -1, rates)
+    with pytest.raises(UsageError, match=r"no negative value but -1.*NaN"):
+        read_rates(marked, 50, {"a": 60}, DT)
+    np.testing.assert_allclose(read_rates(marked - 0.5, 50, {"a": 60}, DT)["a"], marked[:60] - 0.5)
+    with as_it_was_read(True):
+        np.testing.assert_allclose(read_rates(marked, 50, {"a": 60}, DT)["a"], marked[:60])
+
+
+@pytest.mark.parametrize("clock", [TIMES, 1000 * TIMES + 7, np.arange(61), TIMES + DT * (TIMES > 0.5)])
+def test_an_unnamed_clock_is_not_read_as_x(clock):
+    table, options = np.c_[clock, PATH], {"rate": 50, "scale": 1}
+    with pytest.raises(UsageError, match=r"first column.*would be read as x"):
+        targets(table, **options)
+    np.testing.assert_allclose(targets(table, ignore=0, **options), PATH)
+    np.testing.assert_allclose(targets(table, columns="0,1,2", **options), table[:, :2])
+    with as_it_was_read(True):
+        np.testing.assert_allclose(targets(table, **options), table[:, :2])
+
+
+def test_a_steady_movement_is_no_clock():
+    path = np.c_[0.9 * TIMES, PATH[:, 1]]
+    np.testing.assert_allclose(targets(path, rate=50), path)

@@ -288,3 +288,12 @@ def test_a_large_file_is_read_once_until_it_changes(written, monkeypatch):
     check(hand(path)), check(hand(path))
     check(hand(files.trc(path, POINTS, RATE, hidden="NaN")))
     assert len(reads) == 2
+
+
+@pytest.mark.parametrize("suffix", ["csv", "h5"])
+@pytest.mark.parametrize(
+    ("stem", "name"), [("reach0DLC_resnet50_filtered", "reach0"), ("DLC_resnet50", "DLC_resnet50")]
+)
+def test_deeplabcuts_condition_is_named_after_the_video(written, suffix, stem, name):
+    path = written(f"dlc.{suffix}")
+    assert list(read(path.rename(path.with_stem(stem)), columns=files.NAMES[1], **PIXELS)) == [name]

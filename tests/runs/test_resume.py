@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from torch import nn
@@ -179,3 +180,21 @@ def test_a_folder_with_no_run_is_refused_and_left_alone(tmp_path):
         with pytest.raises(tp.UsageError, match="no run to resume"):
             tp.resume(path)
     assert not list(tmp_path.iterdir())
+
+
+def test_another_network_is_said_not_to_be_the_saved_one(tmp_path):
+    class Own(nn.Linear):
+        def __init__(self, wrap):
+            super().__init__(4, 2)
+            self.wrap = wrap
+
+        def forward(self, obs):
+            return (self.wrap(super().forward(obs)),)
+
+    small.train(out=tmp_path, network=Own(lambda logits: torch.distributions.Categorical(logits=logits)))
+    wider = Own(lambda logits: torch.distributions.Categorical(logits=logits))
+    wider.extra = nn.Linear(1, 1)
+    for reopen in tp.load, tp.resume:
+        for other in Own(lambda logits: logits), wider:
+            with pytest.raises(tp.TropismError, match=r"^This is not the network that was saved"):
+                reopen(tmp_path, network=other)

@@ -10,7 +10,7 @@ from tropism.analysis.comparison import Comparison, lower_prediction_bound, make
 from tropism.analysis.controls import Controls
 from tropism.analysis.recording import Recording, Window, by_condition, steps_in
 from tropism.analysis.scores import Neurons, alignment, ridge_errors
-from tropism.analysis.targets import has_failed, mean_errors, missing_targets
+from tropism.analysis.targets import has_failed, missing_targets, trained_errors
 from tropism.errors import UsageError
 from tropism.muscles.recordings.conditions import choose_conditions
 from tropism.muscles.recordings.gaps import bridged, in_long_gap
@@ -124,7 +124,7 @@ def compare_neurons(
     if circular := [name for name in scored if name in fitted]:
         comparison.beats_controls, comparison.verdict = False, _CIRCULAR.format(", ".join(circular))
     if has_failed(recording):
-        comparison.verdict = f"{verdict(*mean_errors(recording).mean(axis=1))} {comparison.verdict}"
+        comparison.verdict = f"{verdict(*trained_errors(recording))} {comparison.verdict}"
     return comparison
 
 

@@ -112,6 +112,11 @@ def senses(policy: Policy, channels: Mapping[str, Any]) -> dict[str, np.ndarray]
     return {f"{ROOT}.{name}" if name in NEURAL_SITES else name: at for name, at in found.items()} | {ROOT: everything}
 
 
+def is_outside_sets(policy: Policy, entries: np.ndarray) -> bool:
+    """Whether none of these positions is in a Sequence or a Graph, whose leaves come after all the others."""
+    return bool(np.all(entries < sum(np.prod(leaf.shape) for leaf in policy.observer.observations.plain.values())))
+
+
 class Tap(NamedTuple):
     """A submodule of the user's that gives one tensor in each step."""
 
@@ -168,17 +173,13 @@ class ActivityEditor:
         for perturbation in perturbations:
             entries = _entries(perturbation, sites)
             place = ROOT if perturbation.site in senses_alone else perturbation.site
-            if place == ROOT and policy.observer.items and not self._is_plain(policy, entries):
+            delays_all = isinstance(perturbation, Delay) and np.isin(sites[ROOT], entries).all()
+            if place == ROOT and not (delays_all or is_outside_sets(policy, entries)):
                 raise UsageError(
                     f"{perturbation} would change a Sequence or a Graph, whose items have no fixed places. Name a site "
-                    "outside it, or change the items with a wrapper."
+                    "outside it, delay the whole observation, or change the items with a wrapper."
                 )
             self._edits.setdefault(place, []).append((perturbation, entries, []))
-
-    @staticmethod
-    def _is_plain(policy: Policy, entries: np.ndarray) -> bool:
-        """The leaves of sets come after all the others."""
-        return bool(np.all(entries < sum(np.prod(leaf.shape) for leaf in policy.observer.observations.plain.values())))
 
     def sense(self, obs: Obs) -> Obs:
         if ROOT not in self._edits:

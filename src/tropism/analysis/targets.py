@@ -22,7 +22,13 @@ def has_paths(recording: Recording) -> bool:
 
 def has_failed(recording: Recording) -> bool:
     """Whether the task is one of following targets, and was not learnt."""
-    return has_paths(recording) and not learnt(*mean_errors(recording).mean(axis=1))
+    return has_paths(recording) and not learnt(*trained_errors(recording))
+
+
+def trained_errors(recording: Recording) -> np.ndarray:
+    """The means of `mean_errors` over the trained conditions, or over all if it has none of those: [2]."""
+    is_trained = ~np.isin(recording.conditions, recording.held_out)
+    return mean_errors(recording)[:, is_trained | ~is_trained.any()].mean(axis=1)
 
 
 def mean_errors(recording: Recording) -> np.ndarray:

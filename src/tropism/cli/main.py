@@ -12,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ def _status(words: list[str]) -> int:
     try:
         with _import_path(words), warnings.catch_warnings():
             if not debug:
-                warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+                warn_once = cache(lambda text: print(f"warning: {text}", file=sys.stderr))
+                warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             return _dispatch([word for word in words if word != "--debug"]) or 0
     except SystemExit as stop:  # argparse has printed the help, or what was wrong
         if isinstance(stop.code, int | None):

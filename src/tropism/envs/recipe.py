@@ -153,6 +153,7 @@ class Recipe:
     pin: Callable[[gym.Env], None] | None = None  # gives a compiled environment the functions that the run began with
     for_training: bool = False  # the muscle tasks then play shorter episodes, which teach more
     from_start: bool = False  # but none that starts late, since rates are fitted by an episode's age
+    has_warned: bool = False  # a copy has been made, and the rest would only repeat its warnings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -198,6 +199,8 @@ class Recipe:
         mujoco = entry.startswith("gymnasium.envs.mujoco")
         with _mujoco_warnings() if mujoco else nullcontext(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # the caller says so more plainly
+            if self.has_warned and not render_mode:
+                warnings.simplefilter("ignore", UserWarning)
             return gym.make(lean, **keywords)
 
     def _from_factory(self, factory: Factory, render_mode: str | None) -> gym.Env:

@@ -54,6 +54,9 @@ _COMPILED = {  # the task in `tasks.classic` that does just what an entry point 
 class Task:
     """An id, a function that makes one environment or a ready vector environment, with the settings that shape it."""
 
+    conditions = 1
+    """How many a muscle task trains on. In evaluation, a seed's remainder by this is the episode's condition."""
+
     def __init__(self, source: Source, settings: Settings) -> None:
         self.settings = _common(settings)
         self._rollout_steps = _steps_unattended(settings)
@@ -76,9 +79,10 @@ class Task:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps, self.wrapper_layers = time_limit(env), added_layers(env)
                 whole = next((x.env for x in layers(env) if isinstance(x, Narrowed)), env).observation_space
-                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
+                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env), has_warned=True)
                 self.kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 self.facts = getattr(env.unwrapped, "_preset_facts", {})
+                self.conditions = getattr(env.unwrapped, "_seeded_conditions", 1)
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled.env import native_opener  # Numba is slow to import
 

@@ -26,7 +26,7 @@ class Evaluation:
     """Each episode's sum of raw rewards."""
     lengths: list[int]
     metrics: dict[str, float]
-    """The means of what the task reported at the episodes' ends."""
+    """The means of what the task reported at the episodes' ends. A muscle task's conditions count equally."""
 
     @property
     def mean_return(self) -> float:
@@ -40,6 +40,12 @@ def mean_metrics(episodes: list[Episode]) -> dict[str, float]:
         counted = [e.metrics.get(name, 0.0) for e in episodes if name in e.metrics or name in SUCCESS_KEYS]
         means[name] = float(np.mean(counted))
     return means
+
+
+def _mean_over_conditions(ended: dict[int, Episode], conditions: int) -> dict[str, float]:
+    """Each condition counts once, however many of the numbered episodes fell to it."""
+    groups = ([ended[number] for number in sorted(ended) if number % conditions == k] for k in range(conditions))
+    return mean_metrics([Episode(0.0, 0, mean_metrics(group)) for group in groups if group])
 
 
 def plays_greedily(policy: Policy, greedy: bool | None = None) -> bool:
@@ -71,6 +77,8 @@ class Evaluator:
         check_fit(policy, self.task)
         actor = Actor(policy, self.batch.size, fused)
         seeds = episode_seeds(derive(seed, "evaluation"), np.arange(self.episodes), 0)
+        conditions = self.task.conditions
+        seeds += np.arange(self.episodes) % conditions - seeds % conditions  # each in turn
         act = acting_with(actor, None if plays_greedily(policy, greedy) else stream(seed, "evaluation"))
         ended: dict[int, Episode] = {}
         if isinstance(self.batch, PoolBatch):
@@ -84,7 +92,8 @@ class Evaluator:
                         f"An evaluation episode was cut at {self.max_steps} steps. Set max_episode_steps.", stacklevel=1
                     )
         played = [ended[number] for number in sorted(ended)]
-        return Evaluation([e.total_reward for e in played], [e.length for e in played], mean_metrics(played))
+        metrics = _mean_over_conditions(ended, conditions)
+        return Evaluation([e.total_reward for e in played], [e.length for e in played], metrics)
 
     def close(self) -> None:
         with own_changes():

@@ -10,7 +10,7 @@ from torch import nn
 
 from tropism import spaces, storage
 from tropism.errors import FormatError, UsageError
-from tropism.nets.weights import load_weights, weights_of
+from tropism.nets.weights import as_saved, load_weights, weights_of
 from tropism.policy.policy import Policy
 from tropism.randomness import Draws
 from tropism.settings.policy import PolicySettings
@@ -64,12 +64,13 @@ def load_policy(
         raise FormatError(f"{path} has settings that this release does not know. Upgrade Tropism. {error}") from error
     if max_items is not None and settings.max_items != 0:
         settings = settings.model_copy(update={"max_items": max_items})
-    with Draws(0):  # initial weights must not use up the caller's random numbers
+    with Draws(0), as_saved(path, UsageError, **modules):  # initial weights must not use up the caller's random numbers
         policy = Policy(
             *both_spaces, settings, squash=tree["squash"], encoder=modules["encoder"], network=modules["network"]
         )
     try:
-        load_weights(policy, tree["weights"])
+        with as_saved(path, UsageError, **modules):
+            load_weights(policy, tree["weights"])
     except RuntimeError as error:
         raise UsageError(f"The weights in {path} do not fit the modules given. {error}") from error
     policy.notes, policy._read_from = tree["notes"], Path(path).resolve().parent

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from tropism.devices import without_cudnn
 from tropism.envs.task import Task
-from tropism.errors import DivergenceError, UsageError, as_it_was_read
+from tropism.errors import DivergenceError, FormatError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
 from tropism.experience.bonus import Bonus
 from tropism.learners import protocol
@@ -22,7 +23,7 @@ from tropism.learners.registry import LEARNERS
 from tropism.maths.rewards import Conditioner
 from tropism.muscles.penalties import make_penalties
 from tropism.nets.normalizer import restore_training_states, training_states
-from tropism.nets.weights import load_weights, weights_of
+from tropism.nets.weights import as_saved, load_weights, weights_of
 from tropism.policy import Inputs, Policy
 from tropism.policy.acting import checked_leaves
 from tropism.randomness import may_draw
@@ -49,9 +50,11 @@ class Agent:
         # An earlier policy fixes the order in which a Dict's parts are read, whatever order the task has them in.
         earlier = start.observation_space if start else plan.observation_space
         spaces = ordered_like(task.observation_space, earlier), task.action_space
+        given_again = self._as_saved = partial(as_saved, "this run", encoder=objects.encoder, network=objects.network)
 
         def make_policy(**options: Any) -> Policy:
-            policy = Policy(*spaces, settings, encoder=objects.encoder, network=objects.network, **options)
+            with nullcontext() if is_new else given_again(UsageError):
+                policy = Policy(*spaces, settings, encoder=objects.encoder, network=objects.network, **options)
             if start is not None:
                 policy.adopt(start)
             policy.to(self.device)
@@ -152,7 +155,8 @@ class Agent:
 
     def restore(self, state: dict[str, Any]) -> None:
         with self._sandbox.entered(self.threads):
-            load_weights(self.policy, state["policy"])
+            with self._as_saved(FormatError):
+                load_weights(self.policy, state["policy"])
             restore_training_states(self.policy.observer, state["statistics"])
             self.learner.restore(state["learner"])
             if state["context"]:

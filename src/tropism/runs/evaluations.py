@@ -31,6 +31,7 @@ class Evaluations:
     def __init__(self, task: Task, settings: Settings, horizon: Horizon) -> None:
         self.task, self._settings, self.seed = task, settings, derive(settings.seed, "evaluation")
         self._evaluator: Evaluator | None = None
+        self._episodes = max(settings.eval_episodes or EPISODES, task.conditions)
         self._horizon, self._is_limited = horizon, settings.eval_every is None and settings.stop_at is None
         self._step_seconds = seconds_per_step(task) if horizon.allowed and settings.eval_every != 0 else 0.0
 
@@ -48,7 +49,7 @@ class Evaluations:
     def reserve(self, counters: RunCounters) -> float:
         """The seconds that a run of `minutes` should keep for its last evaluation."""
         length = fmean([each.length for each in counters.recent] or [self.task.max_episode_steps or _USUAL_LIMIT])
-        steps = (self._settings.eval_episodes or EPISODES) * length
+        steps = self._episodes * length
         return self._step_seconds * (steps if self._settings.eval_episodes else max(min(steps, self._budget), length))
 
     def is_due(self, counters: RunCounters) -> bool:
@@ -62,7 +63,7 @@ class Evaluations:
 
     def play(self, policy: Policy, counters: RunCounters, after_step: Callable[[int], None]) -> Evaluation:
         settings, budget, progress = self._settings, self._budget, counters.steps / self._horizon.steps
-        self._evaluator = self._evaluator or Evaluator(self.task, settings.eval_episodes or EPISODES)
+        self._evaluator = self._evaluator or Evaluator(self.task, self._episodes)
         if self.task.max_episode_steps is None and budget < math.inf:
             longest = max((episode.length for episode in counters.recent), default=0)
             least = _USUAL_LIMIT if settings.eval_episodes else _LEAST_LIMIT

@@ -1,11 +1,16 @@
 """A task whose kinematics have gaps: what the policy sees and earns, and what the user is told."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
+import tropism as tp
 from tests.recordings.capture_files import trc
+from tropism.analysis import record
 from tropism.cli.main import main
+from tropism.settings.policy import PolicySettings
 
 pytest.importorskip("mujoco")
 
@@ -75,8 +80,36 @@ def test_check_shows_what_was_read(tmp_path, capsys, offset, status, reach):
     file = trc(tmp_path / "arc.trc", points, 50, ["RWRA"])
     arguments = ["--steps", "100", "--env-arg", f"kinematics={file}", f"offset={offset}"]
     assert main(["check", "tropism/Track-v1", *arguments]) == status
-    shown = " ".join(capsys.readouterr().out.split())
+    printed = capsys.readouterr()
+    shown = " ".join(printed.out.split())
+    assert not status or "choose them with `columns`: MARKER_x,MARKER_z" in printed.err
     assert "markers hand, read from RWRA conditions arc (1.2 s) rate 50 Hz, followed at 50 Hz unit mm range x" in shown
     assert "y 0.378 to 0.450 m, z 0.000 to 0.000 m missing 24.6% of arc;" in shown
     assert f"the longest gap is 0.26 s, from 0.7 s of arc in reach {reach}" in shown
     assert status or shown.endswith("No problems found.")
+
+
+def test_many_gaps_are_warned_of_once_however_many_copies_are_made(tmp_path, capsys):
+    np.save(tmp_path / "arc.npy", holed(range(20, 40)))
+    arguments = {"kinematics": str(tmp_path / "arc.npy"), "rate": 50}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tp.Run("ppo", "tropism/Track-v1", env_args=arguments, num_envs=3, backend="sync", fused=False).close()
+    assert sum("are missing" in str(each.message) for each in caught) == 1
+    main(["check", "tropism/Track-v1", "--steps", "10", "--env-arg", *(f"{k}={v}" for k, v in arguments.items())])
+    warned = capsys.readouterr().err
+    assert warned.count("are missing") == 1 and "tropism check" not in warned
+
+
+@pytest.mark.parametrize(("episodes", "seed"), [(3, 0), (4, 1), (11, 2)])
+def test_evaluation_takes_the_trained_conditions_in_turn_and_counts_them_equally(episodes, seed):
+    paths = {name: PATH[:steps] for name, steps in {"a": 4, "held": 5, "b": 8, "c": 12}.items()}
+    arguments = {"kinematics": paths, "rate": 50, "start_noise": 0, "held_out": "held"}
+    env = gym.make("tropism/Track-v1", **arguments)
+    policy = tp.Policy(env.observation_space, env.action_space, PolicySettings())
+    each = np.nanmean(record(policy, env, conditions=["a", "b", "c"])["error"], axis=1)
+    for result in (
+        tp.evaluate(policy, "tropism/Track-v1", episodes, seed, env_args=arguments),
+        tp.evaluate(policy, env, episodes, seed),
+    ):
+        assert result.lengths == ([3, 7, 11] * 4)[:episodes]
+        assert result.metrics["mean_error"] == pytest.approx(each.mean(), rel=1e-4)

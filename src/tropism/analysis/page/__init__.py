@@ -65,7 +65,7 @@ def write_page(
 
     by_phase = align != "time" and "phase" in whole.info
     parts = [_summary(policy, whole), _window_used(shown, is_default=window is None)]
-    parts += [*movement.behaviour(whole, shown), *movement.activity(whole, shown, env, by_phase)]
+    parts += [*movement.behaviour(whole, shown), *movement.activity(policy, whole, shown, env, by_phase)]
     if policy.recurrent:
         parts += [*dynamics.fixed_point_section(policy, shown, by_phase), *dynamics.rotation_section(shown)]
     parts += experiments.perturbations(policy, env, whole, shown)
@@ -87,7 +87,7 @@ def _after_the_start(recording: Recording) -> Window:
 def _window_used(shown: Recording, is_default: bool) -> str:
     first, last = shown.first_step, shown.first_step + shown.lengths.max()
     seconds = f", which is {first * shown.dt:.4g} to {last * shown.dt:.4g} s" if shown.dt else ""
-    why = " The start is left out, since the network begins from zeros." if is_default and first else ""
+    why = " The start is left out, since it may hold a transient." if is_default and first else ""
     return html.paragraph(
         f"Window: every analysis is of steps {first} to {last}{seconds}, unless it says otherwise.{why} "
         "Choose another with --window START STOP."
@@ -103,5 +103,6 @@ def _summary(policy: Policy, recording: Recording) -> str:
     played = f" {'Greedy' if recording.greedy else 'Sampled'} episodes shown: {len(recording.lengths)}"
     cut = f", cut at {recording.max_steps} steps" if recording.lengths.max() == recording.max_steps else ""
     held = " Dashed lines are conditions held out from training." if recording.held_out else ""
-    missing = "" if policy.recurrent else " Train with --core rnn, gru or lstm to see units and fixed points."
+    could_have_core = not policy.recurrent and policy.network is None
+    missing = " Train with --core rnn, gru or lstm to see units and fixed points." if could_have_core else ""
     return html.paragraph(f"{core}{trained}{played}{cut}.{held}{missing}")

@@ -1,5 +1,6 @@
 """The page's account of the core's dynamics: its fixed points along the movement, and its rotations."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,7 @@ def fixed_point_section(policy: Policy, shown: Recording, by_phase: bool) -> lis
     chosen = figures.spread_of_episodes(shown, min(_MOST_EPISODES, searches // _STEPS[0]))
     each = min(searches // len(chosen), _STEPS[1])
     episodes, steps = np.array([(k, step) for k in chosen for step in _steps_along(shown, k, each)]).T
-    starts = shown.states[episodes, steps]
-    found = fixed_points(policy, starts, shown.inputs[episodes, steps], iterations=_ITERATIONS)
+    found = _search_each_episode(policy, shown, episodes, steps)
 
     rows = []
     for episode in chosen:
@@ -46,6 +46,17 @@ def fixed_point_section(policy: Policy, shown: Recording, by_phase: bool) -> lis
     canvas = _state_space(shown, found, episodes, when, figures.PHASE if by_phase else figures.time_label(shown))
     table = html.table(["Condition", "Searches", "Stable", "Unstable", "Slow", "Largest |eigenvalue|"], rows)
     return [html.heading("Fixed points"), html.figure(canvas, caption), table]
+
+
+def _search_each_episode(policy: Policy, shown: Recording, episodes: np.ndarray, steps: np.ndarray) -> FixedPoints:
+    """One search of them all would credit a point that several episodes share to only one of them."""
+    parts = []
+    for episode in dict.fromkeys(episodes.tolist()):
+        rows = np.flatnonzero(episodes == episode)
+        starts, inputs = shown.states[episode, steps[rows]], shown.inputs[episode, steps[rows]]
+        own = fixed_points(policy, starts, inputs, iterations=_ITERATIONS)
+        parts.append(vars(replace(own, origins=rows[own.origins], slow_origins=rows[own.slow_origins])))
+    return FixedPoints(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
 def _steps_along(shown: Recording, episode: int, count: int) -> list[int]:

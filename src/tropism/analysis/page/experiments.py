@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tropism.analysis import html
 from tropism.analysis.page import figures
-from tropism.analysis.perturbations import Add, Delay, Perturbation, Silence, senses
+from tropism.analysis.perturbations import Add, Delay, Perturbation, Silence, is_outside_sets, senses
 from tropism.analysis.projections import pca
 from tropism.analysis.recording import Recording, part_of
 from tropism.analysis.sessions import Effect, perturb, task_attribute
@@ -67,7 +67,8 @@ def _standard_perturbations(policy: Policy, env: gym.Env, shown: Recording, onse
         battery["Pulse to the readout"] = Add("readout", push, start=onset, stop=onset + 1)
         battery["Recurrence cut"] = Silence("recurrent", start=onset)
     found = senses(policy, task_attribute(env, "channels", {}))
-    for name in [name for name, places in found.items() if name != ROOT and len(places)][:_SENSES] or [ROOT]:
+    names = [name for name, places in found.items() if len(places) and is_outside_sets(policy, places)]
+    for name in [name for name in names if name != ROOT][:_SENSES] or names:
         battery[f"Sense zeroed: {name}"] = Silence(name, start=onset)
     battery[f"Senses {_DELAY} steps late"] = Delay(ROOT, _DELAY, start=onset)
     return battery

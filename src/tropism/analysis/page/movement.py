@@ -10,9 +10,10 @@ from tropism.analysis import html
 from tropism.analysis.page import figures
 from tropism.analysis.recording import Recording
 from tropism.analysis.sessions import task_attribute
-from tropism.analysis.targets import has_failed, has_paths, mean_errors, missing_targets, plane_of
+from tropism.analysis.targets import has_failed, has_paths, mean_errors, missing_targets, plane_of, trained_errors
 from tropism.muscles.recordings.gaps import first_known
 from tropism.muscles.tasks.verdict import learnt, verdict
+from tropism.policy import Policy
 
 _MOST_PANELS = 12
 _PINNED = 0.95  # a unit beyond this in size is at its bound
@@ -41,14 +42,19 @@ def behaviour(whole: Recording, shown: Recording) -> list[str]:
 def _verdict(whole: Recording) -> list[str]:
     """Of whole episodes, as training gives it."""
     errors, is_held = mean_errors(whole), np.isin(whole.conditions, whole.held_out)
-    text = verdict(*errors.mean(axis=1))
+    text, generalises = verdict(*trained_errors(whole)), True
+    if is_held.all():
+        text += " These conditions were all held out."
+    elif is_held.any():
+        error, still = errors[:, is_held].mean(axis=1)
+        generalises = learnt(error, still)
+        text += (
+            " That is in the trained conditions. In the held-out conditions they are "
+            f"{1000 * error:.1f} and {1000 * still:.1f} mm."
+        )
     if has_failed(whole):
         return [html.notice(f"{text} What follows describes a network that fails, and is no model of the movement.")]
-    if not is_held.any() or is_held.all():
-        return [html.notice(text, is_bad=False)]
-    error, still = errors[:, is_held].mean(axis=1)
-    text += f" In the held-out conditions they are {1000 * error:.1f} and {1000 * still:.1f} mm."
-    return [html.notice(text, is_bad=False) if learnt(error, still) else html.notice(f"{text} It fails in those.")]
+    return [html.notice(text, is_bad=False) if generalises else html.notice(f"{text} It fails in those.")]
 
 
 def _behaviour(whole: Recording, shown: Recording) -> Figure:
@@ -74,7 +80,7 @@ def _behaviour(whole: Recording, shown: Recording) -> Figure:
     return canvas
 
 
-def activity(whole: Recording, shown: Recording, env: gym.Env, by_phase: bool) -> list[str]:
+def activity(policy: Policy, whole: Recording, shown: Recording, env: gym.Env, by_phase: bool) -> list[str]:
     def traces(name: str, names: Sequence[str], what: str) -> str:
         what += ", as the mean cycle in the window." if by_phase else "."
         some = f" The {_MOST_PANELS} most variable of {len(names)}." if len(names) > _MOST_PANELS else ""
@@ -89,16 +95,27 @@ def activity(whole: Recording, shown: Recording, env: gym.Env, by_phase: bool) -
         names = [f"action {k}" for k in range(shown.actions[0, 0].size)]
         parts = [html.heading("Actions"), traces("actions", names, "What the policy did")]
     if units := shown.hidden.shape[2]:
-        pinned = [np.sum(np.abs(part.hidden) > _PINNED) / (units * part.lengths.sum()) for part in (whole, shown)]
         parts += [
             html.heading("Units"),
-            html.paragraph(
-                f"{pinned[0]:.1%} of the units' samples are beyond {_PINNED} in size, where the bound is 1, in whole "
-                f"episodes ({pinned[1]:.1%} in the window)."
-            ),
+            html.paragraph(_ranges(whole, shown) if policy.memory.core is None else _saturation(whole, shown)),
             traces("hidden", [f"unit {k}" for k in range(units)], "Activity of recurrent units"),
         ]
     return parts
+
+
+def _saturation(whole: Recording, shown: Recording) -> str:
+    units = shown.hidden.shape[2]
+    pinned = [np.sum(np.abs(part.hidden) > _PINNED) / (units * part.lengths.sum()) for part in (whole, shown)]
+    return (
+        f"{pinned[0]:.1%} of the units' samples are beyond {_PINNED} in size, where the bound is 1, in whole "
+        f"episodes ({pinned[1]:.1%} in the window)."
+    )
+
+
+def _ranges(whole: Recording, shown: Recording) -> str:
+    """A user's own state may have any bound, or none."""
+    spans = [f"{np.nanmin(part.hidden):.3g} to {np.nanmax(part.hidden):.3g}" for part in (whole, shown)]
+    return f"The units range from {spans[0]} in whole episodes ({spans[1]} in the window)."
 
 
 def _traces(shown: Recording, name: str, names: Sequence[str], by_phase: bool) -> Figure:

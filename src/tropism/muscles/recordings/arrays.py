@@ -12,7 +12,7 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError, mat_struct, matfile_version
 
 from tropism.errors import UsageError, reads_as_before, require
-from tropism.muscles.recordings.columns import assign, by_column, select_columns, series_of
+from tropism.muscles.recordings.columns import assign, by_column, in_frames, select_columns, series_of
 from tropism.muscles.recordings.conditions import spelt
 from tropism.muscles.recordings.gaps import hide_zeros
 from tropism.muscles.recordings.labels import METRES, SECONDS, TIME_NAMES, role_of, split_label
@@ -20,7 +20,7 @@ from tropism.muscles.recordings.old_guesses import turned_if_ragged
 from tropism.muscles.recordings.preparing import mean_of_known
 from tropism.muscles.recordings.reading import DIMENSIONS, Layout
 from tropism.muscles.recordings.series import Series, hertz, unpadded, with_times
-from tropism.muscles.recordings.variables import describes, narrowed, relabelled, side_by_side
+from tropism.muscles.recordings.variables import counts_frames, describes, narrowed, relabelled, side_by_side
 
 _FEW_SAMPLES = 10
 _FROM_FILE = "from_file"  # marks a table's DataFrame, whose header is always read
@@ -89,6 +89,8 @@ def _conditions(node: Any, name: str | int, where: str, layout: Layout) -> list[
     values = _in_order(values, layout, f"{where}: {name}")
     if values.ndim == 3:
         return [Series(str(k), unpadded(block), named=False) for k, block in enumerate(values)]
+    if (index := _index_of(node)) and len(index) == len(values) and not _names_its_time(layout):
+        values = in_frames(values, np.array(index), str(node.index.name), f"{where}: {name}", is_index=True)
     series, places = Series(str(name), values, named=named), layout.by_place().reading
     if layout.one_axis and values.shape[1] > 1 and not (places.columns or places.ignore):
         return by_column(series, layout, where)  # before any variable of names or rates is matched to them
@@ -135,11 +137,27 @@ def _data_frame(frame: Any, name: str, where: str, layout: Layout) -> list[Serie
         elif column.dtype.kind not in "biuf":
             raise UsageError(f"{where} has a column {labels[k]!r} that is not numbers. Leave it out with `ignore`.")
         values[:, place] = column
+    if (index := _index_of(frame)) and columns.frame is None and "time" not in columns.roles:
+        columns = columns._replace(labels=[*columns.labels, str(frame.index.name)], frame=len(labels), indexed=True)
 
     def names_in(column: int) -> list[str]:
+        if column == len(labels):
+            return index
         return [spelt(np.ravel(label)[0]) for label in frame.iloc[:, column]]
 
     return series_of(values, name, names_in, columns, layout, where)
+
+
+def _index_of(node: Any) -> list[str]:
+    """The numbers or times that label a DataFrame's rows, which show any that were dropped."""
+    if not hasattr(node, "iloc") or reads_as_before() or not len(node):
+        return []
+    index = _seconds(node.index) if _is_clock(node.index) else np.asarray(node.index)
+    return list(map(str, index.tolist())) if index.dtype.kind in "iuf" else []
+
+
+def _names_its_time(layout: Layout) -> bool:
+    return any(role_of(label) == "time" for label, _ in layout.reading.labelled_columns)
 
 
 def _is_clock(value: Any) -> bool:
@@ -164,6 +182,7 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
     tables = {key for key, value in node.items() if _FROM_FILE in getattr(value, "attrs", ())}  # often called T
     about = {key: value for key, value in node.items() if describes(key) and key not in tables}
     data = {key: value for key, value in node.items() if key not in about and not _is_note(value)}
+    frames = {key: data.pop(key) for key in list(data) if counts_frames(key, data[key]) and len(data) > 1}
     if not data:
         raise UsageError(f"{where} holds no array of data{', only ' + ', '.join(map(str, node)) if node else ''}.")
 
@@ -187,7 +206,19 @@ def _named(node: Mapping[Any, Any], name: str | int, where: str, layout: Layout)
             labels = _each(np.ravel(value), len(found), key, where, shared=False)
             found = [replace(series, name=spelt(label), named=True) for series, label in zip(found, labels)]
     clocks = {str(key): value for key, value in about.items() if role_of(str(key)) != "condition"}
+    if frames and not (_names_its_time(layout) or "time" in map(role_of, clocks)):
+        key, numbers = next(iter(frames.items()))
+        each = numbers if isinstance(numbers, list) and len(numbers) == len(found) else [numbers] * len(found)
+        found = [_numbered(series, own, str(key), where) for series, own in zip(found, each)]
     return _on_one_clock(found, clocks, where, layout)
+
+
+def _numbered(series: Series, numbers: Any, key: str, where: str) -> Series:
+    """With NaN for the frames that were dropped, if there is a number for each sample and it has no times yet."""
+    if series.times is not None or isinstance(numbers, list) or numbers.size != len(series.values):
+        return series
+    at = f"{where} (condition {series.name})"
+    return replace(series, values=in_frames(series.values, numbers.ravel().astype(str), key, at))
 
 
 def _on_one_clock(found: list[Series], clocks: dict[str, Any], where: str, layout: Layout) -> list[Series]:

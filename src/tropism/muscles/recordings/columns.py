@@ -29,6 +29,7 @@ class Columns(NamedTuple):
     frame: int | None  # of the frames' or the rows' numbers, which show any that were dropped
     likelihoods: dict[int, int]  # of a pose estimator's confidence in each column of data that has one
     clocks: list[int]  # labelled as some kind of time, such as "bin (ms)", in a stored run's file
+    indexed: bool = False  # `frame` is a DataFrame's index, which is labelled after its columns
 
     @property
     def numeric(self) -> list[int]:
@@ -149,7 +150,7 @@ def series_of(
         block, at = values if len(rows) == len(values) else values[rows], f"{where} (condition {name})"
         signals = block[:, places[0] : places[-1] + 1] if (np.diff(places) == 1).all() else block.take(places, axis=1)
         if frames is not None and columns.frame is not None:
-            signals = in_frames(signals, frames[rows], labels[columns.frame], at)
+            signals = in_frames(signals, frames[rows], labels[columns.frame], at, columns.indexed)
         series = Series(name, signals, columns=tuple(labels[k] for k in data) if columns.labelled else None)
         if rate is not None:
             (word, unit), rates = split_label(labels[rate]), block[:, place[rate]]
@@ -170,7 +171,7 @@ def series_of(
     return found
 
 
-def in_frames(values: np.ndarray, cells: np.ndarray, label: str, where: str) -> np.ndarray:
+def in_frames(values: np.ndarray, cells: np.ndarray, label: str, where: str, is_index: bool = False) -> np.ndarray:
     """With NaN for the frames that were dropped. Other numbers of rows may skip for other reasons."""
     numbers = np.array([float(cell.replace(",", ".")) if is_number(cell) else np.nan for cell in cells.tolist()])
     steps, are_frames = np.diff(numbers), FRAME_NAME.fullmatch(split_label(label)[0])
@@ -182,6 +183,11 @@ def in_frames(values: np.ndarray, cells: np.ndarray, label: str, where: str) -> 
     if not odd.any() or ((steps <= 0).any() and not are_frames):  # rows that were sorted keep their old numbers
         return values
     k, column = int(odd.argmax()), label or 0
+    if is_index:
+        raise UsageError(
+            f"{where} goes from {cells[k]} to {cells[k + 1]} in its index. If each row follows the last, call "
+            "reset_index(drop=True). If not, number the samples in an index named `frame`: those it skips are missing."
+        )
     raise UsageError(
         f"{where} goes from {cells[k]} to {cells[k + 1]} in its column {column!r}. If each row follows the last, set "
         f"ignore={column}. If not, give each sample one row, and name the column `frame`: those it skips are missing."

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from tropism.errors import UsageError, reads_as_before, refuse_ambiguous, suggest
 from tropism.muscles.recordings.conditions import find_condition, for_each_condition, joined, pair_by_distinct_parts
 from tropism.muscles.recordings.gaps import bridged, first_known, hide_zeros
-from tropism.muscles.recordings.labels import METRES, split_label, with_unit_of
+from tropism.muscles.recordings.labels import METRES, SECONDS, split_label, with_unit_of
 from tropism.muscles.recordings.old_guesses import turned_if_wide
 from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
 from tropism.muscles.recordings.reading import Layout, Reading
@@ -24,6 +24,7 @@ _CYCLES = 3
 _GAP_WARNED, _GAP_REFUSED = 0.02, 0.25  # of a cycle's size
 _WIDEST = 3.0  # metres: no limb moves farther
 _MOST_STEPS = 10**6
+_FEWEST_TICKS, _ON_A_TICK = 10, 0.25  # that show a column to be a clock, and how near it keeps to each
 _SPELT_OUT = {
     f"{prefix}{word}": unit
     for prefix, unit in (("", "m"), ("centi", "cm"), ("milli", "mm"))
@@ -123,6 +124,11 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
     axes = _axes_of(series, markers, options)
     if series.times is None:
         raise UsageError(f"The kinematics do not say when they were sampled. {NO_TIMES}")
+    if not (series.columns or series.sources or options.columns) and _is_a_clock(series.values[:, 0], series.interval):
+        refuse_ambiguous(
+            f"The first column of condition {series.name} counts its samples or their times, and would be read as x. "
+            "Leave it out with `ignore` or, if it is x, list the axes' columns, as in columns=0,1,2."
+        )
     factors = [_factor(options.scale, axis, unit or "m") for (_, axis), unit in zip(axes, _units_of(series))]
     values = np.multiply(series.values, factors, out=series.values)  # every reader gives a copy
     places = [3 * marker + axis for marker, axis in axes]
@@ -132,6 +138,15 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
     if not series.sources:  # a format's reader has done it
         hide_zeros(values)
     return replace(series, values=values, columns=None)
+
+
+def _is_a_clock(column: np.ndarray, interval: float) -> bool:
+    """Whether it keeps to the samples' own ticks, as frames or in some unit of time. It may skip a few."""
+    column = column[~np.isnan(column)]
+    if len(column) < _FEWEST_TICKS or not (np.diff(column) > 0).all():
+        return False
+    counts = ((column - column[0]) / tick for tick in {1.0, *(interval / unit for unit in SECONDS.values())})
+    return any(np.abs(x - x.round()).max() < _ON_A_TICK and np.median(np.diff(x.round())) == 1 for x in counts)
 
 
 def _check_unit(found: list[Series], options: KinematicsOptions) -> None:

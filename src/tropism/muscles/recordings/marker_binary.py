@@ -87,12 +87,15 @@ def deeplabcut_capture(path: Path) -> Capture:
                 labels = [_fixed_labels(group, f"{name}_items") for name in names]
                 blocks = [group["axis1"][:], *(group[f"{name}_values"][:] for name in names)]
         markers = tracked([[str(part) for part in label] for block in labels for label in block], 1)
+        scorer = str(labels[0][0][0])
         columns = [column for block in blocks for column in block.reshape(len(block), -1).T]
         if any(block.dtype.kind not in "iuf" for block in blocks):
             raise ValueError("its frames and positions are not all numbers")
     except Exception as error:  # h5py raises many kinds
         raise UsageError(f"{path} is cut short, damaged or not DeepLabCut's tracking of a video: {error}") from error
-    return Capture(markers, lambda wanted: np.array([columns[k] for k in wanted], float).T, "pixels", frame=0)
+    return Capture(
+        markers, lambda wanted: np.array([columns[k] for k in wanted], float).T, "pixels", frame=0, scorer=scorer
+    )
 
 
 def _fixed_labels(group: Any, name: str) -> list[tuple[str, ...]]:

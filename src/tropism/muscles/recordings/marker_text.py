@@ -189,4 +189,6 @@ def _optitrack(text: Delimited, rows: list[Row]) -> Capture:
 def _deeplabcut(text: Delimited, rows: list[Row]) -> Capture:
     last = _row(rows, "coords") or len(rows)
     columns = [column for column in zip(*(row.cells[1:] for row in rows[: last + 1])) if column[-1]]
-    return _capture(text, rows[last], 1 + len(columns), tracked(columns, 1), unit="pixels", frame=0)
+    return _capture(
+        text, rows[last], 1 + len(columns), tracked(columns, 1), unit="pixels", frame=0, scorer=columns[0][0]
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tropism.errors import UsageError, suggest
+from tropism.errors import UsageError, reads_as_before, suggest
 from tropism.muscles.recordings.conditions import joined
 from tropism.muscles.recordings.gaps import spread
 from tropism.muscles.recordings.labels import split_label
@@ -36,6 +36,7 @@ class Capture(NamedTuple):
     frames: int = 0  # how many the header promises
     frame: int | None = None  # the column of their numbers
     time: int | None = None  # and of their times, in seconds
+    scorer: str = ""  # DeepLabCut's network, which it adds to the video's name to name the file
 
 
 def tracked(columns: Sequence[Sequence[str]], first: int) -> list[Marker]:
@@ -83,7 +84,9 @@ def read_markers(capture: Capture, path: Path, variable: str | None, layout: Lay
             "and give theirs."
         )
     labels, sources = tuple(label for label, _, _ in chosen), tuple(used)
-    series = Series(path.stem, spread(table[:, : len(chosen)], rows), None, labels, unit=capture.unit, sources=sources)
+    video = path.stem.partition(capture.scorer)[0] if capture.scorer and not reads_as_before() else ""
+    name = video or path.stem
+    series = Series(name, spread(table[:, : len(chosen)], rows), None, labels, unit=capture.unit, sources=sources)
     stamps, every = None if capture.time is None else table[:, wanted.index(capture.time)], np.arange(rows[-1] + 1)
     if not layout.timed:
         return [replace(series, times=None if stamps is None else np.interp(every, rows, stamps))]

@@ -1,5 +1,6 @@
 """Neurodata Without Borders: a time series or the units' spikes, cut into trials and averaged by condition."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tropism.errors import UsageError, reads_as_before, require, suggest
-from tropism.muscles.recordings.columns import find_label, select_columns
+from tropism.muscles.recordings.columns import assign, find_label, select_columns
 from tropism.muscles.recordings.conditions import joined, name_order, spelt
 from tropism.muscles.recordings.gaps import hide_zeros, with_skipped_samples
-from tropism.muscles.recordings.labels import role_of
+from tropism.muscles.recordings.labels import role_of, split_label
 from tropism.muscles.recordings.preparing import mean_of_known, warn_if_uneven
 from tropism.muscles.recordings.reading import Layout, Reading
 from tropism.muscles.recordings.series import Series
@@ -138,6 +139,17 @@ def _column(table: Any, name: str, setting: str, path: Path) -> Any:
     return table[table.colnames[place]][:]
 
 
+def _columns_by_marker(width: int, layout: Layout, where: str) -> list[list[int]]:
+    """The columns of a series that the task will take for each of its markers, since the file does not say."""
+    if layout.one_axis or reads_as_before():
+        return []
+    columns = assign(None, width, layout.without("condition"), where)
+    if not columns.labelled:
+        return [part.tolist() for part in np.array_split(columns.data, len(layout.markers)) if len(part)]
+    owners = {k: re.sub("^[xyz]_|_?[xyz]$", "", split_label(columns.labels[k])[0]) for k in columns.data}
+    return [[k for k in owners if owners[k] == owner] for owner in dict.fromkeys(owners.values())]
+
+
 class _Samples:
     """A TimeSeries, which is read from the disk a trial at a time."""
 
@@ -154,6 +166,7 @@ class _Samples:
         self.interval = float(np.median(np.diff(self._times)))
         self.about: dict[str, Any] = {"unit": series.unit.lower()}
         self._are_positions, lost = bool(layout.markers), _overlaps(self._times - _TICK, self._times + _TICK, invalid)
+        self._markers = _columns_by_marker(shape[-1], layout, where) if layout.markers and len(shape) > 1 else []
         if getattr(series, "confidence", None) is not None and not reads_as_before():  # a pose estimator's
             lost |= series.confidence[:] < layout.likelihood
         rows = np.where(lost, np.nan, np.arange(shape[0]))[:, None]
@@ -186,6 +199,9 @@ class _Samples:
             values = np.array(series.data[first:last], np.float64).reshape(last - first, -1)
             if self._are_positions:
                 hide_zeros(values)
+            for columns in self._markers:
+                hide_zeros(marker := values[:, columns])
+                values[:, columns] = marker
             values = Series("", values * scale + series.offset, self._times[first:last]).at(wanted)
             values[lost] = np.nan
             yield values

@@ -46,6 +46,7 @@ def read_rates(
         raise UsageError("The rates' sampling rate is given twice: on its own, and as the reading's `rate`. Keep one.")
     rate = settings.rate if rate is None else rate
     found = prepared(gather(source, Layout(settings, rate is None)), rate, settings, where)
+    _refuse_a_mark(found, where)
     found = [cropped(series, settings) for series in found]
     unclosed = [series.name for series in found if settings.periodic and cycle_gap(series) > _WIDEST_GAP]
     found = averaged(found, settings.periodic, by_session=True)
@@ -125,6 +126,16 @@ def _matched(found: list[Series], conditions: list[str], from_files: bool) -> li
             f"conditions={','.join(conditions[: min(len(names), 12)])}, or in a `condition` column or a dict's keys."
         )
     return known if all_known and not in_python else conditions
+
+
+def _refuse_a_mark(found: list[Series], where: str) -> None:
+    """Rates from which a baseline was taken have many negative values. One whole number alone stands for something."""
+    negative = np.unique(np.concatenate([series.values[series.values < 0] for series in found]))
+    if len(negative) == 1 and negative[0].is_integer():
+        refuse_ambiguous(
+            f"{where} has no negative value but {negative[0]:g}, which may mark a missing sample. If so, write NaN for "
+            f"it. If it is a measurement, add {-negative[0]:g} to all of them."
+        )
 
 
 def _refuse_a_clock(found: list[Series]) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tropism.errors import UsageError, refuse_ambiguous, suggest
+from tropism.errors import UsageError, reads_as_before, refuse_ambiguous, suggest
 from tropism.muscles.recordings.columns import find_label
 from tropism.muscles.recordings.conditions import joined
-from tropism.muscles.recordings.labels import role_of, split_label, with_unit_of
+from tropism.muscles.recordings.labels import FRAME_NAME, role_of, split_label, with_unit_of
 from tropism.muscles.recordings.reading import Reading, is_place
 from tropism.muscles.recordings.series import Series
 
@@ -16,6 +16,18 @@ from tropism.muscles.recordings.series import Series
 def describes(key: Any) -> bool:
     """Whether a variable of this name says when the data were sampled or what they are called, and is not data."""
     return role_of(str(key)) in ("time", "rate", "condition") or split_label(str(key))[0] == "dt"
+
+
+def counts_frames(key: Any, value: Any) -> bool:
+    """Whether a variable holds the frames' numbers: in one vector, or in a list with one for each condition."""
+    if reads_as_before() or not FRAME_NAME.fullmatch(split_label(str(key))[0]):
+        return False
+    vectors = value if isinstance(value, list) else [value]
+    return all(isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.size in x.shape for x in vectors)
+
+
+def _about(node: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in node.items() if describes(key) or counts_frames(key, value)}
 
 
 def names_in(node: Any) -> Iterator[str]:
@@ -69,7 +81,7 @@ def side_by_side(node: Any, reading: Reading, where: str) -> Any:
         return [side_by_side(item, reading, where) for item in node]
     if not (wanted and isinstance(node, Mapping)):
         return node
-    about = {key: value for key, value in node.items() if describes(key)}
+    about = _about(node)
     keys = [_key(column, node) for _, column in wanted]
     if all(key is None for key in keys):
         holders = {k: v for k, v in node.items() if find_label(wanted[0][1], list(set(names_in(v)))) is not None}
@@ -120,6 +132,6 @@ def _along(node: Any, path: list[str]) -> Any:
         return None
     keys = [key for key in node if key == path[0] or (path[0] == "*" and not describes(key))]
     branches = {key: found for key in keys if (found := _along(node[key], path[1:])) is not None}
-    about = {key: value for key, value in node.items() if describes(key) and key not in branches}
+    about = {key: value for key, value in _about(node).items() if key not in branches}
     # Firing rates may well be called "rate".
     return about | {"data" if describes(key) else key: found for key, found in branches.items()} if branches else None

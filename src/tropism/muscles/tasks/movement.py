@@ -217,6 +217,11 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         senses_force = "force" in self.options.feedback and not self.options.delay
         return {"muscles": len(self.muscles), "senses_force": senses_force} if self._VERSION else {}
 
+    @property
+    def _seeded_conditions(self) -> int:
+        """Outside training, a seed's remainder by this is the condition, so that evaluation can take them in turn."""
+        return len(self._trained)
+
     def _size_of(self, condition: Condition) -> float:
         self.limb.place(condition.pose)
         return condition.size(self.limb.positions())
@@ -236,7 +241,7 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         nudge = self.options.start_noise * self.np_random.uniform(-1, 1, self.limb.model.nv)
-        self._condition = self._choose((options or {}).get("condition"))
+        self._condition = self._choose((options or {}).get("condition"), seed)
         starts = self._condition.starts
         start = starts[int(self.np_random.integers(len(starts))) if self._anywhere and len(starts) > 1 else 0]
         self.limb.place(start.pose, nudge, start.velocity)
@@ -248,7 +253,9 @@ class Movement(gymnasium.Env[np.ndarray, np.ndarray]):
         self._furthest = np.inf if stray is None else np.nan_to_num(info["error"]) + stray * self.size
         return obs, info
 
-    def _choose(self, wanted: str | float | None) -> Condition:
+    def _choose(self, wanted: str | float | None, seed: int | None) -> Condition:
+        if wanted is None and seed is not None and not self._practising:
+            return self._trained[seed % self._seeded_conditions]
         if wanted is None:
             return self._trained[self.np_random.integers(len(self._trained))]
         names = list(self.conditions)

@@ -233,6 +233,7 @@ def out_of_reach(limb: Limb, place: str, targets: np.ndarray, miss: float) -> Us
     return UsageError(
         f"The model cannot reach {place}: no pose brings the markers within {1000 * miss:.0f} mm of "
         f"{targets.round(3).tolist()}, and at rest they are at {limb.positions().round(3).tolist()}. Kinematics are in "
-        "metres, in the model's world frame, and `scale`, `anchor` and `offset` bring them there. To train on a path "
-        "that is a little out of reach, raise `pose_tolerance`."
+        "metres, in the model's world frame, and `scale`, `anchor` and `offset` bring them there. If the file's "
+        "axes are not the model's, choose them with `columns`: MARKER_x,MARKER_z is the level plane of a file whose y "
+        "is up. To train on a path that is a little out of reach, raise `pose_tolerance`."
     )

@@ -38,10 +38,7 @@ def summarise(paths: Mapping[str, Trajectory], options: Any, held_out: Sequence[
 def warn_of_gaps(paths: Mapping[str, Trajectory]) -> None:
     for name, path in paths.items():
         if (share := _missing(path).mean()) > _MUCH_MISSING:
-            warnings.warn(
-                f"{share:.0%} of the targets of condition {name} are missing. `tropism check` shows what was read.",
-                stacklevel=1,
-            )
+            warnings.warn(f"{share:.0%} of the targets of condition {name} are missing, and not scored.", stacklevel=1)
             return
 
 
