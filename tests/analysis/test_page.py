@@ -87,7 +87,9 @@ def test_episodes_that_share_a_fixed_point_each_have_it_and_no_bound_is_claimed_
             return self.last(state), state
 
     blind = gym.wrappers.TransformObservation(gym.make("CartPole-v1", max_episode_steps=8), np.zeros_like, None)
-    policy = Policy(blind.observation_space, blind.action_space, PolicySettings(), network=Leaky())
+    policy = Policy(
+        blind.observation_space, blind.action_space, PolicySettings(outputs=("logits", "state")), network=Leaky()
+    )
     text = " ".join(text_of(record(policy, blind, 3), policy, blind).split())
     assert all(f"{episode} 6 1 0 0 0.500 to 0.500" in text for episode in range(3))
     assert "The units range from -1.98 to 3.99" in text and "bound" not in text and "zeros" not in text
