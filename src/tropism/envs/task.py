@@ -57,7 +57,7 @@ class Task:
     conditions = 1
     """How many a muscle task trains on. In evaluation, a seed's remainder by this is the episode's condition."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, settings: Settings, has_warned: bool = False) -> None:
         self.settings = _common(settings)
         self._rollout_steps = _steps_unattended(settings)
         self.env_id = source if isinstance(source, str) else None
@@ -66,7 +66,7 @@ class Task:
         self.max_episode_steps: int | None = None
         self.vector = source if isinstance(source, VectorEnv) else None
         fitted = bool(getattr(settings, "fit_rates", None))
-        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted)
+        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted, has_warned=has_warned)
         self.facts: dict[str, Any] = {}  # what a built-in task says of itself, for the presets
         self._sharing, self.changes = Sharing(self.name), Changes()
         self._spare: gym.Env | None = None
@@ -244,7 +244,7 @@ class Task:
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
         if any(getattr(settings, name) != getattr(self.settings, name) for name in _SHAPING):
-            return Task(source, settings)
+            return Task(source, settings, has_warned=settings.env_args == self.settings.env_args)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
         return task

@@ -93,7 +93,7 @@ def test_many_gaps_are_warned_of_once_however_many_copies_are_made(tmp_path, cap
     np.save(tmp_path / "arc.npy", holed(range(20, 40)))
     arguments = {"kinematics": str(tmp_path / "arc.npy"), "rate": 50}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        tp.Run("ppo", "tropism/Track-v1", env_args=arguments, num_envs=3, backend="sync", fused=False).close()
+        tp.Run("sac", "tropism/Track-v1", core="rnn", env_args=arguments, fused=False).close()
     assert sum("are missing" in str(each.message) for each in caught) == 1
     main(["check", "tropism/Track-v1", "--steps", "10", "--env-arg", *(f"{k}={v}" for k, v in arguments.items())])
     warned = capsys.readouterr().err
