@@ -102,7 +102,7 @@ def _is_opened(env: Any, settings: Settings, where: str, word: str) -> bool:
     def works_with(path: Path) -> bool:
         values = _map_texts(dict(settings), lambda at, text: str(path) if (at, text) == (where, word) else text)
         try:
-            Task(env, settings.model_copy(update=values))
+            Task(env, settings.model_copy(update=values), has_warned=True)
         except Exception:
             return False
         return True

@@ -1,6 +1,7 @@
 """A task whose kinematics have gaps: what the policy sees and earns, and what the user is told."""
 
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -89,9 +90,11 @@ def test_check_shows_what_was_read(tmp_path, capsys, offset, status, reach):
     assert status or shown.endswith("No problems found.")
 
 
-def test_many_gaps_are_warned_of_once_however_many_copies_are_made(tmp_path, capsys):
-    np.save(tmp_path / "arc.npy", holed(range(20, 40)))
-    arguments = {"kinematics": str(tmp_path / "arc.npy"), "rate": 50}
+def test_many_gaps_are_warned_of_once_however_many_copies_are_made(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("arcs").mkdir()
+    np.save("arcs/arc.npy", holed(range(20, 40)))
+    arguments = {"kinematics": "arcs", "rate": 50}
     with warnings.catch_warnings(record=True, action="always") as caught:
         tp.Run("sac", "tropism/Track-v1", core="rnn", env_args=arguments, fused=False).close()
     assert sum("are missing" in str(each.message) for each in caught) == 1
