@@ -54,7 +54,10 @@ _COMPILED = {  # the task in `tasks.classic` that does just what an entry point 
 class Task:
     """An id, a function that makes one environment or a ready vector environment, with the settings that shape it."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    conditions = 1
+    """How many a muscle task trains on. In evaluation, a seed's remainder by this is the episode's condition."""
+
+    def __init__(self, source: Source, settings: Settings, has_warned: bool = False) -> None:
         self.settings = _common(settings)
         self._rollout_steps = _steps_unattended(settings)
         self.env_id = source if isinstance(source, str) else None
@@ -63,7 +66,7 @@ class Task:
         self.max_episode_steps: int | None = None
         self.vector = source if isinstance(source, VectorEnv) else None
         fitted = bool(getattr(settings, "fit_rates", None))
-        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted)
+        self.recipe = Recipe(self._resolve(source), self.settings, self.name, from_start=fitted, has_warned=has_warned)
         self.facts: dict[str, Any] = {}  # what a built-in task says of itself, for the presets
         self._sharing, self.changes = Sharing(self.name), Changes()
         self._spare: gym.Env | None = None
@@ -76,9 +79,10 @@ class Task:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps, self.wrapper_layers = time_limit(env), added_layers(env)
                 whole = next((x.env for x in layers(env) if isinstance(x, Narrowed)), env).observation_space
-                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
+                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env), has_warned=True)
                 self.kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 self.facts = getattr(env.unwrapped, "_preset_facts", {})
+                self.conditions = getattr(env.unwrapped, "_seeded_conditions", 1)
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled.env import native_opener  # Numba is slow to import
 
@@ -240,7 +244,7 @@ class Task:
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
         if any(getattr(settings, name) != getattr(self.settings, name) for name in _SHAPING):
-            return Task(source, settings)
+            return Task(source, settings, has_warned=settings.env_args == self.settings.env_args)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
         return task
