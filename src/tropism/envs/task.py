@@ -56,7 +56,12 @@ _COMPILED = {  # the task in `tasks.classic` that does just what an entry point 
 class Task:
     """An id, a function that makes one environment or a ready vector environment, with the settings that shape it."""
 
-    def __init__(self, source: Source, settings: Settings, opponents: Opponents = None) -> None:
+    conditions = 1
+    """How many a muscle task trains on. In evaluation, a seed's remainder by this is the episode's condition."""
+
+    def __init__(
+        self, source: Source, settings: Settings, opponents: Opponents = None, has_warned: bool = False
+    ) -> None:
         """A game is given as one seat sees it. `opponents` are the players that the setting of that name stands for."""
         self.settings = _common(settings)
         self._rollout_steps = _steps_unattended(settings)
@@ -68,7 +73,12 @@ class Task:
         self.vector = source if isinstance(source, VectorEnv) else None
         fitted = bool(getattr(settings, "fit_rates", None))
         self.recipe = Recipe(
-            self._resolve(source), self.settings, self.name, from_start=fitted, seating=Seating(opponents)
+            self._resolve(source),
+            self.settings,
+            self.name,
+            from_start=fitted,
+            has_warned=has_warned,
+            seating=Seating(opponents),
         )
         self.facts: dict[str, Any] = {}  # what a built-in task says of itself, for the presets
         self._sharing, self.changes = Sharing(self.name), Changes()
@@ -82,10 +92,11 @@ class Task:
                 self.observation_space, self.action_space = env.observation_space, env.action_space
                 self.max_episode_steps, self.wrapper_layers = time_limit(env), added_layers(env)
                 whole = next((x.env for x in layers(env) if isinstance(x, Narrowed)), env).observation_space
-                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env))
+                self.recipe = dataclasses.replace(self.recipe, registered=registrations(env), has_warned=True)
                 self.kinds, self._sharing = kinds(env), Sharing(self.name, type(env.unwrapped))
                 self.facts = getattr(env.unwrapped, "_preset_facts", {})
                 self.roster = env.unwrapped.roster if isinstance(env.unwrapped, SeatEnv) else None
+                self.conditions = getattr(env.unwrapped, "_seeded_conditions", 1)
                 if hasattr(env.unwrapped, "_definition"):
                     from tropism.envs.compiled.env import native_opener  # Numba is slow to import
 
@@ -260,7 +271,7 @@ class Task:
     def with_settings(self, source: Source, settings: Settings) -> "Task":
         """The task of the same source under other settings. No environment is built unless they would change it."""
         if any(getattr(settings, name) != getattr(self.settings, name) for name in _SHAPING):
-            return Task(source, settings, self.recipe.seating.opponents)
+            return Task(source, settings, self.recipe.seating.opponents, settings.env_args == self.settings.env_args)
         task = self._under(_common(settings))
         task._rollout_steps = _steps_unattended(settings)
         return task

@@ -32,6 +32,7 @@ class Evaluations:
     def __init__(self, task: Task, settings: Settings, horizon: Horizon) -> None:
         self.task, self._settings, self.seed = task, settings, derive(settings.seed, "evaluation")
         self._evaluator: Evaluator | None = None
+        self._episodes = max(settings.eval_episodes or self._usual_episodes, task.conditions)
         self._horizon, self._is_limited = horizon, settings.eval_every is None and settings.stop_at is None
         self._step_seconds = seconds_per_step(task) if horizon.allowed and settings.eval_every != 0 else 0.0
 
@@ -53,7 +54,7 @@ class Evaluations:
     def reserve(self, counters: RunCounters) -> float:
         """The seconds that a run of `minutes` should keep for its last evaluation."""
         length = fmean([each.length for each in counters.recent] or [self.task.max_episode_steps or _USUAL_LIMIT])
-        steps = (self._settings.eval_episodes or self._usual_episodes) * length
+        steps = self._episodes * length
         return self._step_seconds * (steps if self._settings.eval_episodes else max(min(steps, self._budget), length))
 
     def is_due(self, counters: RunCounters) -> bool:
@@ -84,7 +85,7 @@ class Evaluations:
     def _score(
         self, policies: Sequence[Policy], budget: float, limit: int, after_step: Callable[[int], None]
     ) -> Evaluation:
-        self._evaluator = self._evaluator or Evaluator(self.task, self._settings.eval_episodes or EPISODES)
+        self._evaluator = self._evaluator or Evaluator(self.task, self._episodes)
         self._evaluator.max_steps = limit
         return self._evaluator(policies[0], self.seed, fused=self._settings.fused, budget=budget, after_step=after_step)
 

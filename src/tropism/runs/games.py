@@ -135,7 +135,7 @@ class GameEvaluations(Evaluations):
                 tables = lineups(game, own, self.task.roster._replace(rival=rival or self.task.roster.rival))
                 return play_matches(game, self.task.name, tables, episodes, self.seed, budget, after_step, limit)
 
-        episodes = self._settings.eval_episodes or self._usual_episodes
+        episodes = self._episodes
         if not self._settings.is_competitive:
             return play(PolicyPlayer(policies), None, budget, episodes)
         result = play(PolicyPlayer(policies), RANDOM, budget / 2, episodes)
