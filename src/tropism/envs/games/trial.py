@@ -139,7 +139,7 @@ def _confuses_seats(episodes: list[Played], teams: list[list[int]]) -> bool:
                     side = _view(np.asarray(move) > 0) if np.asarray(move).dtype.kind == "f" else _view(move)
                     earned[turn.seat][turn.obs, side].append(to_come[turn.seat])
     for own in earned.values():  # what matters is which action is better, and not what a seat is worth
-        by_view = defaultdict(list)
+        by_view: dict[View, list[float]] = defaultdict(list)
         for (view, _), returns in own.items():
             by_view[view] += returns
         means = {view: fmean(returns) for view, returns in by_view.items()}
