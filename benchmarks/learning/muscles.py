@@ -94,17 +94,19 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--core", default="rnn")
     parser.add_argument("--out", type=Path, default=Path("runs/muscles"))
+    parser.add_argument("--all-cores", action="store_true", help="with default threads, workers and evaluations")
     args = parser.parse_args()
     env, settings, judge = TASKS[args.task]
     args.out.mkdir(parents=True, exist_ok=True)
     if args.task in CIRCLES:
         settings = {"env_args": circling(args.task, args.out)}
-    settings |= {"threads": 1, "workers": 1, "eval_every": 0}
+    settings |= {} if args.all_cores else {"threads": 1, "workers": 1, "eval_every": 0}
+    clock, unit = (time.monotonic, "s") if args.all_cores else (time.process_time, "CPU s")
     for seed in args.seeds:
-        out, began = args.out / f"{args.task}-{args.core}-{seed}", time.process_time()
+        out, began = args.out / f"{args.task}-{args.core}-{seed}", clock()
         run = tp.train("sac", env, core=args.core, seed=seed, out=out, **settings)
-        seconds = time.process_time() - began
-        print(f"{args.task} seed {seed}, {run.steps:,} steps, {seconds:.0f} CPU s: {judge(run)}", flush=True)
+        seconds = clock() - began
+        print(f"{args.task} seed {seed}, {run.steps:,} steps, {seconds:.0f} {unit}: {judge(run)}", flush=True)
 
 
 if __name__ == "__main__":

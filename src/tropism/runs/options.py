@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     """Updates of the critics for each one of the actor."""
     backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"]
     """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
+    balance_obs: bool
+    """Make features quieter the more others repeat them, so that a few independent ones are not drowned."""
     bfloat16: bool
     """Run the image encoder in bfloat16, which is faster on processors that support it."""
     blank_frame: Sequence[int] | int

@@ -38,6 +38,7 @@ action_range: []
 joint_actions: false
 normalize_obs: true
 normalize_module_obs: false
+balance_obs: false
 normalize_images: false
 fixed_obs_clip: null
 observer_version: 3
