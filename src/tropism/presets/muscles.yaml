@@ -81,19 +81,22 @@
     critic_memory: false
     critic_batch_norm: true
     balance_obs: true
-    steps: 55_000
-    eval_every: 20_000
-    gamma: 0.87
+    steps: 66_000
+    eval_every: 22_000
+    gamma: 0.9
     n_step: 1
-    lr: 6e-3
+    lr: 5e-3
     tau: 0.05
     actor_every: 1
+    critic_hidden: [96, 96]
+    value_bins: 32
     sequence_length: 4
     burn_in: 0
+  per: {target_entropy: [-1.6, muscles]}
 
 - when: {algo: sac, muscles: 12, recurrent: true}
   set: {hidden: [128], core_size: 128}
 
 # At the higher rate, the usual penalty leaves a third of a hand's units pinned.
 - when: {algo: sac, muscles: 12, recurrent: true, senses_force: true}
-  set: {activity_penalty: 3e-3}
+  set: {activity_penalty: 2e-3}
