@@ -111,7 +111,7 @@ def test_a_run_on_an_mjspec_with_meshes_is_stored_and_resumed(tentacle, tmp_path
     arguments = WAVE | {"xml": mujoco.MjSpec.from_file(tentacle.name)}
     run = tp.train("sac", TRACK, env_args=arguments, steps=20, eval_every=0, out=tmp_path / "run")
     monkeypatch.chdir(run.out)
-    assert tp.resume(run.out, steps=40).steps == 40
+    assert tp.resume(run.out, steps=100).steps == 100
     assert len(tp.make_env(run.out).unwrapped.muscles) == 40
 
 
@@ -120,7 +120,7 @@ def test_the_defaults_follow_the_model_however_the_task_is_made(tentacle):
         return resolve("sac", env, {"core": "rnn", "workers": 1, "env_args": arguments})[0]
 
     small, large = defaults(TRACK), defaults(lambda: gym.make(TRACK, xml=tentacle, **WAVE))
-    assert large.steps > small.steps and large.core_size > small.core_size
+    assert large.balance_obs and not small.balance_obs and large.core_size > small.core_size
     assert large.target_entropy < small.target_entropy and not large.core_skip
     assert not large.critic_memory and defaults(TRACK, xml=str(tentacle), delay=2, **WAVE).critic_memory
 
