@@ -33,10 +33,14 @@ class Options(TypedDict, total=False):
     """The weight of a recurrent actor's squared hidden and input-layer activity."""
     actor_every: int
     """Updates of the critics for each one of the actor."""
+    anchor_weight: float
+    """The weight of the KL from a slowly following copy of the policy, which keeps self-play from going in circles."""
     backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"]
     """What steps the environments. `auto` picks the fastest that gives the same task and resumes exactly."""
     balance_obs: bool
     """Make features quieter the more others repeat them, so that a few independent ones are not drowned."""
+    barrier_weight: float
+    """The weight of a log barrier on discrete choices. Unlike entropy, it keeps even a bad one from dying out."""
     bfloat16: bool
     """Run the image encoder in bfloat16, which is faster on processors that support it."""
     blank_frame: Sequence[int] | int
@@ -137,6 +141,9 @@ class Options(TypedDict, total=False):
     """Record the networks and the loss, and replay them in compiled kernels. False: plain PyTorch, for a debugger."""
     gae_lambda: float
     """Trades the bias of the advantages (0) against their variance (1)."""
+    game_kind: Literal["cooperative", "perfect_information", "hidden_information"] | None
+    """Whether agents that learn together are a team, or rivals who see everything, or rivals who must mix their play.
+    None: some random play decides."""
     gamma: float
     """The discount of future rewards."""
     greedy: bool
@@ -210,6 +217,9 @@ class Options(TypedDict, total=False):
     """The format whose rules the policy reads its inputs and scales its actions by. A stored policy keeps its own."""
     old_readings: bool
     """Set for a run from before format 3, whose kinematics and rates are still read by the rules of its day."""
+    opponents: str | Callable | Mapping[str, Any] | None | None
+    """Who plays a game's other agents: `random` or a run's folder, or in Python a policy or a function. Give one for
+    every seat but the learner's, which takes each in turn, or a dict by agent. None: all the agents learn."""
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     pessimistic: bool | None
@@ -241,6 +251,8 @@ class Options(TypedDict, total=False):
     """Trained steps in a recurrent policy's replayed window. None: whole episodes."""
     shaping: Literal["ranks", "z_scores"]
     """How fitness becomes each member's weight in the update."""
+    share_policy: bool
+    """Agents whose spaces are equal share a policy."""
     sigma: float
     """The standard deviation of the noise on each weight."""
     snapshots: bool
@@ -248,7 +260,7 @@ class Options(TypedDict, total=False):
     spent_steps: int
     """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""
     steps: float
-    """Agent steps to train for, rounded up to a whole iteration."""
+    """Steps to train for, rounded up to a whole iteration. In a game, moves that are made at once are one."""
     stop_at: float | None
     """Stop once an evaluation's mean return reaches this."""
     target_entropy: float | None

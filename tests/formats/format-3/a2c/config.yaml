@@ -24,6 +24,9 @@ backend: native
 workers: null
 worker_timeout: 120.0
 ray_address: null
+opponents: null
+share_policy: true
+game_kind: null
 hidden: [8]
 activation: tanh
 layer_norm: false
@@ -77,6 +80,8 @@ critic_memory: true
 critic_warmup: 0
 gae_lambda: 0.95
 entropy_weight: 0.0
+barrier_weight: 0.0
+anchor_weight: 0.0
 value_weight: 0.5
 value_loss: squared
 normalize_advantages: true

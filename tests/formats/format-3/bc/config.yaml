@@ -30,6 +30,9 @@ backend: native
 workers: null
 worker_timeout: 120.0
 ray_address: null
+opponents: null
+share_policy: true
+game_kind: null
 hidden: [8]
 activation: relu
 layer_norm: false

@@ -24,6 +24,9 @@ backend: sync
 workers: null
 worker_timeout: 120.0
 ray_address: null
+opponents: null
+share_policy: true
+game_kind: null
 hidden: [8]
 activation: tanh
 layer_norm: false
