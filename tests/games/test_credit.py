@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import tropism as tp
 from tests.games.small import SMALL, Aim, Relay, Scripted
@@ -112,7 +113,9 @@ def test_a_replay_holds_the_same_steps():
 
 def test_the_critic_sees_the_worlds_state_and_the_policy_does_not():
     sizes = {"num_envs": 16, "rollout_steps": 8, "minibatch_size": 64, "hidden": (16,), "lr": 0.01, "gamma": 0.0}
-    with tp.Run("ppo", partial(Aim, blind=True), steps=6000, eval_every=0, threads=1, **sizes) as run:
+    with tp.Run(
+        "ppo", partial(Aim, blind=True), steps=6000, share_policy=True, eval_every=0, threads=1, **sizes
+    ) as run:
         learner = run._agent.learner
         for _ in range(20):
             next(run)
@@ -120,6 +123,34 @@ def test_the_critic_sees_the_worlds_state_and_the_policy_does_not():
         values = learner.estimate(rollout, learner.rewards(rollout, 1.0)).values
     assert rollout.obs[WORLD].shape[-1] == 2 + 2 and len(np.unique(values.round(5))) > 2
     assert rollout.rewards.mean() == pytest.approx(0.5, abs=0.12)
+
+
+def test_making_the_state_does_not_show_one_agent_what_another_sees():
+    class OneBuffer(Scripted):
+        def __init__(self):
+            super().__init__(TURNS)
+            self.buffer = np.zeros(1, np.float32)
+
+        def observation_space(self, agent):
+            return Box(0, 1, (1,))
+
+        def observe(self, agent):
+            self.buffer[0] = agent == "b"
+            return self.buffer
+
+        def state(self):
+            return np.concatenate([self.observe(agent).copy() for agent in "ab"])
+
+    with tp.Run("ppo", OneBuffer, **SMALL) as run:
+        rollout = run._agent.learner.collect()
+    assert WORLD in rollout.obs
+    assert [set(rollout.obs["obs"][rollout.live[:, seat], seat, 0]) for seat in (0, 1)] == [{0}, {1}]
+
+
+def test_an_agent_that_never_gets_a_turn_still_has_its_return():
+    with tp.Run("ppo", partial(Scripted, TURNS), **SMALL) as run:
+        result = tp.evaluate(run.policy, partial(Scripted, TURNS), 2, max_episode_steps=1, opponents="random")
+    assert result.returns_by_agent == {"a": [1], "b": [64]} and (result.wins, result.losses) == (1, 1)
 
 
 def test_an_environment_whose_two_accounts_of_rewards_differ_is_refused():

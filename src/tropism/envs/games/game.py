@@ -47,9 +47,11 @@ class Game(ABC):
         self.gives_state = False
         self.steps, self.returns = 0, [0.0] * len(agents)
         self.in_play: dict[int, Turn] = {}  # the latest turn of each agent that has had one, and has not left
+        self._unheard = set[int]()  # the seats that have had no turn and no ending. They may be paid all the same
 
     def reset(self, seed: int) -> list[Turn]:
         self.steps, self.returns, self.in_play = 0, [0.0] * len(self.agents), {}
+        self._unheard = set(range(len(self.agents)))
         return self._settled(self._begin(seed))
 
     def step(self, moves: Moves) -> list[Turn]:
@@ -61,11 +63,12 @@ class Game(ABC):
         is_going = GOING in [turn.ending for turn in turns]
         if not is_going or (self.limit and self.steps >= self.limit):
             turns = [turn if turn.ending else lasting(turn._replace(ending=TRUNCATED)) for turn in turns]
-            waiting = sorted(self.in_play.keys() - {turn.seat for turn in turns})
+            waiting = sorted((self.in_play.keys() | self._unheard) - {turn.seat for turn in turns})
             turns += [lasting(self._out_of_turn(seat, TRUNCATED if is_going else TERMINATED)) for seat in waiting]
         settled = []
         for turn in turns:
             self.returns[turn.seat] += turn.reward
+            self._unheard.discard(turn.seat)
             if not turn.ending:
                 self.in_play[turn.seat] = turn
                 settled.append(turn)
@@ -85,7 +88,7 @@ class Game(ABC):
 
     @abstractmethod
     def _out_of_turn(self, seat: int, ending: int) -> Turn:
-        """The ending of an agent that was waiting for its next turn."""
+        """The ending of an agent that was waiting for a turn."""
 
     @abstractmethod
     def world_state(self) -> np.ndarray:

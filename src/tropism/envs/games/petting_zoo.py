@@ -97,25 +97,27 @@ class AECGame(_PettingZoo):
     def _next_turns(self) -> list[Turn]:
         env, turns, left = self.env, list[Turn](), set()
         while env.agents and (name := env.agent_selection) is not None:
+            # The state comes first, since making it may write another agent's observation over this one's.
+            state = self._state(env.terminations[name] or env.truncations[name]) if self.gives_state else None
             obs, reward, terminated, truncated, info = env.last()
             if not (ending := _ending(terminated, truncated)):
-                return [*turns, self._turn(name, obs, reward, GOING, info, self._state(False))]
+                return [*turns, self._turn(name, obs, reward, GOING, info, state)]
             if name in left:
                 if all(env.terminations[each] or env.truncations[each] for each in env.agents):
                     break
                 raise UsageError(f"{name} stays in `agents` after step(None). Have that step call _was_dead_step.")
             left.add(name)
-            turns.append(lasting(self._turn(name, obs, reward, ending, info, self._state(True))))
+            turns.append(lasting(self._turn(name, obs, reward, ending, info, state)))
             env.step(None)
         return turns
 
     def _out_of_turn(self, seat: int, ending: int) -> Turn:
-        env, name, obs = self.env, self._names[seat], None
+        env, name, obs, state = self.env, self._names[seat], None, self._state(is_ending=True)
         ending = _ending(env.terminations.get(name), env.truncations.get(name)) or ending
         if ending == TRUNCATED and name in env.agents:
             obs = env.observe(name)
         reward = env._cumulative_rewards.get(name, 0.0)
-        return self._turn(name, obs, reward, ending, env.infos.get(name), self._state(True))
+        return self._turn(name, obs, reward, ending, env.infos.get(name), state)
 
 
 class ParallelGame(_PettingZoo):
