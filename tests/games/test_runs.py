@@ -64,6 +64,69 @@ def test_agents_that_see_the_same_but_want_different_things_get_a_policy_each():
         assert run.policies["row"] is not run.policies["column"]
 
 
+def test_agents_share_a_policy_where_a_move_is_a_sure_win_for_either():
+    class Race(Scripted):
+        """Action 1 wins at once, and 0 passes the turn. Chance chooses who begins."""
+
+        def __init__(self):
+            super().__init__([("a", {}, ""), ("b", {}, "")])
+
+        def reset(self, seed=None, options=None):
+            self.script = [(mover, {}, "") for mover in np.random.default_rng(seed).permutation(["a", "b"]).tolist()]
+            super().reset()
+
+        def step(self, action):
+            if action:
+                mover = self.agent_selection
+                self.script[self.line :] = [(mover, {"a": -1, "b": -1} | {mover: 1}, "")]
+            super().step(action)
+
+    with tp.Run("ppo", Race, **SMALL) as run:
+        assert run.policies["a"] is run.policies["b"]
+
+
+def test_a_card_that_is_seldom_dealt_makes_it_a_game_of_hidden_information():
+    class Dealt(Scripted):
+        def reset(self, seed=None, options=None):
+            self.has_ace = np.random.default_rng(seed).random() > 0.9
+            super().reset()
+
+        def observe(self, agent):
+            return int(agent == "a" and self.has_ace) if self.line == 0 else 1 + self.shown
+
+        def step(self, action):
+            self.shown = action or 0
+            super().step(action)
+
+    with tp.Run("ppo", partial(Dealt, [("a", {}, ""), ("b", {"a": 1, "b": -1}, "")]), **SMALL) as run:
+        assert run.settings.game_kind == "hidden_information"
+
+
+class Overhead(Aim):
+    """Both see the first one's number, which never repeats, and so neither knows which it is."""
+
+    def _drawn(self):
+        self.numbers = self.rng.uniform(-1, 1) * np.float32([[1], [-1]])
+        return dict.fromkeys(self.possible_agents, self.numbers[0])
+
+
+class Split(Matrix):
+    """Both see the same, and are paid for choosing differently."""
+
+    def __init__(self):
+        super().__init__(((0, 1), (1, 0)), sign=1)
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys(super().reset()[0], 0), {}
+
+
+@pytest.mark.parametrize("game", [Overhead, Split])
+def test_agents_that_always_see_the_same_as_each_other_get_a_policy_each(game):
+    with tp.Run("ppo", game, **SMALL) as run:
+        one, other = run.policies.values()
+    assert one is not other
+
+
 def test_self_play_converges_to_the_mixed_equilibrium_and_plays_by_sampling():
     run = tp.train("ppo", Matrix, steps=60_000, threads=1, eval_every=0)
     for seat in (0, 1):
@@ -179,6 +242,7 @@ def test_an_exported_policy_that_must_mix_its_play_samples(tmp_path):
         ("ppo", Aim, {"opponents": lambda: 7}, "chose 7, which is not legal"),
         ("ppo", Aim(), {}, "already made"),
         ("ppo", TALK, {"opponents": "random"}, "Name the opponents by agent"),
+        ("ppo", Overhead, {"opponents": "random"}, "observations that tell apart"),
         ("ppo", "classic/tictactoo-v3", {}, "Did you mean 'classic/tictactoe-v3'"),
         ("ppo", "CartPole-v1", {"opponents": "random"}, "has one agent"),
     ],

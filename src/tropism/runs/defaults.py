@@ -127,7 +127,7 @@ def resolve(
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
         found = Traits(settle(facts, suited), task, chosen, objects)
         suited |= merge(rule(found) for rule in rules)
-    if task.roster and task.roster.is_joint:
+    if task.roster and len(task.roster.learners) > 1:
         suited |= game_plans.suited_to_game(settle(facts, suited), task, found.images)
     has_one_policy = not task.roster or len(task.roster.teams) == 1
     if "action_range" not in chosen and not inherited and has_one_policy and draft.observer_version > 2:

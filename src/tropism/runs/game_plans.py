@@ -22,14 +22,14 @@ _ALONE = "Name all the other agents in opponents= to train one alone"
 
 
 def suited_to_game(settings: Settings, task: Task, has_images: bool) -> dict[str, Any]:
-    """The defaults for a game in which several agents learn. They win over those for the task of one agent."""
+    """The defaults for a game in which several seats learn. They win over those for the task of one agent."""
     assert task.roster
     with closing(task.recipe.game()) as game, blaming(task.name):
         seen, movers = survey_game(game, task.roster), len(task.roster.teams[0]) if game.is_simultaneous else 1
-    kind = settings.game_kind or seen.kind
-    suited: dict[str, Any] = {"game_kind": kind}
-    if seen.confuses_seats:
-        suited["share_policy"] = False
+    suited: dict[str, Any] = {"share_policy": False} if seen.confuses_seats else {}
+    if not task.roster.is_joint:  # one agent takes the seats in turn
+        return suited
+    suited["game_kind"] = kind = settings.game_kind or seen.kind
     if "hindsight" in type(settings).model_fields:
         suited["hindsight"] = False
     if not isinstance(settings, OnPolicySettings):
@@ -87,7 +87,8 @@ def refuse_unfit(algo: str, settings: Settings, task: Task, objects: Objects) ->
         return
     if len(roster.teams) > 1 and roster.rival:
         raise UsageError(
-            f"The agents of {task.name} do not all share a policy, so one cannot take their seats in turn. Name the "
+            f"The agents of {task.name} do not all share a policy, so one cannot take their seats in turn. To share "
+            "one, they need equal spaces, and observations that tell apart any who want different things. Name the "
             f"opponents by agent, as in opponents={{{roster.agents[-1]!r}: 'random'}}."
         )
     if not roster.is_joint:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import combinations
-from statistics import fmean
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,12 @@ class View(NamedTuple):
     is_binary: bool
 
 
+class _Move(NamedTuple):
+    history: int  # a hash of the moves before it
+    seat: int
+    move: View
+
+
 class Played(NamedTuple):
     turns: list[list[Turn]]  # of the reset, and then of each step, with a `View` for each observation
     moves: list[Moves]
@@ -45,7 +51,7 @@ class GameSurvey(NamedTuple):
     terminates: bool  # whether every episode ended by the game's own rules
     is_won_or_lost: bool  # whether all rewards came at the end, for a win, a draw or a loss
     is_binary: bool  # whether every number in the observations was 0 or 1
-    confuses_seats: bool  # whether agents that share a policy see the same, and prefer different actions
+    confuses_seats: bool  # whether agents that share a policy see the same, and may need different actions
 
 
 @contextmanager
@@ -66,15 +72,20 @@ def survey_game(game: Game, roster: Roster) -> GameSurvey:
     if kind is None and not _compete(episodes, roster.learners, unless_known=not game.is_simultaneous):
         kind = "cooperative"
     views = [turn.obs for each in episodes for turns in each.turns for turn in turns if not turn.ending]
+    if kind is None:
+        kind = "perfect_information" if _hides_nothing(game, episodes) else "hidden_information"
+    # In a single situation their preferences tell all, except in a team, which may have to split up its work.
+    can_share = len(set(views)) == 1 and not (kind == "cooperative" and roster.is_joint)
     return GameSurvey(
-        kind=kind or ("perfect_information" if _hides_nothing(game) else "hidden_information"),
+        kind=kind,
         turns=len(views) / len(episodes) / len(game.agents),
         situations=len(set(views)),
         terminates=all(turn.ending == TERMINATED for each in episodes for turn in each.turns[-1]),
         is_won_or_lost=len({total for each in episodes for total in each.returns}) <= 3
         and not any(turn.reward for each in episodes for turns in each.turns[:-1] for turn in turns),
         is_binary=all(view.is_binary for view in views),
-        confuses_seats=_confuses_seats(episodes, roster.teams),
+        confuses_seats=_confuses_seats(episodes, roster.teams)
+        or (not can_share and _see_alike(episodes, roster.teams)),
     )
 
 
@@ -138,28 +149,58 @@ def _confuses_seats(episodes: list[Played], teams: list[list[int]]) -> bool:
                     move = moves[turn.seat]
                     side = _view(np.asarray(move) > 0) if np.asarray(move).dtype.kind == "f" else _view(move)
                     earned[turn.seat][turn.obs, side].append(to_come[turn.seat])
-    for own in earned.values():  # what matters is which action is better, and not what a seat is worth
-        by_view: dict[View, list[float]] = defaultdict(list)
-        for (view, _), returns in own.items():
-            by_view[view] += returns
-        means = {view: fmean(returns) for view, returns in by_view.items()}
-        own |= {key: [round(each - means[key[0]], 9) for each in returns] for key, returns in own.items()}
     for one, other in (pair for team in teams for pair in combinations(team, 2)):
-        cells = [(earned[one][key], earned[other][key]) for key in earned[one].keys() & earned[other].keys()]
-        cells = [cell for cell in cells if min(map(len, cell)) >= _FEWEST_SAMPLES]
-        squares = sum(
-            (np.mean(a) - np.mean(b)) ** 2 / (np.var(a + b, ddof=1) * (1 / len(a) + 1 / len(b)) + 1e-18)
-            for a, b in cells
-            if not math.isclose(np.mean(a), np.mean(b), rel_tol=1e-4)
-        )
-        if squares > len(cells) + 2 * _STANDARD_ERRORS * math.sqrt(2 * len(cells)) + 10:
+        by_view = defaultdict(list)
+        for key, returns in earned[one].items():
+            if min(len(returns), len(theirs := earned[other].get(key, []))) >= _FEWEST_SAMPLES:
+                by_view[key[0]].append((returns, theirs))
+        cells = sum(map(len, by_view.values()))
+        if sum(map(_disagreement, by_view.values())) > cells + 2 * _STANDARD_ERRORS * math.sqrt(2 * cells) + 10:
             return True
     return False
 
 
-def _hides_nothing(game: Game) -> bool:
+def _disagreement(actions: list[tuple[list[float], list[float]]]) -> float:
+    """Chi-squared for two agents' returns after each action, beyond any gap that all the actions share."""
+    means, counts, variances = (np.array([[f(a), f(b)] for a, b in actions]).T for f in (np.mean, len, np.var))
+    gaps = means[0] - means[1]
+    unexplained = gaps - gaps[:, None]  # each row takes one action's gap for what the seat is worth
+    unexplained[np.abs(unexplained) <= 1e-4 * np.abs(means).max() + 1e-9] = 0
+    between, within = unexplained**2 / (1 / counts).sum(0), (counts * variances).sum(0)
+    return float(((counts.sum(0) - 1) * between / (between + within + 1e-30)).sum(1).min())
+
+
+def _see_alike(episodes: list[Played], teams: list[list[int]]) -> bool:
+    """Whether two agents of a team always see the same as each other, so that one policy could not tell them apart."""
+    pairs, compared = {pair for team in teams for pair in combinations(team, 2)}, set()
+    for each in episodes:
+        views = defaultdict(list)
+        for turn in (turn for turns in each.turns for turn in turns if not turn.ending):
+            views[turn.seat].append(turn.obs)
+        pairs = {(one, other) for one, other in pairs if all(map(eq, views[one], views[other]))}
+        compared |= {(one, other) for one, other in pairs if views[one] and views[other]}
+    return bool(pairs & compared)
+
+
+def _follow_from_moves(episodes: list[Played]) -> bool:
+    """Whether, after the same moves, the next to move sees the same, and after another's different move does not."""
+    effects, causes = dict[int, tuple](), dict[tuple, View]()
+    for each in episodes:
+        history, last = 0, None
+        for turns, moves in zip(each.turns, each.moves):
+            seat, view = seen = turns[-1][:2]
+            if effects.setdefault(history, seen) != seen:
+                return False
+            if last and last.seat != seat and causes.setdefault((last.history, seat, view), last.move) != last.move:
+                return False
+            last = _Move(history, seat, _view(moves[seat]))
+            history = hash(last)
+    return True
+
+
+def _hides_nothing(game: Game, episodes: list[Played]) -> bool:
     """True only if agents move in turn, chance plays no part, and what one does shows in what the next one sees."""
-    if game.is_simultaneous:
+    if game.is_simultaneous or not _follow_from_moves(episodes):
         return False
     for seed in range(3):
         played, again = _play(game, seed, _DEPTH), [_viewed(game.reset(seed + 1))]
