@@ -148,9 +148,14 @@ def test_making_the_state_does_not_show_one_agent_what_another_sees():
 
 
 def test_an_agent_that_never_gets_a_turn_still_has_its_return():
-    with tp.Run("ppo", partial(Scripted, TURNS), **SMALL) as run:
-        result = tp.evaluate(run.policy, partial(Scripted, TURNS), 2, max_episode_steps=1, opponents="random")
-    assert result.returns_by_agent == {"a": [1], "b": [64]} and (result.wins, result.losses) == (1, 1)
+    class Sudden(Relay):
+        def step(self, actions):
+            self.agents = []
+            return {}, {"early": 1, "late": -1}, {"early": True, "late": True}, {}, {}
+
+    with tp.Run("ppo", Relay, **SMALL) as run:
+        result = tp.evaluate(run.policies, Sudden, 2, opponents="random")
+    assert result.returns_by_agent == {"early": [1], "late": [-1]}
 
 
 def test_an_environment_whose_two_accounts_of_rewards_differ_is_refused():
