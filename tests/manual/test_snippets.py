@@ -47,7 +47,7 @@ def test_the_commands_on_a_page_are_well_formed(page):
                 COMMANDS[command].add_arguments(parser)
                 args = flags.parse(parser, words)
                 if command == "train":
-                    validate(args.algo, args.settings)
+                    validate("ppo" if args.algo == "auto" else args.algo, args.settings)
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

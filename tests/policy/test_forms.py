@@ -172,7 +172,7 @@ class NeedsZeros(forms.Leaky):
         (Anew(4, 3), (), r"makes a Linear \(.*test_forms.py, line \d+\) anew"),
         (Listed(), (), "plain list Listed.layers"),
         (Detached(4, 3, None, "a"), (), "trunk.0.weight moves the output but gets no gradient"),
-        (Heads(4, 3, lambda a, v: (a, v.round()), "av"), (), "heads.v.weight moves the output"),
+        (Heads(4, 3, lambda a, v: (a, (1000 * v).round()), "av"), (), "heads.v.weight moves the output"),
         (Heads(4, 3, lambda a, v: (a.softmax(0), v), "av"), (), "softmax, mean or norm over dimension 0"),
         (Heads(4, 3, lambda a: Categorical(a.softmax(0)), "a"), (), "over dimension 0"),
         (Heads(4, 3, lambda a: Categorical(logits=a.softmax(1)), "a"), (), "ends in a softmax"),

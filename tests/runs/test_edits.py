@@ -16,8 +16,8 @@ ENV = "Pendulum-v1"
 CURIOUS = {"curiosity": "rnd", "max_episode_steps": 5}
 GRADIENT = CURIOUS | {"core": "rnn", "core_lr": 0.002, "max_grad_norm": 0.01}
 RUNS = {
-    "ppo": GRADIENT | {"clip": 0.001, "entropy_weight": 0.1},
-    "a2c": GRADIENT | {"entropy_weight": 0.1},
+    "ppo": GRADIENT | {"clip": 0.001, "entropy_weight": 0.1, "anchor_weight": 0.5},
+    "a2c": GRADIENT | {"entropy_weight": 0.1, "anchor_weight": 0.5},
     "sac": GRADIENT | {"target_entropy": -1.0, "activity_penalty": 0.1, "weight_penalty": 0.1, "dynamics_penalty": 0.1},
     "es": CURIOUS | {"shaping": "z_scores"},
     "ars": CURIOUS | {"elite_fraction": 1.0},
@@ -25,8 +25,8 @@ RUNS = {
 }
 REFUSED = {"ppo": (), "a2c": (), "sac": ("temperature",), "es": (), "ars": (), "cem": ("sigma",)}
 FACTORS = {"extrinsic_weight": 0.001, "intrinsic_weight": 1000}  # enough to change who the elites are
-# One acts only on a hung worker, and the other needs a file of rates. No checkpoint holds either.
-UNSEEN = {"worker_timeout", "fit_penalty"}
+# These act only on a hung worker, a file of rates and discrete actions. No checkpoint holds any of them.
+UNSEEN = {"worker_timeout", "fit_penalty", "barrier_weight"}
 
 
 def halfway(algo, folder, **options):
