@@ -11,6 +11,9 @@ import tropism as tp
 from tests.games.small import SMALL, Aim, Matrix, Scripted
 from tests.runs.small import reports, same_weights
 from tropism.cli.main import main
+from tropism.envs.check import check
+from tropism.runs.opponents import make_task
+from tropism.settings import Settings
 
 TIC_TAC_TOE, TALK, KUHN = "classic/tictactoe-v3", "mpe/simple_speaker_listener-v4", "open_spiel/kuhn_poker"
 
@@ -125,6 +128,14 @@ def test_agents_that_always_see_the_same_as_each_other_get_a_policy_each(game):
     with tp.Run("ppo", game, **SMALL) as run:
         one, other = run.policies.values()
     assert one is not other
+    assert check(make_task(game, Settings()), 20).summary["policies"] == "; ".join(game.possible_agents)
+
+
+def test_an_agent_that_is_named_by_a_number_is_found_by_it():
+    with tp.Run("ppo", partial(Scripted, [(0, {}, ()), (1, {0: 1, 1: -1}, ())]), **SMALL) as run:
+        assert run.policies[1] is run.policies["1"]
+        with pytest.raises(KeyError):
+            run.policies[2]
 
 
 def test_self_play_converges_to_the_mixed_equilibrium_and_plays_by_sampling():

@@ -23,6 +23,7 @@ def targets(source, **options):
 
 TABLES = {
     "zeros": ([["time", "x", "y"], *np.c_[TIMES, np.nan_to_num(HOLED)]], {}),
+    "repeats": ([["time", "x", "y"], *np.c_[TIMES, PATH[np.maximum.accumulate(np.arange(61) * ~LOST)]]], {}),
     "skipped times": ([["time", "x", "y"], *np.c_[TIMES, PATH][~LOST]], {}),
     "skipped ticks": ([["time", "x", "y"], *np.c_[np.arange(61), PATH][~LOST]], {"rate": 50}),
     "skipped frames": ([["frame", "x", "y"], *([k, *PATH[k]] for k in np.flatnonzero(~LOST))], {"rate": 50}),
@@ -111,6 +112,20 @@ def test_a_path_may_rest_at_zero_and_a_target_may_step_from_it():
     reach = np.clip(TIMES - 0.3, 0, 0.5)[:, None] ** 2 * [0.4, 0.2]
     for path in (reach, 0.1 * (reach > 0)):
         np.testing.assert_allclose(targets(path, rate=50), path)
+
+
+def test_a_path_may_pause():
+    paused = PATH[np.r_[:20, [20] * 10, 21:52]]
+    np.testing.assert_allclose(targets(paused, rate=50), paused)
+
+
+def test_a_label_on_every_row_is_not_read_as_a_neuron():
+    rates = np.random.default_rng(0).random((2, 45, 3))
+    rates[..., 1] = 0
+    assert read_rates(dict(zip("ab", rates)), None, {"a": 45, "b": 45}, DT)["a"].shape == (45, 3)
+    rates[..., 1] = [[0.6], [0.9]]
+    with pytest.raises(UsageError, match="Column 2 of the rates has one value for each condition"):
+        read_rates(dict(zip("ab", rates)), None, {"a": 45, "b": 45}, DT)
 
 
 def test_a_clock_may_change_its_rate_or_mark_a_few_waypoints():

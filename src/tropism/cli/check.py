@@ -28,7 +28,7 @@ def run_check(args: argparse.Namespace) -> int:
         if notes := getattr(error, "__notes__", None):  # what a muscle task had read before it gave up
             print(args.env, *notes, "", sep="\n", flush=True)
         raise
-    diagnosis = check(task, args.steps, args.seed)
+    diagnosis = check(task, args.steps, args.seed, must_share="share_policy" in args.settings)
     errors = sum(finding.level == "error" for finding in diagnosis.findings)
     ended = [episode.rewards for episode in diagnosis.episodes if episode.ended]
     play = f"{sum(len(episode.rewards) for episode in diagnosis.episodes):,} steps, {len(ended):,} whole episodes"

@@ -64,20 +64,25 @@ class Diagnosis:
     summary: dict[str, str] = field(default_factory=dict)  # what the environment says of the files that it read
 
 
-def check(task: Task, steps: int, seed: int = 0) -> Diagnosis:
-    """A game is played from the seats of each team in turn."""
+def check(task: Task, steps: int, seed: int = 0, must_share: bool = False) -> Diagnosis:
+    """A game is played from the seats of each team in turn. Unless they `must_share`, training may split a team."""
     if task.roster is None:
         return _check(task, steps, seed)
     roster, teams = task.roster, range(len(task.roster.teams))
     diagnosis, *others = [_check(task.seated(team=k), max(steps // len(teams), 1), seed) for k in teams]
     findings = diagnosis.findings = list(dict.fromkeys(x for each in (diagnosis, *others) for x in each.findings))
-    diagnosis.summary = {"policies": "; ".join(" and ".join(roster.names(k)) for k in teams)}
-    if roster.is_joint and not any(finding.level == "error" for finding in findings):
+    names, facts = [roster.names(k) for k in teams], {}
+    if len(roster.learners) > 1 and not any(finding.level == "error" for finding in findings):
         with closing(task.recipe.game()) as game, blaming(task.name):
-            kind, size = task.settings.game_kind or survey_game(game, roster).kind, state_size(game)
-        diagnosis.summary |= {"game_kind": kind, "world state": f"{size} numbers, for a critic" if size else "none"}
-        if kind != "cooperative" or len(teams) > 1:
-            diagnosis.unfit |= dict.fromkeys(("sac", "dqn", "es", "ars", "cem"), "it needs opponents")
+            seen, size = survey_game(game, roster), state_size(game)
+        if seen.confuses_seats and not must_share:
+            names = [[name] for team in names for name in team]
+        if roster.is_joint:
+            kind = task.settings.game_kind or seen.kind
+            facts = {"game_kind": kind, "world state": f"{size} numbers, for a critic" if size else "none"}
+            if kind != "cooperative" or len(names) > 1:
+                diagnosis.unfit |= dict.fromkeys(("sac", "dqn", "es", "ars", "cem"), "it needs opponents")
+    diagnosis.summary = {"policies": "; ".join(map(" and ".join, names)), **facts}
     return diagnosis
 
 

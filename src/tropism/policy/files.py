@@ -45,6 +45,15 @@ def load_policies(path: Path, *modules: Any, **options: Any) -> list[Policy]:
     return [_policy_of(each, path, *modules, **options) for each in (tree, *tree.get("other_teams", ()))]
 
 
+class ByAgent(dict[str, Policy]):
+    """Names are kept as text. An agent that a game names by a number is found by that too."""
+
+    def __missing__(self, agent: Any) -> Policy:
+        if str(agent) not in self:
+            raise KeyError(agent)
+        return self[str(agent)]
+
+
 def policy_for(agent: Any, policies: Sequence[Policy]) -> Policy:
     """The one that plays an agent, or with None the only one."""
     by_agent = {name: policy for policy in policies for name in policy.notes.get(AGENTS, ())}

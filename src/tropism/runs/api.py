@@ -165,6 +165,9 @@ def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:
     if saved.is_run(env):
         return saved.open_task(env, **given, opponents=None)
     given = given | {"observer_version": policy.settings.observer_version}
+    is_unregistered = isinstance(env, str) and ":" not in env and env not in gym.registry
+    if is_unregistered and policy.notes.get("task", {}).get("backend") == "envpool":
+        given["backend"] = "envpool"
     trained = validate_common(saved.preprocessing(policy, env) | given)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError("evaluate seeds each episode itself, so it needs single environments, not a vector of them.")

@@ -20,7 +20,7 @@ from tropism.learners.protocol import OptimizerFactory
 from tropism.learners.registry import Algo
 from tropism.muscles.tasks.verdict import warn_unless_learnt
 from tropism.policy import Policy, check_fit
-from tropism.policy.files import AGENTS, policy_for
+from tropism.policy.files import AGENTS, ByAgent, policy_for
 from tropism.runs import auto, saved, watch
 from tropism.runs.compiling import CompilingNotice
 from tropism.runs.config import AUTO, Config, ConfigFile, Objects, merge
@@ -278,9 +278,8 @@ class Run:
     def policies(self) -> dict[str, Policy]:
         """In a game, the policy of each agent that learns. Agents that share one have the same."""
         found = {agent: policy for policy in self._agent.policies for agent in policy.notes.get(AGENTS, ())}
-        return (
-            {agent: found[agent] for agent in self._task.roster.agents if agent in found} if self._task.roster else {}
-        )
+        agents = self._task.roster.agents if self._task.roster else ()
+        return ByAgent({agent: found[agent] for agent in agents if agent in found})
 
     @property
     def steps(self) -> int:

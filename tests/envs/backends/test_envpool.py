@@ -87,3 +87,8 @@ def test_an_evaluator_repeats_itself(backend):
     with closing(Evaluator(Task("CartPole-v1", Settings(backend=backend)), 6)) as evaluator:
         first, other, again = (evaluator(policy, seed, greedy=False, fused=False) for seed in (0, 1, 0))
     assert first == again != other
+
+
+def test_a_policy_is_evaluated_by_an_id_that_only_envpool_has():
+    with tp.Run("ppo", "CartpoleSwingup-v1", backend="envpool", num_envs=1) as run:
+        assert list(tp.evaluate(run.policy, "CartpoleSwingup-v1", 1).lengths) == [1000]

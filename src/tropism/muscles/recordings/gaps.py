@@ -13,7 +13,7 @@ _FURTHEST = 0.1  # seconds for which a path is continued past either end
 _FEWEST_STEPS, _NEARBY_STEPS, _FAR_STEPS = 10, 31, 200  # of a clock, to tell its usual step by
 _MOST_INSERTED = 10_000  # rows for one gap
 _SPARSEST = 100  # ticks for each sample: more is a wrong clock
-_JUMP = 3  # times a path's fastest step
+_JUMP, _LEAP = 3, 1.5  # times a path's fastest step: to 0, and on from a value that was repeated
 
 
 def with_skipped_samples(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,6 +59,24 @@ def hide_zeros(values: np.ndarray) -> None:
         beside = np.pad(distances, 1)
         jumps = (np.maximum(beside[starts], beside[stops + 1]) > _JUMP * fastest) & (fastest > 0)
         marker[np.flatnonzero(distances == 0)[np.repeat(jumps, stops - starts)]] = np.nan
+
+
+def hide_repeats(values: np.ndarray) -> None:
+    """Set NaN where a moving marker freezes and then leaps on, as trackers write one that is hidden. It may rest.
+
+    `values` [T, 3 M] are x, y and z of each marker.
+    """
+    for marker in () if reads_as_before() else np.split(values, values.shape[1] // 3, axis=1):
+        given = np.flatnonzero(~np.isnan(marker).all(axis=0))
+        if not len(given) or np.diff(marker[:, given[0]]).all():
+            continue
+        steps = np.linalg.norm(np.diff(marker[:, given], axis=0), axis=1)
+        usual = steps[1:][(steps[1:] > 0) & (steps[:-1] > 0)]
+        starts, stops = runs(steps == 0)
+        beside = np.pad(steps, (1, 2))
+        was_moving = (beside[starts] > 0) & (beside[stops + 2] > 0)
+        leaps = beside[stops + 1] > _LEAP * (np.quantile(usual, 0.99) if len(usual) else np.inf)
+        marker[1 + np.flatnonzero(steps == 0)[np.repeat(was_moving & leaps, stops - starts)]] = np.nan
 
 
 def runs(marked: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from tropism.errors import UsageError, reads_as_before, refuse_ambiguous, suggest
 from tropism.muscles.recordings.conditions import find_condition, for_each_condition, joined, pair_by_distinct_parts
-from tropism.muscles.recordings.gaps import bridged, first_known, hide_zeros
+from tropism.muscles.recordings.gaps import bridged, first_known, hide_repeats, hide_zeros
 from tropism.muscles.recordings.labels import METRES, SECONDS, split_label, with_unit_of
 from tropism.muscles.recordings.old_guesses import turned_if_wide
 from tropism.muscles.recordings.preparing import NO_TIMES, averaged, check_channels, cropped, mean_of_known, prepared
@@ -137,6 +137,7 @@ def _in_metres(series: Series, markers: tuple[str, ...], options: KinematicsOpti
         values[:, places] = given
     if not series.sources:  # a format's reader has done it
         hide_zeros(values)
+    hide_repeats(values)
     return replace(series, values=values, columns=None)
 
 

@@ -74,7 +74,9 @@ def read_rates(
             stacklevel=3,
         )
     for columns in dict.fromkeys(places):
-        _refuse_a_clock([series for series, its in zip(found, places) if its == columns])
+        alike = [series for series, its in zip(found, places) if its == columns]
+        _refuse_a_clock(alike)
+        _refuse_a_label(alike)
     return {name: mean_of_known(sessions[name]) for name in sorted(sessions, key=name_order)}
 
 
@@ -152,6 +154,20 @@ def _refuse_a_clock(found: list[Series]) -> None:
             f"Column {repr(labels[suspects[0]]) if labels else suspects[0] + 1} of the rates looks like a time or a "
             "count of samples, and would be read as a neuron. Name it `time_s` or `time_ms`, say so with "
             "columns={time_ms: COLUMN}, or leave it out with `ignore`."
+        )
+
+
+def _refuse_a_label(found: list[Series]) -> None:
+    """A speed or a session's number, written on every row, would be scored as a neuron too. One may be silent."""
+    if min(len(series.values) for series in found) < _FEWEST_TICKS:
+        return
+    lows, highs = (np.array([end.reduce(series.values) for series in found]) for end in (np.fmin, np.fmax))
+    is_steady, labels = ~(highs > lows).any(axis=0), found[0].columns
+    suspects = np.flatnonzero(is_steady & (np.fmax.reduce(highs) > np.fmin.reduce(lows)))
+    if len(suspects) and not is_steady.all():
+        refuse_ambiguous(
+            f"Column {repr(labels[suspects[0]]) if labels else suspects[0] + 1} of the rates has one value for each "
+            "condition, as a label does, and would be read as a neuron. Leave it out with `ignore`."
         )
 
 
