@@ -33,7 +33,10 @@ def half(results: Results, fields: list[Field]) -> str:
             shares.append(mine / peers)
             compared = [verdicts[-1], f"{mine:.0f} against {peers:.0f}"]
         rows.append([field.package, field.task, figure(field.steps), _spread(ours), _spread(theirs), *compared])
-    text = table(["package", "task", "steps", "Tropism", "Stable-Baselines3", "Tropism is", "CPU seconds"], rows)
+    text = table(
+        ["package", "task", "the peer's steps", "Tropism, in half", "Stable-Baselines3", "Tropism is", "CPU seconds"],
+        rows,
+    )
     if len(shares) < len(fields):
         return text
     counts = ", ".join(f"{word} on {verdicts.count(word)}" for word in ("ahead", "level", "behind"))

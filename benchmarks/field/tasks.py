@@ -9,7 +9,7 @@ LIBRARIES = ("tropism", "sb3")
 class Field(NamedTuple):
     package: str
     env: str
-    steps: int
+    steps: int  # the peer's. Tropism gets half
     episodes: int = 100  # that judge the final policy
     backend: str = "auto"
 

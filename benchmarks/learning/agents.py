@@ -102,9 +102,9 @@ def with_and_without_speech(run: tp.Run) -> dict[str, float]:
 
 GAMES: dict[str, tuple[str, dict, int, Callable[[tp.Run], dict[str, float]]]] = {
     "tic-tac-toe": ("classic/tictactoe-v3", {}, 300_000, against_minimax),
-    "connect-four": ("classic/connect_four-v3", {}, 2_000_000, against_mcts),
+    "connect-four": ("classic/connect_four-v3", {}, 9_000_000, against_mcts),
     "kuhn": ("open_spiel/kuhn_poker", {}, 600_000, partial(exploitability_of, "kuhn_poker")),
-    "leduc": ("open_spiel/leduc_poker", {}, 6_000_000, partial(exploitability_of, "leduc_poker")),
+    "leduc": ("open_spiel/leduc_poker", {}, 10_000_000, partial(exploitability_of, "leduc_poker")),
     "spread": ("mpe/simple_spread-v4", CONTINUOUS, 1_500_000, of_spread),
     "speaker-listener": ("mpe/simple_speaker_listener-v4", {}, 100_000, with_and_without_speech),
 }

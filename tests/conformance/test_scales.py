@@ -197,3 +197,11 @@ def test_an_offset_stays_once_an_action_can_end_the_episode():
 @pytest.mark.parametrize("fused", [True, False])
 def test_dqn_finds_choices_that_are_good_only_together(fused):
     assert score("dqn", Together, steps=900, hidden=(32,), fused=fused) == 1
+
+
+def test_a_crash_is_remembered_for_rollouts_however_often_advantages_are_estimated():
+    crashes = Conditioner(gamma=0.9).catastrophes
+    crashes.update(np.array([1.0] * 80 + [-1e6] * 20), np.ones(100, bool), 0.9, progress=0)
+    assert crashes.weight_of(np.array([-10.0, 10.0])) == 1
+    crashes.update(np.ones(100), np.ones(100, bool), 0.9, progress=0)
+    assert [crashes.weight_of(np.array([-1.0, 1.0])) for _ in range(3)] == pytest.approx([1 / 7] * 3)

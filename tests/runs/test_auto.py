@@ -14,7 +14,7 @@ from tropism.envs.task import Task
 from tropism.runs import choice
 from tropism.runs.choice import Candidate
 from tropism.runs.config import Config
-from tropism.runs.defaults import Traits
+from tropism.runs.defaults import Traits, resolve
 from tropism.runs.run import Run
 from tropism.runs.survey import survey
 from tropism.settings import Settings
@@ -42,6 +42,39 @@ def first_round(env, steps):
 )
 def test_the_first_choice_follows_from_what_random_play_shows(env, steps, expected):
     assert first_round(env, steps) == expected
+
+
+class Rower(gym.Env):
+    """It is paid for each movement of an oar, which can only go so far. With `drift`, for where the oar is."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, drift):
+        self.drift = drift
+
+    def reset(self, seed=None, options=None):
+        self.oar, self.time = np.zeros(1, np.float32), 0
+        return self.oar, {}
+
+    def step(self, action):
+        before, self.oar, self.time = self.oar, np.clip(self.oar + 0.2 * action, -1, 1), self.time + 1
+        return self.oar, float(self.oar[0] - (0 if self.drift else before[0])), False, self.time == 600, {}
+
+
+def test_a_long_view_is_tried_where_rewards_cancel():
+    assert first_round(partial(Rower, drift=False), 50_000) == ["sac", "ppo gamma=0.999"]
+    assert first_round(partial(Rower, drift=True), 50_000) == ["sac"]
+
+
+def test_ppo_does_more_with_each_step_that_python_takes():
+    def settings(env, **given):
+        return resolve("ppo", env, {"steps": 50_000} | given)[0]
+
+    thorough = settings(partial(Rower, drift=True))
+    assert (thorough.epochs, thorough.lr, thorough.for_critic().activation) == (12, 1.5e-3, "relu")
+    assert settings(partial(Rower, drift=True), steps=500_000).lr == 6e-4
+    for plain in settings(partial(Rower, drift=True), hidden=(8,)), settings("MountainCar-v0", backend="sync"):
+        assert (plain.epochs, plain.for_critic().activation, plain.for_critic().layer_norm) == (8, "tanh", False)
 
 
 class Counted(gym.Wrapper):

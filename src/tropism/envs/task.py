@@ -222,6 +222,11 @@ class Task:
         return wanted
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether kernels could step it, whichever backend was asked for."""
+        return self._native is not None
+
+    @property
     def evaluation_backend(self) -> str:
         """What steps evaluation's environments, which are too few and too brief to pay for workers."""
         return self.local().backend if self.settings.backend in ("auto", "process", "ray") else self.backend

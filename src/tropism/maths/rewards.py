@@ -19,7 +19,7 @@ _GAP = 5  # powers of two with no reward in them, between a catastrophe and the 
 _ORDINARY_SHARE = 0.05  # of the rewards that are not zero, at the least
 _OUTWEIGHS = 2.0  # times any ordinary return
 _REVIEWS = 20  # of a catastrophe's weight, in a run
-_MEMORY = 0.7  # of a crash's spread of advantages, from one rollout to the next
+_MEMORY, _RARE_MEMORY = 0.7, 0.9  # of a crash's spread of advantages, from one rollout to the next
 _EXPONENTS = 256  # that are told apart, around 2 ** 0
 
 
@@ -85,6 +85,7 @@ class Catastrophes:
         self.sums = self.sums + np.bincount(exponents, sizes, _EXPONENTS)
         self.largest_gain, self.steps = float(rewards.max(initial=self.largest_gain)), self.steps + len(rewards)
         self.boundary, self.factor = math.inf, 1.0
+        self.spread *= _RARE_MEMORY if self.are_rare_in(len(rewards)) else _MEMORY
         used = self.counts.nonzero()[0]
         if not len(gaps := (used[1:] - used[:-1] > _GAP).nonzero()[0]):
             return
@@ -101,11 +102,15 @@ class Catastrophes:
         cost = max(enough, _OUTWEIGHS * largest * self.rarity) * 2.0**self.doublings
         self.boundary, self.factor = boundary, float(min(cost / least_cost, 1))
 
+    def are_rare_in(self, steps: int) -> bool:
+        """Whether so many steps had fewer than two, even when they were most frequent."""
+        return self.rarity > steps / 2
+
     def weight_of(self, advantages: np.ndarray) -> float:
         """For a rollout's standardised advantages. One in which nothing crashed must not count as much as a crash."""
         if self.boundary == math.inf or not advantages.size:
             return 1.0
-        self.spread = max(own := float(advantages.std()), _MEMORY * self.spread)
+        self.spread = max(own := float(advantages.std()), self.spread)
         return own / self.spread if own else 1.0
 
     def _review(self, paid: int, progress: float) -> None:

@@ -56,6 +56,8 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
         yield [curious]
     if seen.is_ambiguous:
         yield [first, remembering._replace(why="one observation and action had different rewards")]
+    elif seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
+        yield [first, Candidate("ppo", {"gamma": 0.999}, "rewards soon cancel, so only a long view shows progress")]
     else:
         yield [first]
     if needs_luck:

@@ -34,6 +34,9 @@ _LONG_RUN = 1_000_000  # steps
 _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
 """Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones. These
 go together, so none applies if one of them is chosen."""
+_THOROUGH = {"epochs": 12, "recompute_advantages": True, "gae_lambda": 0.9}
+_THOROUGH_CRITIC = {"critic_hidden": (128, 128), "critic_activation": "relu", "critic_layer_norm": True}
+"""Where steps cost more than updates, a short run gets more from each with a stronger critic, and by leaning on it."""
 _LONG_EPISODES = range(501, 2049)  # time limits that the usual rollout covers little of, and a longer one can cover
 _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made longer
 _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
@@ -125,7 +128,7 @@ def resolve(
         done_once |= _for_the_time(Traits(timed, task, chosen, objects), timed, task)
     done_once |= on_gpu
     if rules := [rule for kind, rule in _RULES.items() if issubclass(model, kind)]:
-        found = Traits(settle(facts, suited), task, chosen, objects)
+        found = Traits(settle(facts, suited), task, chosen, objects, own_memory)
         suited |= merge(rule(found) for rule in rules)
     if task.roster and len(task.roster.learners) > 1:
         suited |= game_plans.suited_to_game(settle(facts, suited), task, found.images)
@@ -156,7 +159,9 @@ def enough_items(settings: Settings, task: Task, start: int | None, eval_env: An
 class Traits:
     """What defaults may depend on: what a task is, and never what it is called."""
 
-    def __init__(self, settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...]) -> None:
+    def __init__(
+        self, settings: Settings, task: Task, chosen: frozenset[str], objects: tuple[str, ...], own_memory: bool = False
+    ) -> None:
         observations, actions = Observations(task.observation_space, _TYPICAL_ITEMS), Actions(task.action_space)
         leaves = observations.leaves.values()
         images = [path for path, leaf in observations.plain.items() if image_layout(leaf, settings.image_layout)]
@@ -177,6 +182,10 @@ class Traits:
         self.is_small = self.observations + self.actions <= _SMALL_TASK and not self.images
         self.steps = settings.steps - settings.spent_steps  # of the run. With `minutes`, it is an estimate
         self.unbounded_layers = settings.activation != "tanh" and not settings.layer_norm and settings.core == "none"
+        self.is_compiled = task.is_compiled
+        # One agent learns from the reward alone, and the policy reads the present as a vector.
+        remembers = own_memory or settings.core != "none"
+        self.is_plain = not (task.roster or settings.curiosity or self.images or self.sets or remembers)
         self.chosen = chosen  # the settings that the user or a preset gave
         self.objects = objects  # the keywords that hold the user's own modules and the like
 
@@ -249,7 +258,22 @@ def _ppo(task: Traits) -> dict[str, Any]:
         suited["gamma"] = _discount(task, share=1 / 2)
     if task.steps >= _LONG_RUN and not task.chosen & _PATIENT.keys():
         return suited | _PATIENT
-    return suited | _whole_episodes(task)
+    return _thorough(task) | suited | _whole_episodes(task)
+
+
+def _thorough(task: Traits) -> dict[str, Any]:
+    own_sizes = task.chosen & {"epochs", "hidden", "activation", "layer_norm", *_THOROUGH_CRITIC}
+    if (
+        task.is_compiled
+        or task.tabular
+        or task.warm_start
+        or own_sizes
+        or "critic" in task.objects
+        or not task.is_plain
+    ):
+        return {}
+    lr = min(max(1.5e-3 * math.sqrt(50_000 / max(task.steps, 1)), 6e-4), 1.5e-3)  # few updates must each go further
+    return _THOROUGH | _THOROUGH_CRITIC | {"lr": round(lr, 4)}
 
 
 def _whole_episodes(task: Traits) -> dict[str, int]:

@@ -21,6 +21,7 @@ _NATIVE_SECONDS = 1e-6  # of a compiled task's step inside a kernel, where no Py
 _LONGEST_HOLD = 64  # steps
 _MOST_FEATURES, _MOST_ROWS = 128, 1500  # that a regression takes
 _USUAL_REWARD = 0.98  # the share of steps with one reward, from which the others count as rare
+_SHORT_SPANS, _LONG_SPAN, _CANCELLED = (5, 20), 200, 0.6  # steps; and the share of their variance that is left
 _HIDDEN, _REVEALED = 0.3, 0.1  # unexplained variance, by the present alone; and the share of that left by the past
 
 
@@ -34,6 +35,7 @@ class Survey:
     idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying none
     past_predicts: bool  # what the present does not
     is_ambiguous: bool  # one observation and action was seen to have different results
+    rewards_cancel: bool  # over a long stretch, as a stroke's gain is lost when the limb comes back
 
 
 class _Steps(NamedTuple):
@@ -73,6 +75,7 @@ def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey
         idle_return=float(fit[-1] * (task.max_episode_steps or 0)) if is_rare and is_cost else None,
         past_predicts=_past_predicts(seen),
         is_ambiguous=_is_ambiguous(seen),
+        rewards_cancel=not is_rare and _rewards_cancel(seen),
     )
 
 
@@ -178,3 +181,19 @@ def _is_ambiguous(seen: _Steps) -> bool:
     for obs, action, result in zip(seen.obs, seen.actions, results):
         rewards[obs.tobytes() + np.sign(action).tobytes()].add(float(result))
     return any(len(each) > 1 for each in rewards.values())
+
+
+def _rewards_cancel(seen: _Steps) -> bool:
+    """A variance ratio: sums of independent rewards vary in proportion to their length, and these by much less.
+
+    Swimmer's ratio is 0.2 to 0.4, and that of a body that runs or balances about 2.
+    """
+    episodes = np.split(seen.rewards, np.flatnonzero(seen.ages == 0)[1:])
+    centred = [rewards - rewards.mean() for rewards in episodes if len(rewards) >= 2 * _LONG_SPAN]
+    if seen.terminated.any() or not centred:
+        return False
+
+    def variance_per_step(span: int) -> float:
+        return float(np.mean(np.hstack([np.convolve(each, np.ones(span), "valid") for each in centred]) ** 2)) / span
+
+    return variance_per_step(_LONG_SPAN) < _CANCELLED * max(map(variance_per_step, _SHORT_SPANS))

@@ -66,6 +66,7 @@ class ActorCritic:
         self.conditioner = Conditioner(settings.gamma, on_policy=True)
         self._critic_state = np.zeros((self.collector.size, critic.state_size), np.float32)
         self._steps = 0  # that have been learnt from
+        self._caution = 1.0  # less for a rollout with no crash, soon after one that had one
 
     def retune(self) -> None:
         set_rates(self.optimizer, [self.policy, self.critic], self.settings)
@@ -127,8 +128,10 @@ class ActorCritic:
             returns[..., 1] += intrinsic
             advantage += settings.intrinsic_weight * intrinsic
         if settings.normalize_advantages:
-            weight = self.conditioner.catastrophes.weight_of(advantage[rollout.live])
+            crashes = self.conditioner.catastrophes
+            weight = crashes.weight_of(advantage[rollout.live])
             advantage = standardize(advantage, rollout.live) * weight
+            self._caution = weight if crashes.are_rare_in(rollout.steps) else 1.0
         if self._anchor:
             advantage -= settings.anchor_weight * self._anchor.log_ratios(rollout)
         return Targets(rollout, advantage.astype(np.float32), returns, predicted, self._critic_state, next_state)
@@ -165,11 +168,12 @@ class ActorCritic:
     def learning(self, rate: float, policy_share: float | None = None) -> Iterator[None]:
         """Surrounds an iteration's gradient steps, which have a share `rate` of the learning rate.
 
-        In `critic_warmup` the policy then keeps only a share of how far it moved, which works with any optimiser.
+        In `critic_warmup` the policy then keeps only a share of how far it moved, which works with any optimiser. So it
+        does between rare crashes, since Adam and the clip would let any small gain move it as far as a crash does.
         """
         self._valuer.forget_features()
         self.optimizer.schedule(rate)
-        share = self._policy_share if policy_share is None else policy_share
+        share = self._policy_share * self._caution if policy_share is None else policy_share
         before = {weights: weights.detach().clone() for weights in self.policy.acting_weights()} if share < 1 else {}
         with learning(self.policy, self.critic), self.captured.trusting():
             yield
