@@ -261,3 +261,14 @@ def test_an_exported_policy_that_must_mix_its_play_samples(tmp_path):
 def test_what_would_not_work_is_refused_by_name(algo, game, settings, cause):
     with pytest.raises(tp.UsageError, match=cause):
         tp.train(algo, game, steps=50, **settings)
+
+
+def test_a_partner_is_not_scored_as_a_rival_and_flags_name_opponents_by_agent(tmp_path, capsys):
+    team = tp.train("ppo", Aim, steps=21, **SMALL)
+    result = tp.evaluate(team.policy, Aim, 4, opponents={"two": "random"})
+    assert result.wins + result.draws + result.losses == 0 and "draws" not in result.metrics
+    tp.train("ppo", KUHN, steps=21, out=tmp_path, **SMALL)
+    for typed in "player_1=random", "{'player_1': 'random'}":
+        assert main(["eval", str(tmp_path), "--episodes", "2", "--opponents", typed]) == 0
+        shown = capsys.readouterr().out
+        assert "Its opponents: {'player_1': 'random'}" in shown and "return_player_1" not in shown

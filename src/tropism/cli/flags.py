@@ -153,8 +153,9 @@ def _values(name: str, kinds: set[Any], ahead: list[str], awaiting: bool) -> lis
 
 def _set(settings: dict[str, Any], name: str, kinds: set[Any], values: list[str]) -> None:
     text = " ".join(values)
-    if dict in kinds and str in kinds and values and "=" not in text:
-        settings[name] = text
+    if dict in kinds and str in kinds and values:
+        found, before = text_or_dict(values), settings.get(name)
+        settings[name] = before | found if isinstance(before, dict) and isinstance(found, dict) else found
     elif dict in kinds:
         settings.setdefault("env_args" if name in _ENV_ARG else name, {}).update(map(env_arg, values or [""]))
     elif list in kinds and text.lower() not in _NONE:
@@ -164,6 +165,15 @@ def _set(settings: dict[str, Any], name: str, kinds: set[Any], values: list[str]
     else:
         negated = name.startswith("no_") and not kinds
         settings[name.removeprefix("no_") if negated else name] = not negated
+
+
+def text_or_dict(words: list[str]) -> Any:
+    """Plain text, or a dict that is typed as `key=value ...` or as `{key: value}`."""
+    from tropism.runs import yaml_file
+
+    if (text := " ".join(words)).startswith("{"):
+        return yaml_file.Document(text, text).value
+    return dict(map(env_arg, words)) if "=" in text else text
 
 
 def _spelt_out(text: str, kinds: set[Any]) -> str:

@@ -43,7 +43,7 @@ def eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=flags.count, default=100, metavar="N", help="episodes to play (100)")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="chooses the episodes (0)")
     _add_greedy(parser)
-    parser.add_argument("--opponents", metavar="WHO", help="in a game: random, or a run's folder")
+    parser.add_argument("--opponents", action="append", metavar="WHO", help="random or a run's folder, or AGENT=WHO")
     parser.add_argument("--json", action="store_true", help="print mean_return, returns, lengths and metrics as JSON")
 
 
@@ -56,7 +56,8 @@ def run_eval(args: argparse.Namespace) -> None:
             agent: each for each in policies for agent in each.notes.get("agents", ()) if args.agent in (None, agent)
         }
         played = own or _open_policy(args, policies)
-        result = api.evaluate(played, args.path, args.episodes, args.seed, greedy=args.greedy, opponents=args.opponents)
+        opponents = args.opponents and flags.text_or_dict(args.opponents)
+        result = api.evaluate(played, args.path, args.episodes, args.seed, greedy=args.greedy, opponents=opponents)
     returns, lengths = [float(value) for value in result.returns], [int(value) for value in result.lengths]
     if args.json:
         metrics = {name: float(value) for name, value in result.metrics.items()}
@@ -68,6 +69,9 @@ def run_eval(args: argparse.Namespace) -> None:
         f"from {min(returns):.6g} to {max(returns):.6g}; mean length {sum(lengths) / len(lengths):.6g}).",
         flush=True,
     )
+    if own and "wins" in result.metrics:
+        rivals = opponents or policies[0].notes["task"].get("opponents") or "random"
+        Forgiving(sys.stdout).write(f"Its opponents: {rivals}. Wins, draws and losses are shares of the episodes.\n")
     for name, value in result.metrics.items():
         Forgiving(sys.stdout).write(f"{name}: {value:.6g}\n")
     if errors := errors_in(result.metrics):

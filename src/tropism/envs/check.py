@@ -81,8 +81,16 @@ def check(task: Task, steps: int, seed: int = 0, must_share: bool = False) -> Di
             kind = task.settings.game_kind or seen.kind
             facts = {"game_kind": kind, "world state": f"{size} numbers, for a critic" if size else "none"}
             if kind != "cooperative" or len(names) > 1:
-                diagnosis.unfit |= dict.fromkeys(("sac", "dqn", "es", "ars", "cem"), "it needs opponents")
+                diagnosis.unfit |= dict.fromkeys(
+                    ("sac", "dqn", "es", "ars", "cem"), "they train only a team with one policy"
+                )
     diagnosis.summary = {"policies": "; ".join(map(" and ".join, names)), **facts}
+    for k in teams[1:]:
+        seated = task.seated(team=k)
+        diagnosis.summary[f"{roster.names(k)[0]} "] = (
+            f"sees {seated.observation_space}, and acts in {seated.action_space}"
+        )
+    diagnosis.summary["shown below"] = f"the spaces and the turns of {' or '.join(roster.names(0))}"
     return diagnosis
 
 

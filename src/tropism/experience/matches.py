@@ -74,7 +74,7 @@ class GameEvaluation(Evaluation):
     returns_by_agent: dict[str, list[float]]
     """Each agent's return in the episodes in which the policy played it."""
     wins: int
-    """Episodes in which its return was above that of every opponent. With no opponent, these three are 0."""
+    """Episodes in which its return was above that of every opponent. With no rival, these three are 0."""
     draws: int
     losses: int
 
@@ -82,6 +82,7 @@ class GameEvaluation(Evaluation):
 class Lineup(NamedTuple):
     players: dict[int, Player]  # of every seat
     own: list[int]  # the seats that are scored
+    are_rivals: bool = True  # the others, who may instead be partners
 
 
 def lineups(game: Game, own: Player, roster: Roster, partners: Player | None = None) -> list[Lineup]:
@@ -122,7 +123,7 @@ def play_matches(
     for number in range(episodes):
         if number and not number % len(tables) and sum(lengths) * (1 + len(tables) / number) > budget:
             break
-        (players, own), game.limit = tables[number % len(tables)], own_limit or max_steps
+        (players, own, are_rivals), game.limit = tables[number % len(tables)], own_limit or max_steps
         try:
             with callers_own(), blaming(name):
                 Match(game).reset(seeds[number // len(tables)], players)
@@ -136,7 +137,7 @@ def play_matches(
             by_agent[game.agents[seat]].append(game.returns[seat])
         returns.append(fmean(game.returns[seat] for seat in own))
         lengths.append(game.steps)
-        if theirs := [game.returns[seat] for seat in players if seat not in own]:
+        if theirs := [game.returns[seat] for seat in players if are_rivals and seat not in own]:
             margins.append(0.0 if math.isclose(returns[-1], max(theirs)) else returns[-1] - max(theirs))
         after_episode(number + 1)
     counts = {key: int((np.sign(margins) == sign).sum()) for key, sign in (("wins", 1), ("draws", 0), ("losses", -1))}

@@ -68,7 +68,8 @@ def _key(groups: Sequence[RunGroup], colour: figures.Colours) -> str:
 def _curves(groups: Sequence[RunGroup], colour: figures.Colours) -> list[str]:
     if (canvas := figures.learning_curves(groups, colour)) is None:
         return [html.paragraph("No episode has ended yet.")]
-    caption = "Training return includes exploration, and evaluation is greedy unless curiosity is the only reward."
+    caption = "Training return includes exploration, and evaluation is greedy unless curiosity is the only reward"
+    caption += " or the policy must mix its play."
     if any(group.config.settings.is_competitive for group in groups):
         caption += " In self-play rivals' returns cancel, so evaluation is against random play, from each seat in turn."
     caption += " The seconds leave evaluation out."

@@ -16,6 +16,7 @@ _FAR_FROM_ZERO, _FEWEST_REWARDS = 10.0, 32  # deviations; and how many rewards i
 _RECENT_REWARDS = 1000
 _VARIES = -1
 _GAP = 5  # powers of two with no reward in them, between a catastrophe and the rest
+_BY_CHANCE = 8  # catastrophes: the gaps between so few say little
 _ORDINARY_SHARE = 0.05  # of the rewards that are not zero, at the least
 _OUTWEIGHS = 2.0  # times any ordinary return
 _REVIEWS = 20  # of a catastrophe's weight, in a run
@@ -98,7 +99,7 @@ class Catastrophes:
         enough = _OUTWEIGHS * max(largest, mean / max(1 - gamma, 1e-3))
         self._review(int((chosen & (rewards < -boundary)).sum()), progress)
         seen = self.counts[above:].sum()
-        self.rarity = min(self.rarity, self.steps / seen) if seen > 1 else self.steps
+        self.rarity = min(self.rarity if seen > _BY_CHANCE else math.inf, self.steps / seen)
         cost = max(enough, _OUTWEIGHS * largest * self.rarity) * 2.0**self.doublings
         self.boundary, self.factor = boundary, float(min(cost / least_cost, 1))
 

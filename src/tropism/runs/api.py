@@ -113,7 +113,8 @@ def evaluate(
 
     `env` is an id, a function that makes an environment, or an environment: each gets the wrappers, `obs_keys` and
     pixel preprocessing that the policy was trained with. It may also be a run's folder, which brings its `env_args`
-    and time limit too. Unless `greedy` is given, actions are greedy, or sampled if curiosity alone trained the policy.
+    and time limit too. Unless `greedy` is given, actions are greedy, or sampled if curiosity alone trained the policy
+    or it must mix its play.
 
     In a game, `policy` may be `run.policies`, and `opponents` is as in training. Unless given, they are those that it
     was trained against, or random play if it was trained against itself. The result then also has `returns_by_agent`,
@@ -157,7 +158,8 @@ def _lineups(game: Game, own: Player, policy: Policy, opponents: Any, run: Any, 
         roster = roster._replace(rival=RANDOM)
     lacks_partners = roster.is_joint and not all(own.plays(game, seat) for seat in roster.learners)
     partners = PolicyPlayer(open_policies(saved.policy_file(run)), greedy) if run and lacks_partners else None
-    return lineups(game, own, roster, partners)
+    is_one_team = trained.game_kind == "cooperative" and not trained.opponents
+    return [table._replace(are_rivals=not is_one_team) for table in lineups(game, own, roster, partners)]
 
 
 def _task_for(policy: Policy, env: Any, given: dict[str, Any]) -> Task:

@@ -221,7 +221,8 @@ class Options(TypedDict, total=False):
     """Set for a run from before format 3, whose kinematics and rates are still read by the rules of its day."""
     opponents: str | Callable | Mapping[str, Any] | None | None
     """Who plays a game's other agents: `random` or a run's folder, or in Python a policy or a function. Give one for
-    every seat but the learner's, which takes each in turn, or a dict by agent. None: all the agents learn."""
+    every seat but the learner's, which takes each in turn, or a dict by agent, as in `first=random`. None: all the
+    agents learn."""
     outputs: Sequence[int] | int
     """What each part of the tuple that your `network` returns is. None given: by their names, types and shapes."""
     pessimistic: bool | None

@@ -95,7 +95,8 @@ def _importable_name(wrapper: Any) -> Any:
 class GameSettings(Group):
     opponents: str | Callable[..., Any] | dict[str, str | Callable[..., Any]] | None = None
     """Who plays a game's other agents: `random` or a run's folder, or in Python a policy or a function. Give one for
-    every seat but the learner's, which takes each in turn, or a dict by agent. None: all the agents learn."""
+    every seat but the learner's, which takes each in turn, or a dict by agent, as in `first=random`. None: all the
+    agents learn."""
     share_policy: bool = True
     """Agents whose spaces are equal share a policy."""
     game_kind: Literal["cooperative", "perfect_information", "hidden_information"] | None = None
