@@ -12,6 +12,7 @@ from tests.games.small import SMALL, Aim, Matrix, Scripted
 from tests.runs.small import reports, same_weights
 from tropism.cli.main import main
 from tropism.envs.check import check
+from tropism.learners.on_policy.anchor import Anchor
 from tropism.runs.opponents import make_task
 from tropism.settings import Settings
 
@@ -178,7 +179,7 @@ def test_seats_take_turns_and_the_result_is_by_agent():
     [
         ("ppo", TIC_TAC_TOE, {"core": "gru", "core_size": 4}),
         ("a2c", TALK, {}),
-        ("ppo", KUHN, {"share_policy": False}),
+        ("ppo", KUHN, {"share_policy": False, "anchor_average": 0.9}),
         ("sac", partial(Aim, continuous=True), {"warmup_steps": 30, "updates_per_step": 0.1, "minibatch_size": 8}),
         ("dqn", TIC_TAC_TOE, {"opponents": first_legal, "warmup_steps": 30, "updates_per_step": 0.1}),
     ],
@@ -272,3 +273,16 @@ def test_a_partner_is_not_scored_as_a_rival_and_flags_name_opponents_by_agent(tm
         assert main(["eval", str(tmp_path), "--episodes", "2", "--opponents", typed]) == 0
         shown = capsys.readouterr().out
         assert "Its opponents: {'player_1': 'random'}" in shown and "return_player_1" not in shown
+
+
+def test_the_final_policy_is_the_mean_over_the_runs_last_share():
+    policy = torch.nn.Linear(1, 1, bias=False)
+    anchor = Anchor(policy, averaged=0.5)
+    for k in range(100):
+        policy.weight.data.fill_(k)
+        anchor.follow(remaining=1 - k / 100)
+        anchor.settle()
+        if k == 70:
+            state, anchor = anchor.state(), Anchor(policy, averaged=0.5)
+            anchor.restore(state)
+    assert policy.weight.item() == pytest.approx(np.mean(range(51, 100)))

@@ -25,8 +25,8 @@ RUNS = {
 }
 REFUSED = {"ppo": (), "a2c": (), "sac": ("temperature",), "es": (), "ars": (), "cem": ("sigma",)}
 FACTORS = {"extrinsic_weight": 0.001, "intrinsic_weight": 1000}  # enough to change who the elites are
-# These act only on a hung worker, a file of rates and discrete actions. No checkpoint holds any of them.
-UNSEEN = {"worker_timeout", "fit_penalty", "barrier_weight"}
+# These act only on a hung worker, a file of rates, discrete actions and a run of many iterations.
+UNSEEN = {"worker_timeout", "fit_penalty", "barrier_weight", "anchor_average"}
 
 
 def halfway(algo, folder, **options):

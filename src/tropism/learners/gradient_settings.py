@@ -51,6 +51,8 @@ class OnPolicySettings(GradientSettings):
     """The weight of a log barrier on discrete choices. Unlike entropy, it keeps even a bad one from dying out."""
     anchor_weight: NonNegative = 0.0
     """The weight of the KL from a slowly following copy of the policy, which keeps self-play from going in circles."""
+    anchor_average: Fraction = 0.0
+    """With an anchor, the final policy has the mean of the weights over this last share of the run. 0: the copy's."""
     value_weight: NonNegative = 0.5
     """The weight of the value loss, which is half the squared error."""
     value_loss: Literal["squared", "huber"] = "squared"

@@ -63,8 +63,8 @@ def _credit(kind: str, seen: GameSurvey) -> dict[str, Any]:
 def _exploration(kind: str, seen: GameSurvey, steps: int, is_continuous: bool) -> dict[str, Any]:
     """Rivals must go on meeting the positions that their best play avoids, or a stranger could exploit them there."""
     anchor: dict[str, Any] = {}
-    if kind == "hidden_information":  # with half of this, play on Leduc poker still goes in circles
-        anchor["anchor_weight"] = 0.5
+    if kind == "hidden_information":  # a firm one damps noise. A long run can circle its equilibrium, and average
+        anchor = {"anchor_weight": 0.5} if steps < 2 * _LONG_RUN else {"anchor_weight": 0.25, "anchor_average": 0.5}
     if is_continuous or kind == "cooperative":
         return anchor | {"entropy_weight": 0.005 if is_continuous else 0.01}
     if kind == "perfect_information":

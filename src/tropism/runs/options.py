@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     """The weight of a recurrent actor's squared hidden and input-layer activity."""
     actor_every: int
     """Updates of the critics for each one of the actor."""
+    anchor_average: float
+    """With an anchor, the final policy has the mean of the weights over this last share of the run. 0: the copy's."""
     anchor_weight: float
     """The weight of the KL from a slowly following copy of the policy, which keeps self-play from going in circles."""
     backend: Literal["auto", "native", "sync", "process", "envpool", "ale", "ray"]

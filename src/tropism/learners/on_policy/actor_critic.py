@@ -61,7 +61,7 @@ class ActorCritic:
         self._valuer = Valuer(policy, critic, settings)
 
         self.collector = supplies.collector(task, policy, settings)
-        self._anchor = Anchor(policy) if settings.anchor_weight else None
+        self._anchor = Anchor(policy, settings.anchor_average) if settings.anchor_weight else None
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.conditioner = Conditioner(settings.gamma, on_policy=True)
         self._critic_state = np.zeros((self.collector.size, critic.state_size), np.float32)
