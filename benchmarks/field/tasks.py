@@ -1,4 +1,4 @@
-"""The tasks, in two halves that were fixed before any was run. Defaults may be tuned on the first half only."""
+"""The tasks, in two halves that were fixed before any was run. Defaults are tuned on the first half."""
 
 from typing import NamedTuple
 

@@ -131,9 +131,9 @@ class _Watched(gym.Wrapper):
         self._episode = self._step = 0
         self.seconds = 0.0  # spent inside the environment
 
-    def reset(self, **keywords: Any) -> Any:
+    def reset(self, **kwargs: Any) -> Any:
         self._episode, self._step = self._episode + 1, 0
-        return self._watch(lambda: self.env.reset(**keywords), length=2)
+        return self._watch(lambda: self.env.reset(**kwargs), length=2)
 
     def step(self, action: Any) -> Any:
         self._step += 1

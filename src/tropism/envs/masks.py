@@ -53,8 +53,8 @@ class _MasksInInfo(gym.Wrapper):
         super().__init__(env)
         self._observed = observed
 
-    def reset(self, **keywords: Any) -> Any:
-        obs, info = self.env.reset(**keywords)
+    def reset(self, **kwargs: Any) -> Any:
+        obs, info = self.env.reset(**kwargs)
         return obs, self._completed(obs, info)
 
     def step(self, action: Any) -> Any:

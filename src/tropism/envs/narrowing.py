@@ -61,8 +61,8 @@ class Narrowed(gym.Wrapper):
         super().__init__(env)
         self.observation_space = space
 
-    def reset(self, **keywords: Any) -> Any:
-        return self._picked(self.env.reset(**keywords))
+    def reset(self, **kwargs: Any) -> Any:
+        return self._picked(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
         return self._picked(self.env.step(action))

@@ -115,8 +115,8 @@ class _Recorded(gym.Wrapper):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
-    def reset(self, **keywords: Any) -> Any:
-        result = self.env.reset(**keywords)
+    def reset(self, **kwargs: Any) -> Any:  # Gymnasium's checker warns of any other name
+        result = self.env.reset(**kwargs)
         self.observations.append(repr(result[0]))
         return result
 

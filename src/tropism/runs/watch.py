@@ -128,8 +128,8 @@ class _Filmed(gym.Wrapper):
         self.failure: Exception | None = None  # held back, or the batch would report it as a failure to step
         self._turns = cycle(range(every))
 
-    def reset(self, **keywords: Any) -> Any:
-        return self._drawn(self.env.reset(**keywords))
+    def reset(self, **kwargs: Any) -> Any:
+        return self._drawn(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
         return self._drawn(self.env.step(action))

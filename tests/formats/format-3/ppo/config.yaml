@@ -82,9 +82,12 @@ gae_lambda: 0.95
 entropy_weight: 0.01
 barrier_weight: 0.0
 anchor_weight: 0.0
+anchor_average: 0.0
 value_weight: 0.5
 value_loss: squared
 normalize_advantages: true
+critic_activation: null
+critic_layer_norm: false
 epochs: 2
 minibatch_size: 8
 clip: 0.2
