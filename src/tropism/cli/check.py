@@ -49,9 +49,8 @@ def run_check(args: argparse.Namespace) -> int:
     if not errors:
         facts["device"] = suited_device(task)
     fit = [algo for algo in LEARNERS if algo not in diagnosis.unfit and algo != "bc"]  # it needs data as well
-    facts["learners"] = ", ".join(fit)
-    for reason in dict.fromkeys(diagnosis.unfit.values()):
-        facts["learners"] += f" (not {', '.join(k for k, its in diagnosis.unfit.items() if its == reason)}: {reason})"
+    unfit = {reason: [k for k, its in diagnosis.unfit.items() if its == reason] for reason in diagnosis.unfit.values()}
+    facts["learners"] = ", ".join(fit) + "".join(f" (not {', '.join(algos)}: {why})" for why, algos in unfit.items())
     print(task.name)
     for name, fact in facts.items():
         print(f"  {name:14}{' '.join(str(fact).split())}")
