@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from torch.testing import assert_close
 
@@ -72,3 +73,25 @@ def test_the_clock_stands_while_a_run_is_stopped_and_steps_may_end_it_first(cloc
     assert 1054 < clock.now < 1063
     assert tp.resume(tmp_path, env=env, steps=finished.steps + 100).settings.schedule_stages == ()
     assert 200 <= tp.train("ppo", env, minutes=1, steps=200, num_envs=1).steps < 300
+
+
+def test_a_last_evaluation_that_would_outlast_the_time_is_cut(clock, monkeypatch):
+    monkeypatch.setattr("tropism.envs.sharing.Sharing.watch", lambda *_: lambda: None)
+
+    class Steady(gym.Env):
+        """Only a policy that adds no noise goes on for long."""
+
+        observation_space = action_space = gym.spaces.Box(-5, 5, (1,))
+
+        def reset(self, seed=None, options=None):
+            self.last = None
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            clock.now += 0.1
+            has_changed, self.last = self.last not in (None, action[0]), action[0]
+            return np.zeros(1, np.float32), 1.0, has_changed, False, {}
+
+    with pytest.warns(UserWarning, match="minutes were over"):
+        tp.train("ppo", Steady, minutes=2, backend="sync", max_episode_steps=1000)
+    assert 112 < clock.now < 127

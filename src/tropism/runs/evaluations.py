@@ -23,6 +23,7 @@ from tropism.settings import Settings
 EPISODES = 20
 _SHARE = 1 / 4  # of training's work, which is a fifth of the whole
 _TIME_SHARE = 0.04  # of a run's `minutes`
+_GRACE = 3.0  # seconds by which the last evaluation may outlast them
 _UPDATE = 4  # an off-policy update costs at least this many steps of evaluation
 _NATIVE_GAIN, _NATIVE_FLOOR = 4, 200_000  # steps of a compiled task are so cheap that these take half a second
 _USUAL_LIMIT, _LEAST_LIMIT = 1000, 500  # steps, at which to cut an episode that has no time limit
@@ -87,6 +88,11 @@ class Evaluations:
     ) -> Evaluation:
         self._evaluator = self._evaluator or Evaluator(self.task, self._episodes)
         self._evaluator.max_steps = limit
+        if self._horizon.allowed and self._is_limited:  # a greedy episode may last far longer than training's did
+            affordable = int(max((self._horizon.seconds_left + _GRACE) / self._step_seconds, self._budget, 1))
+            if affordable < limit:
+                self._evaluator.max_steps = affordable
+                self._evaluator.cure = "The run's minutes were over. `tropism eval` plays whole episodes."
         return self._evaluator(policies[0], self.seed, fused=self._settings.fused, budget=budget, after_step=after_step)
 
     def is_best(self, result: Evaluation, counters: RunCounters) -> bool:
