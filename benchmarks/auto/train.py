@@ -38,7 +38,7 @@ def train(name: str, seed: int, folder: Path) -> dict:
     return {
         "score": round(tp.evaluate(run.policy, folder, episodes=episodes, seed=_JUDGE_SEED).mean_return, 3),
         "random": round(random_score(tp.make_env(folder), episodes), 3),
-        "chose": run.why[-1].removeprefix("Chose ").partition(":")[0] if run.why else algo,
+        "chose": next((line[6:].partition(":")[0] for line in run.why if line.startswith("Chose ")), algo),
         "cpu_minutes": round(minutes, 2),
     }
 

@@ -77,6 +77,11 @@ def test_ppo_does_more_with_each_step_that_python_takes():
         assert (plain.epochs, plain.for_critic().activation, plain.for_critic().layer_norm) == (8, "tanh", False)
 
 
+def test_ppo_keeps_some_noise_in_a_very_long_run():
+    pendulum = partial(gym.make, "Pendulum-v1")
+    assert [resolve("ppo", pendulum, {"steps": n})[0].entropy_weight for n in (10**6, 10**7)] == [0, 0.005]
+
+
 class Counted(gym.Wrapper):
     def __init__(self, counts):
         super().__init__(gym.make("CartPole-v1"))

@@ -257,6 +257,8 @@ def _ppo(task: Traits) -> dict[str, Any]:
     if task.continuous:  # a choice among few can matter only at the very end, but steering shows its worth soon
         suited["gamma"] = _discount(task, share=1 / 2)
     if task.steps >= _LONG_RUN and not task.chosen & _PATIENT.keys():
+        if task.continuous and task.steps >= 4 * _LONG_RUN:  # or the noise dies out, and a late slip is never mended
+            suited["entropy_weight"] = 0.005
         return suited | _PATIENT
     return _thorough(task) | suited | _whole_episodes(task)
 
