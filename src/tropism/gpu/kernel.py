@@ -6,6 +6,7 @@ The code is the CPU's own: the user's functions, `kernels/driver.py` around them
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -27,6 +28,9 @@ from tropism.kernels.acting import Head, choose_rows
 from tropism.kernels.driver import FAULT, GOING, STEP, TERMINATED, params_reader
 from tropism.kernels.env_arrays import Units, decode
 from tropism.kernels.pcg import WORDS
+
+with mock.patch.object(np, "row_stack", lambda arrays: None, create=True):  # it asks for what NumPy 2.5 has dropped
+    import_module("numba.cuda.np.arrayobj")
 
 _THREADS = 32  # in a block. Few, so that some thousands of copies are spread over all of a GPU's processors
 _UNSET: Any = None
