@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.utils.deterministic
-from torch import Tensor
+from torch import Generator, Tensor
 
 from tropism.errors import RunError
 
 _thread = threading.local()
+_MANY = 1 << 14  # random numbers, which the CPU would keep a GPU waiting for
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -68,11 +69,29 @@ def without_cudnn(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.enabled = enabled
 
 
+def pinned(x: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(x, requirements=["C", "W"])).pin_memory()
+
+
 def upload(x: np.ndarray | Tensor | float, device: torch.device) -> Tensor:
     """`x` on a GPU, in its own dtype. It goes by pinned memory, so the host does not wait for it."""
     if isinstance(x, np.ndarray):
-        return torch.from_numpy(np.require(x, requirements=["C", "W"])).pin_memory().to(device, non_blocking=True)
+        return pinned(x).to(device, non_blocking=True)
     return x.to(device) if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float32, device=device)
+
+
+def generator_for(count: int, rng: np.random.Generator, device: torch.device) -> Generator | None:
+    """A GPU's generator, seeded from `rng`, for so many numbers. None if they are few, and `rng` should draw them."""
+    return Generator(device).manual_seed(int(rng.integers(2**63))) if count >= _MANY else None
+
+
+def shuffled(units: Any, rng: np.random.Generator) -> Any:
+    """An array, or a tensor on a GPU, in a random order."""
+    if isinstance(units, np.ndarray):
+        return rng.permutation(units)
+    if generator := generator_for(len(units), rng, units.device):
+        return units[torch.randperm(len(units), generator=generator, device=units.device)]
+    return units[upload(rng.permutation(len(units)), units.device)]
 
 
 def constant(values: np.ndarray, device: torch.device) -> Tensor:

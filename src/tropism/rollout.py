@@ -106,6 +106,11 @@ class Rollout:
     def steps(self) -> int:
         return int(np.count_nonzero(self.live))
 
+    @property
+    def counted(self) -> Any:
+        """An index of [T, B] that picks the live steps."""
+        return self.live
+
     @classmethod
     def blank(cls, first: Inputs, state: np.ndarray, steps: int) -> "Rollout":
         """Room for `steps` steps that follow from the inputs [B] and the state [B, S]."""
@@ -169,3 +174,24 @@ class Rollout:
         for path, leaf in next_obs.items():
             leaf[self.ended] = self.final_obs[path]
         return Transitions(self.obs, self.actions, next_obs, self.starts, self.live)
+
+
+@dataclass(eq=False)
+class GpuRollout(Rollout):
+    """The same as tensors on a GPU. Every step is live, and `final_obs` is [T, B, ...], whether or not one ended."""
+
+    most_truncated: int = 0  # of one column's steps
+
+    @property
+    def steps(self) -> int:
+        return self.live.shape[0] * self.live.shape[1]
+
+    @property
+    def counted(self) -> Any:
+        return ...
+
+    def on_host(self) -> Rollout:
+        rollout = self.map(lambda each: each.numpy(force=True))
+        rollout.final_obs = {path: leaf[self.ended].numpy(force=True) for path, leaf in self.final_obs.items()}
+        rollout.episodes, rollout.uploaded = self.episodes, self.inputs.map(lambda each: each.clone())
+        return rollout

@@ -9,6 +9,7 @@ import torch
 IS_MOCK = "TROPISM_MOCK_GPU" in os.environ
 if IS_MOCK:
     import_module("tests.gpu.mock_kernels")
+    import_module("tests.gpu.mock_tiles")
 elif not torch.cuda.is_available():
     collect_ignore_glob = ["test_*.py"]
 

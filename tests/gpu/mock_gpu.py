@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from tropism import devices
 from tropism.capture import libraries
 from tropism.randomness import Draws
 
@@ -214,8 +215,9 @@ def _operation(operation, *args, **kwargs):
     else:
         before = [(views[id(x)], views[id(x)].clone()) for x in tree_leaves(written) if x.numel()]
         generator_state = generator and generator.get_state()
+        statistics = [(x, x.clone()) for x in args[3:5] if x is not None] if name == "native_batch_norm" else []
         result = _for_its_shapes(operation, args, kwargs, bool(before))
-        for x, values in before:
+        for x, values in before + statistics:
             x.copy_(values)
         if generator:
             generator.set_state(generator_state)
@@ -260,6 +262,7 @@ for _each in (aten.as_strided.default, aten.view.default, aten._reshape_alias.de
 
 Tensor.__deepcopy__ = lambda x, memo, usual=Tensor.__deepcopy__: x.clone() if x.device == DEVICE else usual(x, memo)
 Tensor.pin_memory = _plainly(_pin_memory)
+devices.Generator = lambda device: torch.Generator()
 Draws.generator = lambda self, device: self._generators.setdefault(
     device.type, torch.Generator().manual_seed(self._seed)
 )

@@ -10,8 +10,10 @@ from tests.conformance import tiny
 from tests.gpu import boat
 from tests.gpu.test_runs import assert_close
 from tropism.capture.trees import leaves
+from tropism.devices import running_on
 from tropism.errors import RunError
 from tropism.gpu import rollouts
+from tropism.gpu.stepper import Stepper
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CLASSIC = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
@@ -23,7 +25,9 @@ def start(device, env=boat.Boat, algo="ppo", **settings):
 
 def assert_same_rollouts(runs, steps):
     collectors = [run._agent.learner.collector for run in runs]
-    ours, theirs = (collector.collect(steps) for collector in collectors)
+    with running_on(runs[0].policy.device):
+        ours = collectors[0].collect(steps)
+    theirs = collectors[1].collect(steps)
     assert ours.uploaded is not None
     assert ours.ended.any()
     for field in ("inputs", "log_probs", "ends", "final_obs", "episodes"):
@@ -77,8 +81,8 @@ def test_what_only_the_cpu_does_as_python_does_is_left_to_it(gpu):
 
 
 def test_steps_that_differ_from_the_cpus_are_not_learnt_from(gpu, monkeypatch):
-    load = rollouts._Stepper.load
-    monkeypatch.setattr(rollouts._Stepper, "load", lambda self, key, *rest: load(self, key + 1, *rest))
+    arguments = Stepper.arguments
+    monkeypatch.setattr(Stepper, "arguments", lambda *given: (1, *arguments(*given)[1:]))  # another key for the seeds
     with pytest.warns(UserWarning, match="because a reset there is not what the CPU gives"):
         run = start(gpu).finish()
     assert_close(run, start("cpu").finish())

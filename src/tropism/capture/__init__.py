@@ -10,6 +10,7 @@ tape        replays the program, and first compares it with what PyTorch gave
 one_row     makes of a function of one row a program that kernels can call, and that a worker can hold
 c_source    writes such a program as C
 graph       on a GPU, CUDA graphs in a tape's place. `gpu_recording` runs the function there first
+tiles       inside a graph, a function of many rows as one kernel
 replay      copies a call's arguments into a tape, and says whether the tape still holds
 captured    chooses, on each call, between a tape or a graph, a new recording and plain PyTorch
 """
@@ -18,6 +19,7 @@ from tropism.capture.captured import Captured, capture
 from tropism.capture.gpu_recording import launch
 from tropism.capture.one_row import OneRow, unvalidated
 from tropism.capture.own_kernels import MarkedRows, OwnKernel, Unroll
+from tropism.capture.tiles import in_tiles
 from tropism.capture.watch import Refused, is_following, is_opaque, users_line
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "Refused",
     "Unroll",
     "capture",
+    "in_tiles",
     "is_following",
     "is_opaque",
     "launch",

@@ -25,6 +25,7 @@ class GpuRecording(Recording):
         self.device, self.cuda = device, torch.get_device_module(device)
         self.function, self.args, self.kwargs, self.is_grad_enabled = function, args, kwargs, torch.is_grad_enabled()
         self.generators: dict[torch.Generator, Tensor] = {}  # those that it named, and their states before
+        self.tiles: dict[tuple, Any] = {}  # for `in_tiles`, each function's kernel, or why it has none
         self._default_generator = self.cuda.get_rng_state(device)
         with self._noticing_waits(), as_in_a_graph():
             super().__init__(function, args, kwargs, watch)
@@ -40,6 +41,9 @@ class GpuRecording(Recording):
         self.cuda.set_rng_state(self._default_generator, self.device)
         for generator, state in self.generators.items():
             generator.set_state(state)
+
+    def has_made(self, ref: Ref) -> bool:
+        return ref.home in self._made
 
     def note_use(self, operation: Any, used: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         refs, changed = (
@@ -124,7 +128,7 @@ def as_in_a_graph() -> Iterator[None]:
 def launch(kernel: Callable[..., None], *args: Any, writes: Any) -> None:
     """Call a GPU kernel that is not PyTorch's. Of the tensors among its arguments, it changes those in `writes`."""
     with unwatched(), torch._C.DisableTorchFunction():
-        if isinstance(recording := current_recording(), GpuRecording):
+        if isinstance(recording := current_recording(), GpuRecording) and not recording._paused:
             with recording._pause():
                 recording.note_use(kernel, [x for x in leaves(args) if isinstance(x, Tensor)], list(leaves(writes)))
         kernel(*args)

@@ -55,6 +55,7 @@ class Graph:
                 recording.result = recording.function(*recording.args, **recording.kwargs)
             raise Refused(cause)
         self._parts, self._outputs = capture.parts, mapped(Tensor.detach, Tensor, capture.result)
+        self._kernels = recording.tiles  # with constants that the graphs read
         self.calls = [part for part in self._parts if isinstance(part, OptimizerCall)]
         self.gradients = {x: None if gradient is None else _Gradient(gradient) for x, gradient in new.items()}
 
@@ -74,6 +75,7 @@ class _Capture(Recording):
 
     def __init__(self, first: GpuRecording) -> None:
         self.parts: list[Any] = []
+        self.tiles = first.tiles
         self._first, self._is_capturing, watch = first, False, Watch()
         with as_in_a_graph(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as after an optimiser's step, it may be

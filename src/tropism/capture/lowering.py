@@ -5,7 +5,7 @@ float64 stays with PyTorch.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,24 +41,24 @@ def is_large(counter: Tensor) -> bool:
     return abs(int(counter)) >= EXACT // 2
 
 
-def lower(recording: Recording, weights_are_fixed: bool = False) -> "Lowering":
+def lower(recording: Recording, rules: Callable[[], Rules] = Rules) -> "Lowering":
     strided = [step for step in recording.steps if getattr(step.operation, "__name__", "").startswith("as_strided")]
     pinned = {step.args[0].home for step in strided}
     while True:
         try:
-            return Lowering(recording, pinned, weights_are_fixed)
+            return Lowering(recording, pinned, rules())
         except _OwnLayoutNeededError as error:
             pinned.add(error.args[0])
 
 
 class Lowering:
-    def __init__(self, recording: Recording, pinned: set[int], weights_are_fixed: bool) -> None:
-        self.rules, self._recording, self._pinned = Rules(weights_are_fixed), recording, pinned
+    def __init__(self, recording: Recording, pinned: set[int], rules: Rules) -> None:
+        self.rules, self._recording, self._pinned = rules, recording, pinned
         self._bases: dict[int, Tensor] = {ref.home: ref.tensor for ref in recording.outside}  # laid out as recorded
         self._values: dict[Ref, Tensor | Held] = {ref: ref.tensor for ref in recording.outside}
         self._writes, self._known = Counter[int](), dict[Any, Step]()
         lone = [ref for ref in recording.outside if ref.dtype == torch.int64 and not ref.shape]
-        self._counters = {ref.home for ref in lone if not weights_are_fixed or is_large(ref.tensor)}
+        self._counters = {ref.home for ref in lone if not rules.weights_are_fixed or is_large(ref.tensor)}
         self.small_counters = [ref.tensor for ref in lone if ref.home not in self._counters]
         for ref, x in recording.constants.items():
             self._constant(ref, x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tropism.capture.lowering import is_large, lower
-from tropism.capture.planner import allocate, program_for, simplified
-from tropism.capture.primitives import Op
+from tropism.capture.planner import allocate, by_need, program_for, simplified
 from tropism.capture.recording import Recording, home, whole
+from tropism.capture.rules import Rules
 from tropism.capture.schedule import Stage
 from tropism.capture.tape import agree
 from tropism.capture.watch import Refused, Watch
@@ -50,7 +51,7 @@ class OneRow:
             self._verify(recording.before.get(home(example), [example])[-1], recording.result)
 
     def _lay_out(self, recording: Recording, example: Tensor, padded: bool) -> None:
-        lowering = lower(recording, weights_are_fixed=padded)
+        lowering = lower(recording, partial(Rules, weights_are_fixed=padded))
         self._counters = lowering.small_counters
         scratch, result = lowering.rules.scratch, lowering.outputs.tensor
         for op in lowering.rules.ops:  # a draw that nothing reads need not be made
@@ -62,7 +63,7 @@ class OneRow:
         if any(op.name == "kernel" for op in ops):
             raise Refused("it unrolls a core")
         self.inputs, self.outputs = example.numel(), result.numel()
-        preparing, running = _by_need(ops, varying={home(example), home(result)})
+        preparing, running = by_need(ops, varying={home(example), home(result)})
         changed = recording.before.keys() - {home(example)}  # weights may be, by themselves alone, as by a clamp
         weights = {home(x) for x in recording.outside.values() if not x.grad_fn and x.is_floating_point()}
         if changed - weights or changed & {home(op.out) for op in running} or _has_moved(recording, changed):
@@ -125,27 +126,6 @@ class OneRow:
 
 def _has_moved(recording: Recording, buffers: set[int]) -> bool:
     return not all(torch.equal(*recording.before[buffer]) for buffer in buffers)
-
-
-def _by_need(ops: list[Op], varying: set[int]) -> tuple[list[Op], list[Op]]:
-    """Those that need only the weights, and those that need the row. A buffer belongs wholly to one kind."""
-    size = -1
-    while size != len(varying):
-        size = len(varying)
-        varying |= {home(op.out) for op in ops if op.name == "require" or any(home(x) in varying for x in op.ins)}
-        rewritten = {home(op.out) for op in ops if home(op.out) in varying}
-        varying |= _read_between_writes(ops, rewritten)
-    return [op for op in ops if home(op.out) not in varying], [op for op in ops if home(op.out) in varying]
-
-
-def _read_between_writes(ops: list[Op], running: set[int]) -> set[int]:
-    """Buffers that are written after an operation on the row has read them, and so cannot be finished ahead of it."""
-    read, found = set[int](), set[int]()
-    for op in ops:
-        found |= {home(op.out)} & read
-        if home(op.out) in running:
-            read.update(map(home, op.ins))
-    return found
 
 
 def _words(x: Tensor) -> int:

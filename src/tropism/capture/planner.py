@@ -19,11 +19,11 @@ _Loop = tuple[int, list[int]]  # a length, and each operand's stride
 
 
 def simplified(ops: list[Op], scratch: Scratch) -> list[Op]:
-    ops = _joined(_without_dead(ops, scratch), scratch, readers=["copy"])
+    ops = _joined(without_dead(ops, scratch), scratch, readers=["copy"])
     return _joined(ops, scratch, readers=[*FORMULAS, "dot"])
 
 
-def _without_dead(ops: list[Op], scratch: Scratch) -> list[Op]:
+def without_dead(ops: list[Op], scratch: Scratch) -> list[Op]:
     live, kept = set[int](), []
     for op in reversed(ops):
         is_needed = op.name == "require" or any(home(x) in live or home(x) not in scratch for x in op.outs)
@@ -33,7 +33,7 @@ def _without_dead(ops: list[Op], scratch: Scratch) -> list[Op]:
     return kept[::-1]
 
 
-def _reindexed(x: Tensor, like: Tensor, to: Tensor) -> Tensor | None:
+def reindexed(x: Tensor, like: Tensor, to: Tensor) -> Tensor | None:
     """x is indexed as `like` is. Index it as `to`, if that is `like` with its dimensions in another order."""
     strides = {(n, stride): own for n, stride, own in zip(like.shape, like.stride(), x.stride())}
     dims = list(zip(to.shape, to.stride()))
@@ -48,14 +48,14 @@ def _join(first: Op, second: Op, slot: int) -> list[Op] | None:
     made, others = second.ins[slot], second.ins[:slot] + second.ins[slot + 1 :]
     if first.name in FORMULAS and second.name != "copy":
         name = f"{second.name}({first.name})"
-        ins = [y for x in first.ins if (y := _reindexed(x, first.out, made)) is not None]
+        ins = [y for x in first.ins if (y := reindexed(x, first.out, made)) is not None]
         if ins and name == "dot(mul)" and home(others[0]) == home(ONE):
             return [Op("dot", second.outs, ins)]
         if ins and name in FORMULAS and (slot == 0 or second.name in ("add", "mul")):
             return [Op(name, second.outs, ins + others)]
     if first.name in ("call", "kernel") or compact(second.out).numel() != second.out.numel():
         return None
-    out = _reindexed(second.out, made, first.out)
+    out = reindexed(second.out, made, first.out)
     if out is None or inner(out) != inner(first.out):
         return None
     if second.name == "copy" and (first.name in FORMULAS or first.name in ("matmul", "move", "gather")):
@@ -63,7 +63,7 @@ def _join(first: Op, second: Op, slot: int) -> list[Op] | None:
     if first.name == "matmul" and not first.extra[2]:
         if second.name == "relu":
             return [first._replace(outs=[out], extra=(*first.extra[:2], True, 0))]
-        start = _reindexed(others[0], made, first.out) if second.name == "add" else None
+        start = reindexed(others[0], made, first.out) if second.name == "add" else None
         if start is not None and home(first.ins[2]) == home(ZERO) and start.stride(2) <= 1:
             return [first._replace(outs=[out], ins=[*first.ins[:2], start])]
     return None
@@ -100,6 +100,27 @@ def _overlaps(op: Op, x: Tensor) -> bool:
     """Whether it might overwrite numbers of x before it has read them."""
     goes_in_step = op.name in FORMULAS or (op.name == "matmul" and x is op.ins[2])
     return home(x) == home(op.out) and not (goes_in_step and place(x) == place(op.out))
+
+
+def by_need(ops: list[Op], varying: set[int]) -> tuple[list[Op], list[Op]]:
+    """Those that need only the weights, and those that need the row. A buffer belongs wholly to one kind."""
+    size = -1
+    while size != len(varying):
+        size = len(varying)
+        varying |= {home(op.out) for op in ops if op.name == "require" or any(home(x) in varying for x in op.ins)}
+        rewritten = {home(op.out) for op in ops if home(op.out) in varying}
+        varying |= _read_between_writes(ops, rewritten)
+    return [op for op in ops if home(op.out) not in varying], [op for op in ops if home(op.out) in varying]
+
+
+def _read_between_writes(ops: list[Op], running: set[int]) -> set[int]:
+    """Buffers that are written after an operation on the row has read them, and so cannot be finished ahead of it."""
+    read, found = set[int](), set[int]()
+    for op in ops:
+        found |= {home(op.out)} & read
+        if home(op.out) in running:
+            read.update(map(home, op.ins))
+    return found
 
 
 def allocate(stages: list[Stage], scratch: Scratch, lasting: Collection[int] = ()) -> tuple[dict[int, int], int]:

@@ -67,11 +67,11 @@ def compact(x: Tensor) -> Tensor:
 
 
 class Primitives:
-    def __init__(self, weights_are_fixed: bool) -> None:
+    def __init__(self, weights_are_fixed: bool = False) -> None:
         """If weights are fixed, laying them out another way costs nothing."""
         self.ops: list[Op] = []
         self.scratch: dict[int, Tensor] = {}  # home: buffer
-        self._weights_are_fixed = weights_are_fixed
+        self.weights_are_fixed = weights_are_fixed
 
     def buffer(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         buffer = torch.empty(
@@ -85,7 +85,7 @@ class Primitives:
     ) -> Tensor:
         """A buffer. It follows the largest operand that vectorises, or else has its longest dimension innermost."""
         strides, size = [0] * len(shape), 1
-        for d in reversed(list(_order_for(shape, like) if order is None else order)):
+        for d in reversed(list(order_for(shape, like) if order is None else order)):
             if shape[d] > 1 and size % 128 == 0 and pad:  # such rows would compete for a few sets of the cache
                 size, pad = size + LINE, False
             strides[d], size = size, size * max(shape[d], 1)
@@ -142,7 +142,7 @@ class Primitives:
         """Rows of b and of the result must be contiguous. Either may be met by transposing the whole product."""
         (batch, m, k), n = a.shape, b.shape[2]
         need(k)
-        by_rows = self._weights_are_fixed and n >= LANES and k > 1
+        by_rows = self.weights_are_fixed and n >= LANES and k > 1
         if min(m, n) <= 4 and a.stride(2) == b.stride(1) == 1 and k >= 2 * LANES and not by_rows:
             out = self.fresh((batch, m, n), order=[0, 1, 2] if m <= 4 else [0, 2, 1])
             self.each("copy", 0 if bias is None else bias, out=out)
@@ -198,7 +198,7 @@ class Primitives:
         return out
 
 
-def _order_for(shape: Sequence[int], like: Iterable[Tensor]) -> list[int]:
+def order_for(shape: Sequence[int], like: Iterable[Tensor]) -> list[int]:
     """Dimensions from the outermost to the innermost."""
     guides = [x for x in like if x.ndim == len(shape) and (d := inner(x)) is not None and shape[d] >= LANES]
     guide = max(guides, key=lambda x: compact(x).numel(), default=None)

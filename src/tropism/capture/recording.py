@@ -240,11 +240,15 @@ class Recording(TorchDispatchMode):
         return result
 
     def _is_plain(self, x: Tensor) -> bool:
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested or not x.is_cpu:
+        is_usual = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
+        if not (is_usual and self._is_on_its_device(x)):
             self.refuse("it uses a tensor that is sparse, nested, of a subclass or not on the CPU")
         elif (x.is_floating_point() and x.element_size() < 4) or x.is_complex() or x.is_quantized:
             self.refuse(f"it uses {x.dtype}")
         return not self.refusal
+
+    def _is_on_its_device(self, x: Tensor) -> bool:
+        return x.is_cpu
 
     def _new(self, x: Tensor) -> Any:
         if not self._is_plain(x):
@@ -272,7 +276,7 @@ class Recording(TorchDispatchMode):
     def _before_writing(self, ref: Ref) -> None:
         self.last_write[ref.home] = len(self.steps)
         self._constant.discard(ref.home)
-        if ref.home in self._made and not ref.tensor.untyped_storage().resizable():
+        if ref.home in self._made and ref.tensor.is_cpu and not ref.tensor.untyped_storage().resizable():
             self.refuse("it writes to a NumPy array")
         if ref.home in self._outside_homes and ref.home not in self.before:
             self.before[ref.home] = whole(ref.tensor), whole(ref.tensor).clone()

@@ -15,7 +15,7 @@ from tropism.capture.schedule import Partner
 from tropism.capture.tape import Tape
 from tropism.capture.trees import leaves
 from tropism.capture.watch import PLAIN, Refused, Watch
-from tropism.devices import upload
+from tropism.devices import pinned, upload
 from tropism.errors import UsageError
 
 
@@ -37,6 +37,8 @@ class Replay:
         self._tape: Any = Graph(recording) if isinstance(recording, GpuRecording) else Tape(recording, threads)
         self._watch, self._inputs, self._written = watch, inputs, written_inputs(recording, inputs)
         self._arrays = [] if isinstance(self._tape, Graph) else [x.numpy() for x in inputs]
+        used = {ref.home for ref in recording.outside} | {home(x) for x in results if isinstance(x, Tensor)}
+        self._read_on_gpu = [(n, x) for n, x in enumerate(inputs) if not self._arrays and home(x) in used]
         self._steps = [call for call in self._tape.calls if isinstance(call, OptimizerCall)]
         self._changes = [x for ref, x in recording.outside.items() if ref.home in recording.before]
         self._hazards = _written_before_reading(recording, inputs)
@@ -78,8 +80,9 @@ class Replay:
             self._refuse_aliases(numbers)
         for array, x in zip(self._arrays, numbers):
             array[...] = x.numpy() if isinstance(x, Tensor) else x
-        for own, x in () if self._arrays else zip(self._inputs, numbers):
-            own.copy_(upload(x, own.device)) if isinstance(x, np.ndarray | Tensor) else own.fill_(x)
+        for n, own in self._read_on_gpu:
+            x = pinned(numbers[n]) if isinstance(numbers[n], np.ndarray) else numbers[n]
+            own.copy_(x, non_blocking=True) if isinstance(x, Tensor) else own.fill_(x)
         others = [(x.grad, own, own.clone()) for x, own in self._moved]
         for present, own, _ in others:
             own.copy_(present)

@@ -305,7 +305,7 @@ class Rules(Primitives):
 
     def native_layer_norm(self, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple:
         y, mean, _, scale = self._standardized(x, range(-len(shape), 0), eps)
-        if self._weights_are_fixed and x.numel() == x.shape[-1] and x.stride(-1) == 1:
+        if self.weights_are_fixed and x.numel() == x.shape[-1] and x.stride(-1) == 1:
             y = self.standardized_row(x, eps)  # the steps above are then dropped, unless something reads them
         return self._affine(y, weight, bias), mean, scale
 

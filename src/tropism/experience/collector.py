@@ -17,10 +17,11 @@ from tropism.experience.checks import Checker
 from tropism.experience.episodes import note_masks
 from tropism.fused import Player
 from tropism.gpu import GpuRollouts
+from tropism.maths.arrays import as_array
 from tropism.policy import Inputs, Policy
 from tropism.policy.actors import Actor, Choice
 from tropism.randomness import callers_own
-from tropism.rollout import Endings, Episode, Rollout
+from tropism.rollout import Endings, Episode, GpuRollout, Rollout
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.spaces import MASK, Obs
 from tropism.workers.process import pack
@@ -76,13 +77,40 @@ class Collector:
         """
         if uniform and not self.policy.actions.continuous:
             uniform, epsilon = False, 1.0
-        rollout, actor = self._blank(steps), self._actor
-        noise = actor.noise(self._rng, steps, self.size)
+        noise = self._actor.noise(self._rng, steps, self.size)
         if hold_noise:
             noise = self._held(noise, self._rng)
+        explored = None
         if epsilon is not None:
-            rollout.explored = noise.min(-1) < epsilon
-            noise = fused.epsilon_greedy(noise, epsilon)
+            explored, noise = noise.min(-1) < epsilon, fused.epsilon_greedy(noise, epsilon)
+        on_gpu = None if uniform or choose else self._take_on_gpu(steps, noise)
+        rollout = on_gpu.on_host() if on_gpu else self._take(steps, noise, choose, uniform)
+        return self._noted(rollout, rollout.live if uniform else explored)
+
+    def collect_in_place(self, steps: int) -> Rollout:
+        """`collect`, but where a GPU takes the steps they stay on it, as a `GpuRollout` that lasts until the next."""
+        if self._on_gpu is None:
+            return self.collect(steps)
+        noise = self._on_gpu.noise(self._rng, steps)
+        return self._noted(self._take_on_gpu(steps, noise) or self._take(steps, as_array(noise)))
+
+    def _noted(self, rollout: Rollout, explored: np.ndarray | None = None) -> Rollout:
+        if explored is None and not self.policy.actions.dimensions:
+            explored = rollout.log_probs < UNLIKELY * self.policy.actions.choices
+        rollout.explored = explored
+        note_masks(self.policy, rollout.inputs.obs)
+        return rollout
+
+    def _take_on_gpu(self, steps: int, noise: Any) -> GpuRollout | None:
+        taken = self._on_gpu and self._on_gpu.take(steps, self._first(), self._state, self._ongoing, noise)
+        if not (self._on_gpu and taken):
+            return None
+        rollout, self._next, self._state = taken
+        rollout.episodes = self._on_gpu.episodes(rollout)
+        return rollout
+
+    def _take(self, steps: int, noise: np.ndarray, choose: Choose | None = None, uniform: bool = False) -> Rollout:
+        rollout, actor = Rollout.blank(self._first(), self._state, steps), self._actor
 
         def act(t: int) -> Choice:
             inputs, state = rollout.inputs.select(slice(t, t + 1)), rollout.states[t]
@@ -96,25 +124,13 @@ class Collector:
 
         try:
             with actor.acting():
-                ended = (
-                    self._on_gpu.fill(rollout, self._ongoing, noise)
-                    if self._on_gpu and not (uniform or choose)
-                    else None
-                )
-                if ended is not None:
-                    rollout.episodes += [Episode(total, length, {}) for total, length in ended]
-                elif uniform or choose or actor.player is None:
+                if uniform or choose or actor.player is None:
                     self._fill(rollout, act)
                 else:
                     self._play(rollout, actor.player, noise)
         except TooManyItemsError:
             self._overflowed = True
             raise
-        if uniform:
-            rollout.explored = rollout.live
-        elif epsilon is None and not self.policy.actions.dimensions:
-            rollout.explored = rollout.log_probs < UNLIKELY * self.policy.actions.choices
-        note_masks(self.policy, rollout.inputs.obs)
         self._next, self._state = rollout.inputs.select(-1), rollout.states[-1]
         return rollout
 
@@ -148,13 +164,13 @@ class Collector:
                 raise UsageError(f"choose must give legal actions of {space.space}, counted from 0, not {chosen!r}.")
         return actions
 
-    def _blank(self, steps: int) -> Rollout:
-        """A rollout with only its first row of inputs filled in."""
+    def _first(self) -> Inputs:
+        """The next rollout's first inputs."""
         size = self.size
         if self._next is None:
             no_action = np.zeros((size, self.policy.actions.size), np.float32)
             self._next = Inputs(self._stepper.reset(np.arange(size)), np.ones(size, bool), no_action, np.zeros(size))
-        return Rollout.blank(self._next, self._state, steps)
+        return self._next
 
     def state(self) -> dict[str, Any]:
         return {

@@ -4,9 +4,11 @@ The code is the CPU's own: the user's functions, `kernels/driver.py` around them
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -24,76 +26,99 @@ from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.compiled.checks import CheckingIntegers
 from tropism.envs.compiled.functions import Copier
 from tropism.gpu import generator
-from tropism.kernels.acting import Head, choose_rows
+from tropism.kernels.acting import Head, Statistics, choose_rows, normalize
 from tropism.kernels.driver import FAULT, GOING, STEP, TERMINATED, params_reader
 from tropism.kernels.env_arrays import Units, decode
+from tropism.kernels.members import draw
 from tropism.kernels.pcg import WORDS
 
 with mock.patch.object(np, "row_stack", lambda arrays: None, create=True):  # it asks for what NumPy 2.5 has dropped
     import_module("numba.cuda.np.arrayobj")
 
 _THREADS = 32  # in a block. Few, so that some thousands of copies are spread over all of a GPU's processors
+_MOST_NEAR = 64  # numbers in a state that a thread copies, and so can keep in registers
+_OURS = str(Path(seeding.__file__).parent)
 _UNSET: Any = None
-drive = HEAD = UNITS = ACTION_SIZE = LAST_SIZE = LOGITS = MASKS = _UNSET
+drive = HEAD = UNITS = ACTION_SIZE = OBS_SIZE = STATE_SIZE = NEAR_SIZE = LAST_SIZE = LOGITS = MASKS = _UNSET
 _episode_seed = seeding.mix
 
 
-def _advance(t: int, key: int, limit: int, params: Any, outputs: Any, noise: Any, envs: Any, out: Any) -> None:
-    """Step t of `rollouts.Steps`, from the network's outputs. It is a template: `source` fills in the names above."""
+def _advance(key: int, limit: int, params: Any, outputs: Any, noise: Any, envs: Any, now: Any, out: Any) -> None:
+    """The next step of `Steps`, from the network's outputs. It is a template: `source` fills in the names above."""
     b = cuda.grid(1)
     if b >= len(outputs) or envs.faults[b]:
         return
     envs.faults[b] = True  # an exception ends the thread where it is, and leaves this set
+    t, elapsed, total = envs.clocks[b], envs.elapsed[b] + 1, envs.returns[b]
+    near, words = cuda.local.array(NEAR_SIZE, np.float64), cuda.local.array(WORDS, np.int64)
+    state = envs.states[b] if NEAR_SIZE < STATE_SIZE else near
+    _copy(envs.states[b], near, NEAR_SIZE)
+    _copy(envs.generators[b], words, WORDS)
+
+    drawn, raw = cuda.local.array((1, ACTION_SIZE), np.float32), cuda.local.array((1, ACTION_SIZE), np.float32)
     chances, action = cuda.local.array(LOGITS, np.float64), cuda.local.array(ACTION_SIZE, np.float64)
-    last, last_words = cuda.local.array(LAST_SIZE, np.float64), cuda.local.array(WORDS, np.int64)
-    raw, log_prob = out.last_action[t + 1][b : b + 1], out.log_probs[t][b : b + 1]
-    choose_rows(HEAD, outputs[b : b + 1], out.legal[t][b : b + MASKS], noise[b : b + 1], raw, log_prob, chances)
+    for j in range(ACTION_SIZE):
+        counter, is_normal = (elapsed - 1) * ACTION_SIZE + j, j >= len(HEAD.edges) - 1
+        drawn[0, j] = noise[t, b, j] if envs.noise_seeds[b] < 0 else draw(envs.noise_seeds[b], counter, is_normal)
+    choose_rows(HEAD, outputs[b : b + 1], now.legal[b : b + MASKS], drawn, raw, out.log_probs[t][b : b + 1], chances)
     for j in range(ACTION_SIZE):
         action[j] = decode(UNITS, j, raw[0, j])
-    state, words, obs, legal = envs.states[b], envs.generators[b], out.obs[t + 1, b], out.legal[t + 1, b]
+        out.last_action[t + 1, b, j] = now.last_action[b, j] = raw[0, j]
+
+    last, last_words = cuda.local.array(LAST_SIZE, np.float64), cuda.local.array(WORDS, np.int64)
+    obs, legal = out.obs[t + 1, b], out.legal[t + 1, b]
     seed: Any = STEP
     while True:  # the step, and then any reset
         reward, outcome = drive(seed, state, words, params, action, last, last_words, obs, legal)
         if outcome == FAULT:
-            obs[:] = 0  # the network goes on reading it
             return
         if seed != STEP:
             break
-        envs.elapsed[b] += 1
-        envs.returns[b] += reward
-        out.last_reward[t + 1, b], out.terminated[t, b] = reward, outcome == TERMINATED
-        if outcome == GOING and envs.elapsed[b] < limit:
+        total, ended = total + reward, outcome != GOING or elapsed >= limit
+        out.last_reward[t + 1, b] = now.last_reward[b] = reward
+        out.starts[t + 1, b] = now.starts[b] = ended
+        out.terminated[t, b], out.truncated[t, b] = outcome == TERMINATED, ended and outcome == GOING
+        if not ended:
             break
-        out.starts[t + 1, b], out.returns[t, b], out.lengths[t, b] = True, envs.returns[b], envs.elapsed[b]
-        for j in range(len(obs)):
-            out.final_obs[t, b, j] = obs[j]
-        for j in range(len(legal)):
-            out.final_legal[t, b, j] = legal[j]
+        out.returns[t, b], out.lengths[t, b], elapsed, total = total, elapsed, 0, 0.0
+        _copy(obs, out.final_obs[t, b], OBS_SIZE)
+        _copy(legal, out.final_legal[t, b], MASKS * LOGITS)
         seed = np.int64(_episode_seed(np.uint64(key), np.uint64(b), np.uint64(envs.begun[b])))
         envs.begun[b] += 1
-        envs.elapsed[b], envs.returns[b] = 0, 0.0
-    envs.faults[b] = False
+
+    _copy(obs, now.obs[b], OBS_SIZE)
+    _copy(legal, now.legal[b], MASKS * LOGITS)
+    if envs.limits[1] < math.inf:
+        mean, scale, tail = envs.statistics[0], envs.statistics[1], envs.statistics[2]
+        statistics = Statistics(mean, scale, tail, envs.limits[0], envs.limits[1], (0.0, 1.0))
+        normalize(statistics, now.obs[b : b + 1, :OBS_SIZE], now.normalized[b : b + 1])
+    _copy(near, envs.states[b], NEAR_SIZE * (NEAR_SIZE == STATE_SIZE))
+    _copy(words, envs.generators[b], WORDS)
+    envs.clocks[b], envs.elapsed[b], envs.returns[b], envs.faults[b] = t + 1, elapsed, total, False
 
 
-def source(batch: NativeBatch, head: Head, units: Units, params_at: Any, generator_at: Any) -> Any:
-    """The kernel's function, with all that it calls as device functions. The last two make `params` and `rng`."""
+def _copy(source: Any, target: Any, count: int) -> None:
+    for j in range(count):
+        target[j] = source[j]
+
+
+def source(batch: NativeBatch, head: Head, units: Units, **helpers: Any) -> Any:
+    """The kernel's function, with all that it calls as device functions. `helpers` replace the CPU's driver's."""
     definition, copy = batch.definition, Copier(cuda.jit(device=True))
-    helpers = {"carray": _as_it_is, "seed_words": generator.seed_words, "generator_at": generator_at}
+    state_size = int(definition.state_size)
     names = {
-        "drive": batch.program.driver(batch.program.functions, params_at=params_at, **helpers),
+        "drive": batch.program.driver(batch.program.functions, seed_words=generator.seed_words, **helpers),
         "HEAD": head,
         "UNITS": units,
         "ACTION_SIZE": definition.actions.size,
-        "LAST_SIZE": int(definition.state_size) + definition.actions.size,
+        "OBS_SIZE": definition.obs_size,
+        "STATE_SIZE": state_size,
+        "NEAR_SIZE": state_size if state_size <= _MOST_NEAR else 1,
+        "LAST_SIZE": state_size + definition.actions.size,
         "LOGITS": max(definition.actions.logits, 1),
         "MASKS": int(definition.mask_size > 0),
     }
     return copy(FunctionType(_advance.__code__, globals() | names)).py_func
-
-
-def _as_it_is(array: Any, size: int, dtype: Any = None) -> Any:
-    """The CPU's driver is given pointers, and makes arrays of them."""
-    return array
 
 
 class Kernel:
@@ -102,22 +127,48 @@ class Kernel:
     def __init__(self, batch: NativeBatch, head: Head, units: Units, arguments: tuple) -> None:
         params_at = params_reader(typeof(batch.params.as_tuple()), batch.params.layout)
         kinds = [*map(_type_of, arguments)]
-        kinds[3] = types.CPointer(types.uint8)  # the parameters' record
+        kinds[2] = types.CPointer(types.uint8)  # the parameters' record
         with event.trigger_event("numba:compiler_lock"), _like_the_cpu(batch.program.files):
-            self._kernel = cuda.jit(types.void(*kinds))(source(batch, head, units, params_at, _generator_at()))
+            function = source(batch, head, units, params_at=params_at, generator_at=_generator_at(), carray=_carray())
+            self._kernel = cuda.jit(types.void(*kinds))(function)
 
-    def __call__(self, t: int, key: int, limit: int, params: Tensor, *rest: Any) -> None:
+    def __call__(self, key: int, limit: int, params: Tensor, *rest: Any) -> None:
         stream = torch.get_device_module(params.device).current_stream(params.device).cuda_stream
         arrays = mapped(lambda x: cuda.as_cuda_array(x, sync=False), Tensor, rest)
         with mock.patch.object(cuda.config, "CUDA_LOW_OCCUPANCY_WARNINGS", False):
             configured = self._kernel[-(-len(rest[0]) // _THREADS), _THREADS, cuda.external_stream(stream)]
-        configured(t, key, limit, params.data_ptr(), *arrays)
+        configured(key, limit, params.data_ptr(), *arrays)
 
 
 def _type_of(x: Any) -> Any:
     if isinstance(x, tuple):
         return types.BaseTuple.from_types([*map(_type_of, x)], type(x))
     return typeof(torch.empty((1,) * x.ndim, dtype=x.dtype).numpy()) if isinstance(x, Tensor) else types.int64
+
+
+@functools.cache
+def _carray() -> Any:
+    """The CPU's driver makes arrays of pointers. Here it is given arrays, and this makes their length a constant.
+
+    They have no owner either, so the compiler drops most checks of bounds and all counting of references.
+    """
+    from numba.cuda import extending
+
+    @extending.intrinsic
+    def carray(_: Any, array: Any, size: Any, dtype: Any = types.none) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            kind = signature.return_type
+            given, made = (
+                context.make_array(kind)(context, builder, values[0]),
+                context.make_array(kind)(context, builder),
+            )
+            step = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+            arrayobj.populate_array(made, given.data, [values[1]], [step], step, meminfo=None)
+            return made._getvalue()
+
+        return array(array, types.intp, dtype), emit
+
+    return carray
 
 
 @functools.cache
@@ -150,6 +201,13 @@ def _like_the_cpu(files: set[str]) -> Iterator[None]:
     from numba.cuda.np import ufunc_db
 
     class Checking(CheckingIntegers, lowering.CUDALower):
+        def lower(self) -> None:
+            """Our own code allocates nothing and stays in bounds. Guarding it too would slow every step."""
+            file = self.func_ir.loc.filename
+            is_guarded = file in files or not file.startswith(_OURS)
+            with mock.patch.multiple(target.CUDATargetContext, enable_boundscheck=is_guarded, enable_nrt=is_guarded):
+                super().lower()
+
         def lower_expr(self, resty: Any, expr: Any) -> Any:
             is_users = self.func_ir.loc.filename in files
             return super().lower_expr(resty, expr) if is_users else lowering.CUDALower.lower_expr(self, resty, expr)

@@ -5,70 +5,41 @@ and whatever goes wrong on the GPU, the CPU can take the same steps.
 """
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tropism.capture import Captured, launch
-from tropism.capture.trees import leaves, mapped
-from tropism.devices import is_gpu, upload
+from tropism.capture import Captured
+from tropism.devices import generator_for, is_gpu, upload
 from tropism.envs.backends.compiled import NativeBatch, units_of
 from tropism.envs.on_gpu import fits_gpu
 from tropism.envs.stepping import Ongoing
 from tropism.errors import require
-from tropism.fused import Chooser
+from tropism.fused import Chooser, FusedObserver
+from tropism.gpu.stepper import Carried, Envs, Network, Now, Shuttle, Stepper, forward
 from tropism.nets.encoder import evaluating
 from tropism.policy import Policy
-from tropism.rollout import Inputs, Rollout
+from tropism.rollout import Ends, Episode, GpuRollout, Inputs, Rollout
 from tropism.seeding import episode_seeds
 from tropism.spaces import MASK, ROOT
 
-_STEPS_IN_A_GRAPH = 16
+STEPS_IN_A_GRAPH = 16
 _KERNELS: dict[Any, Any] = {}
-
-Network = Callable[[Inputs, Tensor], tuple[Tensor, Tensor]]
-"""From one step's inputs [B] and the state [B, S], to the action distribution's parameters and the next state."""
-
-
-class Envs(NamedTuple):
-    """What B environments keep from step to step."""
-
-    states: Any
-    generators: Any
-    elapsed: Any
-    begun: Any
-    returns: Any
-    faults: Any  # set where a function has failed. That copy then stands still
-
-
-class Steps(NamedTuple):
-    """T steps, as `Rollout` describes them. The first six fields have a row more, for what came before."""
-
-    obs: Any  # flat
-    legal: Any  # one column wide if there is no mask
-    starts: Any
-    last_action: Any
-    last_reward: Any
-    states: Any
-    log_probs: Any
-    terminated: Any
-    final_obs: Any  # this and the rest count only where an episode ended
-    final_legal: Any
-    returns: Any
-    lengths: Any
 
 
 class GpuRollouts:
     def __init__(self, policy: Policy, batch: NativeBatch, network: Network | None = None) -> None:
         require("numba_cuda", "cuda")
         self._policy, self._batch, self._device = policy, batch, policy.device
-        self._stepper = _Stepper(network or partial(_forward, policy), batch)
-        self._captured = Captured(self._stepper.steps, "Acting")
+        self._network, self._observer = network or partial(forward, policy), FusedObserver(policy.observer)
+        self._choose = Chooser(policy)
+        self._params: Any = None  # the batch's, at the last rollout
+        self._rollouts = 0  # with those
         self.refusal: str | None = None
         """Why the CPU steps the environments instead, if it does."""
         self._has_warned = False
@@ -78,63 +49,112 @@ class GpuRollouts:
         """None unless the policy is on a GPU, and the environments can be too."""
         return cls(policy, batch) if is_gpu(policy.device) and fits_gpu(batch) else None
 
-    def fill(self, rollout: Rollout, ongoing: Ongoing, noise: np.ndarray) -> list[tuple[float, int]] | None:
-        """As `fused.fill_rollout`. None, with nothing changed, if the CPU must take these steps and all later ones."""
-        steps = None if self.refusal else self._take(rollout, ongoing, noise)
-        if steps is None:
+    def noise(self, rng: np.random.Generator, steps: int) -> np.ndarray | Tensor:
+        """As `Chooser.noise`. Much of it is drawn on the GPU."""
+        actions, shape = self._policy.actions, (steps, self._batch.size)
+        if (generator := generator_for(steps * self._batch.size, rng, self._device)) is None:
+            return self._choose.noise(rng, *shape)
+        draws = [(torch.rand, actions.choices), (torch.randn, actions.dimensions)]
+        parts = [draw(*shape, size, generator=generator, device=self._device) for draw, size in draws if size]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def take(
+        self, steps: int, first: Inputs, state: np.ndarray, ongoing: Ongoing, noise: np.ndarray | Tensor
+    ) -> tuple[GpuRollout, Inputs, np.ndarray] | None:
+        """A rollout that follows from the inputs [B] and the state [B, S], and then the inputs and state after it.
+
+        `noise` is as from `Chooser.noise`, or has the seeds [B] of `Chooser.episode_noise`. The rollout lasts until the
+        next. It gives None, with nothing changed, if the CPU must take these steps and all later ones.
+        """
+        if self.refusal or not self._step(steps, first, state, ongoing, noise):
             self._warn()
             return None
-        if self._stepper.envs.faults.any():  # no warning yet: the CPU will name the line, if it meets the fault too
+        after, stepper = self._shuttle.fetch(), self._stepper
+        if after.envs.faults.any():  # no warning yet: the CPU will name the line, if it meets the fault too
             self.refusal = "its functions failed there, or wrote to an array that the same expression reads"
             return None
-        inputs = self._stepper.inputs(steps, slice(None))
-        arrays = [*map(rollout.inputs.obs.get, inputs.obs), *rollout.inputs[1:], rollout.states, rollout.log_probs]
-        for array, tensor in zip([*arrays, rollout.ends.terminated], [*inputs.obs.values(), *steps[2:8]], strict=True):
-            torch.from_numpy(array).copy_(tensor)
-        rollout.ends.truncated[:] = rollout.ended & ~rollout.ends.terminated
-        where = steps.starts[1:].nonzero(as_tuple=True)
-        seen, legal, returns, lengths = (field[where].numpy(force=True) for field in steps[-4:])
-        rollout.final_obs = {ROOT: self._batch.in_space(seen)} | ({MASK: legal} if MASK in inputs.obs else {})
-        if difference := self._difference(rollout, ongoing):
-            self.refusal, rollout.final_obs = f"{difference} there is not what the CPU gives", {}
+        rollout = self._rollout(steps)
+        self._rollouts += 1
+        if self._rollouts.bit_count() == 1 and (difference := self._difference(rollout.on_host(), ongoing)):
+            self.refusal = f"{difference} there is not what the CPU gives"
             self._warn()
             return None
-        for array, tensor in zip(self._host_envs(ongoing)[:-1], self._stepper.envs):
-            torch.from_numpy(array).copy_(tensor)
-        ongoing.lengths[:], rollout.uploaded = self._batch.env_arrays.elapsed, inputs
-        return list(zip(returns.tolist(), lengths.tolist()))
+        for array, values in zip(self._host_envs(ongoing), after.envs):
+            array[:] = values
+        ongoing.lengths[:] = after.envs.elapsed
+        return rollout, stepper.inputs(after.now).map(np.copy), after.state.copy()
 
-    def _host_envs(self, ongoing: Ongoing) -> Envs:
-        arrays, faults = self._batch.env_arrays, np.zeros(self._batch.size, bool)
-        return Envs(arrays.states, arrays.generators, arrays.elapsed, ongoing.begun, ongoing.returns, faults)
+    def episodes(self, rollout: GpuRollout) -> list[Episode]:
+        out, endings = self._stepper.out, rollout.ended.flatten().nonzero()  # type: ignore[call-overload]
+        returns, lengths = torch.cat([out.returns.take(endings), out.lengths.take(endings)], 1).numpy(force=True).T
+        fields: Any = zip(returns.tolist(), lengths.astype(int).tolist(), [{} for _ in range(len(returns))])
+        return [*map(tuple.__new__, repeat(Episode), fields)]  # there may be thousands, and this is the quickest
 
-    def _take(self, rollout: Rollout, ongoing: Ongoing, noise: np.ndarray) -> Steps | None:
-        stepper, batch, send = self._stepper, self._batch, partial(upload, device=self._device)
-        obs, *rest = rollout.seen(0)
-        now = obs[ROOT].reshape(batch.size, -1), obs.get(MASK, np.ones((batch.size, 1), bool)), *rest
-        params = np.pad(batch.params.packed, (0, 1))  # never empty
-        stepper.load(ongoing.key, *mapped(send, np.ndarray, (self._host_envs(ongoing), now, params)))
-        noises = send(noise).split(_STEPS_IN_A_GRAPH)
-        if not self._compile(noises[0]):
-            return None
+    def _host_envs(self, ongoing: Ongoing) -> tuple[np.ndarray, ...]:
+        arrays = self._batch.env_arrays
+        return arrays.states, arrays.generators, arrays.elapsed, ongoing.begun, ongoing.returns
+
+    def _carried(self, first: Inputs, state: np.ndarray, ongoing: Ongoing, seeds: np.ndarray | int) -> Carried:
+        size, statistics = self._batch.size, self._observer.statistics()
+        fresh = np.zeros(size, bool), np.zeros(size, np.int64), np.full(size, seeds, np.int64)
+        envs = Envs._make([*self._host_envs(ongoing), *fresh, np.stack(statistics[:3]), np.array(statistics[3:5])])
+        legal, normalized = (
+            first.obs.get(MASK, np.ones((size, 1), bool)),
+            self._observer.vector(first.obs, size, statistics),
+        )
+        now = Now(first.obs[ROOT].reshape(size, -1), legal, *first[1:], normalized)
+        return Carried(envs, now, state, np.append(self._batch.params.packed, np.uint8(0)))  # never empty
+
+    def _step(self, steps: int, first: Inputs, state: np.ndarray, ongoing: Ongoing, noise: Any) -> bool:
+        batch, are_seeds = self._batch, noise.ndim == 1
+        carried = self._carried(first, state, ongoing, noise if are_seeds else -1)
+        if batch.params is not self._params:
+            if self._params is None or batch.params.layout != self._params.layout:
+                self._shuttle, normalizes = Shuttle(carried, self._device), self._policy.observer.normalizer.enabled
+                self._stepper = Stepper(self._network, batch, self._shuttle.tensors, ongoing.key, normalizes)
+                self._captured = Captured(self._stepper.steps, "Acting")
+            self._params, self._rollouts = batch.params, 0
+        stepper = self._stepper
+        if stepper.kernel is None and not self._compile():
+            return False
+        if steps > len(stepper.noise):
+            stepper.make_room(steps)
+        self._shuttle.send(carried)
+        stepper.begin()
+        if not are_seeds:
+            stepper.noise[:steps] = upload(noise, self._device)
         try:
             with evaluating(self._policy), self._captured.trusting():
-                first, *later = map(self._captured, noises)
+                for done in range(0, steps, STEPS_IN_A_GRAPH):
+                    self._captured(min(steps - done, STEPS_IN_A_GRAPH))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # if it is the network's, acting step by step will raise it again
             self.refusal = f"the GPU raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            return None
-        rows = [len(x) - len(noises[0]) for x in first]  # that repeat the last of the steps before
-        return Steps._make(torch.cat([x, *(each[n][rows[n] :] for each in later)]) for n, x in enumerate(first))
+        return not self.refusal
 
-    def _compile(self, noise: Tensor) -> bool:
+    def _rollout(self, steps: int) -> GpuRollout:
+        """The same one every time, so that a graph can read it where it lies."""
+        stepper, out = self._stepper, self._stepper.out
+        if steps not in stepper.rollouts:
+            inputs = stepper.inputs([x[: steps + 1] for x in out[:5]])
+            ends = Ends(out.terminated[:steps], out.truncated[:steps])
+            final_obs = stepper.inputs([out.final_obs[:steps], out.final_legal[:steps], *ends, None]).obs
+            live: Any = torch.ones_like(out.terminated[:steps])
+            fields = inputs, stepper.states[: steps + 1], out.log_probs[:steps], ends, live
+            most = -(-steps // int(self._batch.env_arrays.limit))
+            stepper.rollouts[steps] = GpuRollout(*fields, final_obs, uploaded=inputs, most_truncated=most)
+        return stepper.rollouts[steps]
+
+    def _compile(self) -> bool:
         """Once for each version of the functions, each type of their parameters, and each way to choose actions."""
         batch, stepper = self._batch, self._stepper
-        head, units = Chooser(self._policy).head, units_of(self._policy.actions)
+        head, units = self._choose.head, units_of(self._policy.actions)
         choosing = [np.asarray(x).tobytes() for x in (*head, *units)]
         key = batch.program.version, batch.params.layout, self._device, *choosing
         if key not in _KERNELS:
             try:
-                arguments = stepper.arguments(0, noise[0], noise[0], stepper.blank(1))
+                arguments = stepper.arguments(stepper.noise[0])
                 _KERNELS[key] = import_module("tropism.gpu.kernel").Kernel(batch, head, units, arguments)
             except Exception as error:  # Numba and CUDA raise many kinds
                 self.refusal = f"it cannot be compiled there: {batch.program.complaint(error)}"
@@ -168,57 +188,3 @@ class GpuRollouts:
 def _are_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
     return bool(np.isclose(ours, theirs, rtol=1e-4, atol=1e-6 * np.abs(theirs).max() + 1e-12).all())
-
-
-def _forward(policy: Policy, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
-    params, _, state = policy(inputs.select(None), state)
-    return params[0], state
-
-
-class _Stepper:
-    """All that the graph reads. Its tensors last, since a graph holds their addresses."""
-
-    def __init__(self, network: Network, batch: NativeBatch) -> None:
-        self._network, self._limit, self._is_masked = (
-            network,
-            int(batch.env_arrays.limit),
-            batch.definition.mask_size > 0,
-        )
-        self._obs_shape = batch.definition.observation_space.shape
-        self.kernel: Any = None
-        self._params = torch.empty(0)
-
-    def load(self, key: int, envs: Envs, now: tuple, params: Tensor) -> None:
-        """`now` has the first row of the first six fields of `Steps`."""
-        if len(params) != len(self._params):
-            self.envs, self._now, self._params = envs, now, params
-        for lasting, fresh in zip(leaves((self.envs, self._now, self._params)), leaves((envs, now, params))):
-            lasting.copy_(fresh)
-        self._key = key
-
-    def blank(self, steps: int) -> Steps:
-        obs, legal, starts, _, reward, _ = self._now
-        before = [x.new_zeros(steps + 1, *x.shape) for x in self._now]
-        for rows, x in zip(before, self._now):
-            rows[0] = x
-        like = reward.float(), starts, obs, legal, reward, self.envs.elapsed
-        return Steps(*before, *(x.new_zeros(steps, *x.shape) for x in like))
-
-    def inputs(self, steps: Steps, t: Any) -> Inputs:
-        obs = {ROOT: steps.obs[t].view(*steps.starts[t].shape, *self._obs_shape)}
-        obs |= {MASK: steps.legal[t]} if self._is_masked else {}
-        return Inputs(obs, steps.starts[t], steps.last_action[t], steps.last_reward[t])
-
-    def arguments(self, t: int, outputs: Tensor, noise: Tensor, out: Steps) -> tuple:
-        """The kernel has no use for the states, and cannot be given an array that is empty."""
-        return t, self._key, self._limit, self._params, outputs, noise, self.envs, out._replace(states=out.log_probs)
-
-    def steps(self, noise: Tensor) -> Steps:
-        out = self.blank(len(noise))
-        for t in range(len(noise)):
-            outputs, out.states[t + 1] = self._network(self.inputs(out, t), out.states[t])
-            arguments = self.arguments(t, outputs.detach().float().contiguous(), noise[t], out)
-            launch(self.kernel, *arguments, writes=(self.envs, out))
-        for lasting, rows in zip(self._now, out):
-            lasting.copy_(rows[-1])
-        return out

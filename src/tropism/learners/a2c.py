@@ -43,10 +43,10 @@ class A2C(ActorCritic):
         rewards = self.rewards(rollout, remaining)
         self.warm_up(rollout, rewards, PolicyGradient())
         targets = self.estimate(rollout, rewards)
-        losses, metrics = [], {}
+        reports, metrics = [], {}
         if rollout.steps:  # there are none if every environment spent the rollout resetting
             with self.learning(rate):
-                losses += self.update(targets, [self.units(rollout)], PolicyGradient())
+                reports += self.update(targets, [self.units(rollout)], PolicyGradient())
                 metrics = {"lr": self.optimizer.lr * rate}
         self.finish(targets)
-        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, targets, losses))
+        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, targets, reports))

@@ -4,17 +4,17 @@ This file has the objective and the loop. `on_policy/actor_critic.py` has the st
 `maths/returns.py` the advantages.
 """
 
+import math
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tropism.devices import shuffled
 from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.actor_critic import ActorCritic
-from tropism.learners.on_policy.loss import Losses
-from tropism.learners.on_policy.update import Targets
+from tropism.learners.on_policy.update import Report, Targets, read
 from tropism.learners.protocol import Context, Iteration
 from tropism.maths.schedules import scheduled
 from tropism.rollout import Rollout
@@ -72,22 +72,22 @@ class PPO(ActorCritic):
         rewards = self.rewards(rollout, remaining)
         self.warm_up(rollout, rewards, objective)
         targets = first_targets = self.estimate(rollout, rewards)
-        losses, units = list[Losses](), self.units(rollout)
+        reports, units = list[Report](), self.units(rollout)
         with self.learning(rate):
             for epoch in range(settings.epochs):
                 if epoch > 0 and settings.recompute_advantages:
                     targets = self.estimate(rollout, rewards)
-                if not self._epoch(targets, self._minibatches(rollout, units), objective, losses):
+                if not self._epoch(targets, self._minibatches(rollout, units), objective, reports):
                     break
 
         self.finish(targets)
         metrics = {"lr": self.optimizer.lr * rate}
-        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, first_targets, losses))
+        return Iteration(rollout.steps, rollout.episodes, metrics | self.metrics(rewards, first_targets, reports))
 
-    def _minibatches(self, rollout: Rollout, units: np.ndarray) -> list[np.ndarray]:
+    def _minibatches(self, rollout: Rollout, units: Any) -> list[Any]:
         """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
-        order = self._rng.permutation(units)
-        steps = rollout.live.size if rollout.lengths is None or self.policy.recurrent else len(order)
+        order = shuffled(units, self._rng)
+        steps = math.prod(rollout.live.shape) if rollout.lengths is None or self.policy.recurrent else len(order)
         count = min(len(order), max(1, round(steps / self.settings.minibatch_size)))
         edges = (k * len(order) // max(count, 1) for k in range(count + 1))
         return [order[start:stop] for start, stop in pairwise(edges)]
@@ -97,19 +97,19 @@ class PPO(ActorCritic):
         return steps + -steps % size if steps > size else min(super()._whole_size(steps), size)
 
     def _epoch(
-        self, targets: Targets, minibatches: list[np.ndarray], objective: ClippedSurrogate, losses: list[Losses]
+        self, targets: Targets, minibatches: list[Any], objective: ClippedSurrogate, reports: list[Report]
     ) -> bool:
         """False if it stopped at `target_kl`. The first step is always taken: any KL before it comes from dropout."""
         update, limit = self.update, self.settings.target_kl
         if limit is None:
-            losses += update(targets, minibatches, objective)
+            reports += update(targets, minibatches, objective)
             return True
         for chosen in minibatches:
-            losses += update(targets, [chosen], objective, steps=False)
-            if len(losses) > 1 and losses[-1].kl > 1.5 * limit:
+            reports += update(targets, [chosen], objective, steps=False)
+            if len(reports) > 1 and read(reports[-1:])[0].kl > 1.5 * limit:
                 self.optimizer.discard()
                 return False
-            losses[-1] = losses[-1]._replace(grad_norm=update.step())
+            reports[-1][-1] = update.step()
         return True
 
     def state(self) -> dict[str, Any]:

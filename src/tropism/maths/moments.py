@@ -1,5 +1,6 @@
 """Running means and variances, and a version of them that outliers cannot wreck."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,13 @@ class Moments(NamedTuple):
 
 
 NO_MOMENTS = Moments(0, np.zeros(0), np.zeros(0), np.zeros((0, 0)))
+
+
+def merged(many: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
+    total: dict[str, Moments] = {}
+    for moments in many:
+        total |= {name: total.get(name, NO_MOMENTS).merge(fresh) for name, fresh in moments.items()}
+    return total
 
 
 def bulk_moments(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

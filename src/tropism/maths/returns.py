@@ -1,11 +1,30 @@
-"""Returns and advantages. Arrays are time-major, [T, B]."""
+"""Returns and advantages. Arrays are time-major, [T, B]. What PPO needs also takes tensors on a GPU."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from tropism.kernels.sums import discounted_sums
+from tropism.kernels import sums as kernels
+from tropism.maths.arrays import as_array, as_float64
 from tropism.rollout import Ends
+
+
+def discounted_sums(terms: Any, discounts: Any, carry: np.ndarray | None, backward: bool) -> Any:
+    """sums[t] = terms[t] + discounts[t] * the neighbouring sum, in float64. Any `carry` stands in beyond the edge.
+
+    On a GPU, each round doubles the number of terms in every sum.
+    """
+    if isinstance(terms, np.ndarray):
+        return kernels.discounted_sums(terms, discounts, np.zeros(terms.shape[1]) if carry is None else carry, backward)
+    sums, span, edge = terms.clone(), 1, -1 if backward else 0
+    if carry is not None:
+        sums[edge] += discounts[edge] * sums.new_tensor(carry)
+    while span < len(sums):
+        own, other = (slice(-span), slice(span, None))[:: 1 if backward else -1]
+        sums[own].add_(discounts[own] * sums[other])
+        discounts, span = discounts * discounts.roll(-span if backward else span, 0), 2 * span
+    return sums
 
 
 def advantages(
@@ -22,30 +41,35 @@ def advantages(
     A time limit still bootstraps from `next_values`; only termination zeroes it. Either cuts the trace.
     Steps that are not `live` add nothing to those before them.
     """
-    errors = np.ascontiguousarray(rewards + gamma * next_values * ~ends.terminated - values, np.float64)
+    errors = as_float64(rewards + gamma * next_values * ~ends.terminated - values)
     if live is not None:
         errors[~live] = 0
-    traces = gamma * lam * ~(ends.terminated | ends.truncated)
-    return discounted_sums(errors, traces, np.zeros(errors.shape[1]), True)
+    traces = gamma * lam * as_float64(~(ends.terminated | ends.truncated))
+    return discounted_sums(errors, traces, None, True)
 
 
-def standardize(x: np.ndarray, live: np.ndarray) -> np.ndarray:
+def standardize(x: np.ndarray, live: Any) -> np.ndarray:
     """Shift and scale `x` so that its live entries have mean 0 and variance 1. A lone entry is left alone."""
     sample = x[live]
-    if sample.size < 2:
+    if math.prod(sample.shape) < 2:
         return x
     mean, variance = _mean_and_variance(sample)
-    return (x - mean) / (variance**0.5 + 1e-8 * abs(mean) or 1.0)  # what is below that is rounding, in any unit
+    scale = variance**0.5 + 1e-8 * abs(mean)  # what is below that is rounding, in any unit
+    return (x - mean) / (scale + (scale == 0))
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
     """1 for a perfect critic, 0 for one no better than a constant (or when the returns do not vary)."""
-    spread = _mean_and_variance(returns)[1] if returns.size else 0.0
-    return 1 - _mean_and_variance(returns - values)[1] / spread if spread > 0 else 0.0
+    if not len(returns):
+        return 0.0
+    spread, left = _mean_and_variance(returns)[1], _mean_and_variance(returns - values)[1]
+    return (1 - left / (spread + (spread == 0))) * (spread > 0)
 
 
-def _mean_and_variance(x: np.ndarray) -> tuple[float, float]:
+def _mean_and_variance(x: Any) -> tuple[float, float]:
     """On a short rollout, NumPy's own take four times as long."""
+    if not isinstance(x, np.ndarray):
+        return (x := x.double()).mean(), x.var(correction=0)
     x = x.astype(np.float64).ravel()
     mean = float(np.add.reduce(x)) / x.size
     x -= mean
@@ -65,10 +89,10 @@ class RewardScale:
         self.squares, self.count = 0.0, 0
 
     def update(self, rewards: np.ndarray, starts: np.ndarray) -> None:
-        sums = discounted_sums(np.ascontiguousarray(rewards, np.float64), self.gamma * ~starts, self.sums, False)
-        self.sums = sums[-1].copy()
-        self.squares += float(np.square(sums).sum())
-        self.count += sums.size
+        sums = discounted_sums(as_float64(rewards), self.gamma * as_float64(~starts), self.sums, False)
+        self.sums = as_array(sums[-1]).copy()
+        self.squares += float((sums * sums).sum())
+        self.count += math.prod(sums.shape)
 
     def add_episode(self, rewards: np.ndarray) -> None:
         """Count a whole episode's rewards, [T, 1], that belongs to none of the columns."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tropism.maths.arrays import as_array, where
 from tropism.rollout import Rollout
 
 _FAR_FROM_ZERO, _FEWEST_REWARDS = 10.0, 32  # deviations; and how many rewards it takes to know
@@ -57,6 +58,18 @@ class Centring:
                 self.count, self.total, self.squares = 0, 0.0, 0.0
 
 
+def _by_exponent(sizes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """How many of some positive numbers have each exponent, and their sum."""
+    mantissa_and_exponent: Any = np.frexp(sizes) if isinstance(sizes, np.ndarray) else sizes.frexp()
+    exponents = (mantissa_and_exponent[1] + _EXPONENTS // 2).clip(0, _EXPONENTS - 1)
+    if isinstance(sizes, np.ndarray):
+        return np.bincount(exponents, minlength=_EXPONENTS), np.bincount(exponents, sizes, _EXPONENTS)
+    counts = exponents.bincount(minlength=_EXPONENTS)  # with weights, a GPU would add in no fixed order
+    used, sums = counts.nonzero(), np.zeros(_EXPONENTS)
+    sums[as_array(used[:, 0])] = as_array(sizes.where(exponents == used, 0.0).sum(1))
+    return as_array(counts), sums
+
+
 @dataclass
 class Catastrophes:
     """Scales down costs that are far larger than all other rewards, until they just outweigh any ordinary return.
@@ -80,11 +93,9 @@ class Catastrophes:
 
     def update(self, rewards: np.ndarray, chosen: np.ndarray, gamma: float, progress: float) -> None:
         """`chosen` marks the steps whose actions were the policy's own choice, and no exploration."""
-        sizes = np.abs(rewards[rewards != 0])
-        exponents = np.clip(np.frexp(sizes)[1] + _EXPONENTS // 2, 0, _EXPONENTS - 1)
-        self.counts = self.counts + np.bincount(exponents, minlength=_EXPONENTS)
-        self.sums = self.sums + np.bincount(exponents, sizes, _EXPONENTS)
-        self.largest_gain, self.steps = float(rewards.max(initial=self.largest_gain)), self.steps + len(rewards)
+        counts, sums = _by_exponent(abs(rewards[rewards != 0]))
+        self.counts, self.sums, self.steps = self.counts + counts, self.sums + sums, self.steps + len(rewards)
+        self.largest_gain = max(self.largest_gain, float(rewards.max()) if len(rewards) else 0.0)
         self.boundary, self.factor = math.inf, 1.0
         self.spread *= _RARE_MEMORY if self.are_rare_in(len(rewards)) else _MEMORY
         used = self.counts.nonzero()[0]
@@ -109,9 +120,9 @@ class Catastrophes:
 
     def weight_of(self, advantages: np.ndarray) -> float:
         """For a rollout's standardised advantages. One in which nothing crashed must not count as much as a crash."""
-        if self.boundary == math.inf or not advantages.size:
+        if self.boundary == math.inf or not len(advantages):
             return 1.0
-        self.spread = max(own := float(advantages.std()), self.spread)
+        self.spread = max(own := float(((advantages - advantages.mean()) ** 2).mean() ** 0.5), self.spread)
         return own / self.spread if own else 1.0
 
     def _review(self, paid: int, progress: float) -> None:
@@ -145,13 +156,14 @@ class Conditioner:
 
     def observe(self, rollout: Rollout, progress: float) -> bool:
         """`update`, with a rollout's rewards."""
-        live, lengths = rollout.live, [episode.length for episode in rollout.episodes]
-        chosen = live[live] if rollout.explored is None else ~rollout.explored[live]
-        return self.update(rollout.rewards[live], chosen, lengths, bool(rollout.ends.terminated.any()), progress)
+        live, lengths = rollout.counted, [episode.length for episode in rollout.episodes]
+        chosen = rollout.live if rollout.explored is None else ~rollout.explored
+        terminated = bool(rollout.ends.terminated.any())
+        return self.update(rollout.rewards[live].ravel(), chosen[live].ravel(), lengths, terminated, progress)
 
     def __call__(self, rewards: np.ndarray) -> np.ndarray:
         if self.catastrophes.factor < 1:
-            rewards = np.where(rewards < -self.catastrophes.boundary, rewards * self.catastrophes.factor, rewards)
+            rewards = where(rewards < -self.catastrophes.boundary, rewards * self.catastrophes.factor, rewards)
         return rewards - np.float64(self.centring.offset) if self.centring.offset else rewards
 
     @property

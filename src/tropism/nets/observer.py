@@ -1,7 +1,7 @@
 """From raw observations to what a network can take. Nothing here is learned by gradient."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -101,6 +101,12 @@ class Observer(nn.Module):
                     values = torch.arange(start, start + n, device=column.device)
                     parts.append((column[:, None] == values).to(self.like.dtype))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def with_normalized(self, obs: Mapping[str, Tensor], batch: Sequence[int]) -> dict[str, Tensor]:
+        """With the leaf `NORMALIZED` if there is anything to normalise, so that no network needs float64."""
+        if not (self.numbers and self.normalizer.enabled):
+            return dict(obs)
+        return {**obs, NORMALIZED: self._normalized(obs).view(*batch, -1)}
 
     def image(self, obs: Mapping[str, Tensor], path: str) -> Tensor:
         """A copy of one image leaf, as float32 in [0, 1] and in its own layout."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tropism.devices import without_cudnn
+from tropism.devices import is_gpu, without_cudnn
 from tropism.envs.task import Task
 from tropism.errors import DivergenceError, FormatError, UsageError, as_it_was_read
 from tropism.experience.ages import Ages
@@ -210,6 +210,10 @@ class PolicyGuard:
 
     def first_bad_weight(self) -> tuple[str, float] | None:
         """The name and the sum of a parameter that is no longer finite."""
+        if is_gpu(self._device) and math.isfinite(
+            torch.cat([x.detach().flatten() for x in self._weights.values()]).sum()
+        ):
+            return None  # with one wait for the GPU
         for name, weights in self._weights.items():
             values = weights.detach()
             quick = values.is_cpu and values.dtype == torch.float32  # NumPy sums it in a third of PyTorch's time

@@ -36,12 +36,12 @@ class ARS:
         self._sigma = positive("sigma", sigma)
         self._lr = self._sigma if lr is None else positive("lr", lr)
         self._elites = count_elites(elite_fraction, self.population // 2, "directions")
-        self._noise = as_noise(len(self.mean), shapes, noise_rank)
+        self.noise = as_noise(len(self.mean), shapes, noise_rank)
         self._seed = whole("seed", seed, 0)
 
     def ask(self) -> Population:
         key = derive(self._seed, "noise", self.generation)
-        return Population(self.mean, self._sigma, self._noise, key, self.population, mirrored=True)
+        return Population(self.mean, self._sigma, self.noise, key, self.population, mirrored=True)
 
     def tell(self, fitness: ArrayLike, remaining: float = 1.0) -> None:
         pairs = as_fitness(fitness, self.population, self.generation).reshape(-1, 2)

@@ -34,11 +34,12 @@ class CEM:
         self.std = np.full_like(self.mean, positive("sigma", sigma))
         self._elites = count_elites(elite_fraction, self.population, "members")
         self._extra = positive("extra_noise", extra_noise, or_zero=True) * sigma
+        self.noise = Noise([self.mean.shape])
         self._seed = whole("seed", seed, 0)
 
     def ask(self) -> Population:
         key = derive(self._seed, "noise", self.generation)
-        return Population(self.mean, self.std, Noise([self.mean.shape]), key, self.population, mirrored=False)
+        return Population(self.mean, self.std, self.noise, key, self.population, mirrored=False)
 
     def tell(self, fitness: ArrayLike, remaining: float = 1.0) -> None:
         scores = as_fitness(fitness, self.population, self.generation)

@@ -45,14 +45,14 @@ class ES:
         self._lr = self._sigma if lr is None else positive("lr", lr)
         self._weight_decay = positive("weight_decay", weight_decay, or_zero=True)
         self._shape = _SHAPINGS[shaping]
-        self._noise = as_noise(len(self.mean), shapes, noise_rank)
+        self.noise = as_noise(len(self.mean), shapes, noise_rank)
         self._seed = whole("seed", seed, 0)
         self._moments = np.zeros((2, len(self.mean)))
         self._updates = 0
 
     def ask(self) -> Population:
         key = derive(self._seed, "noise", self.generation)
-        return Population(self.mean, self._sigma, self._noise, key, self.population, mirrored=True)
+        return Population(self.mean, self._sigma, self.noise, key, self.population, mirrored=True)
 
     def tell(self, fitness: ArrayLike, remaining: float = 1.0) -> None:
         utility = self._shape(as_fitness(fitness, self.population, self.generation))

@@ -49,9 +49,21 @@ class Noise:
             return gaussian_rows(key, directions, self.size)
         return np.concatenate([_expand(part) for part in self.parts(key, directions)], axis=1)
 
+    def combine(self, key: int, weights: np.ndarray, squared: bool) -> np.ndarray:
+        total, used, block = np.zeros(self.size), np.flatnonzero(weights), self.block
+        for start in range(0, len(used), block):
+            directions = used[start : start + block]
+            rows = self.rows(key, directions)
+            total += np.einsum("k,kn->n", weights[directions].astype(np.float32), rows * rows if squared else rows)
+        return total
+
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def block(self) -> int:
+        return 2 * max(1, _BLOCK // self.size)
 
     def _factored(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and 0 < self.rank < min(shape)
@@ -103,7 +115,7 @@ class Population:
     @property
     def block(self) -> int:
         """An even number of members that is cheap to hold at once."""
-        return 2 * max(1, _BLOCK // len(self.centre))
+        return self.noise.block
 
     def locate(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The direction that each member lies in, and its sign."""
@@ -122,10 +134,4 @@ class Population:
 
     def combine(self, weights: np.ndarray, squared: bool = False) -> np.ndarray:
         """The weighted sum [n] of the directions, or of their squares. Those of weight zero cost nothing."""
-        total = np.zeros(len(self.centre))
-        used = np.flatnonzero(weights)
-        for start in range(0, len(used), self.block):
-            directions = used[start : start + self.block]
-            rows = self.noise.rows(self.key, directions)
-            total += np.einsum("k,kn->n", weights[directions].astype(np.float32), rows * rows if squared else rows)
-        return total
+        return self.noise.combine(self.key, weights, squared)

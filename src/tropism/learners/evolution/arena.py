@@ -6,7 +6,7 @@ and Ray all give the same bits.
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -27,7 +27,7 @@ from tropism.learners.evolution.novelty import Novelty, Trail
 from tropism.learners.evolution.on_gpu import GpuEpisodes
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.evolution.together import Together
-from tropism.maths.moments import NO_MOMENTS, Moments
+from tropism.maths.moments import Moments, merged
 from tropism.nets.observer import Observer
 from tropism.policy import Policy
 from tropism.randomness import callers_own
@@ -184,10 +184,11 @@ class OnGpu:
         self.episodes, self.lockstep, self.close = episodes, lockstep, lockstep.close
 
     def play(self, generation: Generation, share: int = 0, shares: int = 1) -> Iterator[Outcomes]:
-        members, seen = generation.members, _Seen(self.lockstep.policy.observer)
+        members = generation.members
         seeds = generation.seeds(slice(0, len(members)), self.lockstep.settings.episodes_per_member)
-        if played := self.episodes(members, seeds, seen.add):
-            return iter([Outcomes(*played, {}, seen.moments())])
+        if played := self.episodes(members, seeds):
+            returns, lengths, moments = played
+            return iter([Outcomes(returns, lengths, {}, moments)])
         return self.lockstep.play(generation, share, shares)
 
 
@@ -210,13 +211,6 @@ class _Seen:
         self._moments, self._size = merged([self._moments, fresh]), 0
         self._waiting.clear()
         return self._moments
-
-
-def merged(many: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
-    total: dict[str, Moments] = {}
-    for moments in many:
-        total |= {name: total.get(name, NO_MOMENTS).merge(fresh) for name, fresh in moments.items()}
-    return total
 
 
 def _naming_the_member(error: RunError, generation: int, chunk: slice) -> RunError:

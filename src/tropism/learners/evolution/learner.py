@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from tropism.devices import is_gpu
 from tropism.errors import UsageError
 from tropism.fused import RecordedMembers, applies
-from tropism.learners.evolution.arena import Arena, Generation, OnGpu, Outcomes, merged, open_arena
+from tropism.gpu import GpuNoise
+from tropism.learners.evolution.arena import Arena, Generation, OnGpu, Outcomes, open_arena
 from tropism.learners.evolution.genome import Genome
 from tropism.learners.evolution.members import Networks, make_networks
 from tropism.learners.evolution.novelty import Novelty
 from tropism.learners.evolution.remote import Remote
 from tropism.learners.evolution.settings import EvolutionSettings
 from tropism.learners.protocol import BONUS_WEIGHTS, Context, Iteration, task_and_supplies
+from tropism.maths.moments import merged
 from tropism.maths.returns import standardize
 from tropism.rollout import Episode
 from tropism.search.population import Population
@@ -38,7 +41,7 @@ class Evolution(ABC):
             )
         self.genome = Genome(self.policy)
         self._is_built_in = applies(self.policy, wanted=settings.fused)
-        self.searcher = self.make_searcher(settings, self.genome)
+        self.searcher = self._new_searcher()
         self._novelty = Novelty(supplies.bonus, settings) if supplies.bonus else None
         self._arena: Arena | Remote | None = None
         self._networks: Networks | None = None
@@ -51,8 +54,14 @@ class Evolution(ABC):
     def make_searcher(self, settings: Any, genome: Genome) -> Any:
         """One of `tropism.search`, centred on the genome."""
 
+    def _new_searcher(self) -> Any:
+        searcher = self.make_searcher(self.settings, self.genome)
+        if is_gpu(self.policy.device) and not searcher.noise.rank:
+            searcher.noise = GpuNoise(searcher.noise.shapes, device=self.policy.device)
+        return searcher
+
     def retune(self) -> None:
-        state, self.searcher = self.searcher.state(), self.make_searcher(self.settings, self.genome)
+        state, self.searcher = self.searcher.state(), self._new_searcher()
         self.searcher.restore(state)
 
     def step(self, remaining: float) -> Iteration:

@@ -1,39 +1,53 @@
 """A whole population on a GPU, where every member steps its own copy of a compiled task through its own weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.func import vmap
 
+from tropism.capture import in_tiles
 from tropism.capture.trees import leaves
 from tropism.envs.backends.compiled import NativeBatch
 from tropism.envs.stepping import Ongoing
 from tropism.fused import epsilon_greedy
-from tropism.gpu import GpuRollouts
+from tropism.gpu import GpuNoise, GpuRollouts
 from tropism.learners.evolution.members import Vmapped
+from tropism.maths.moments import Moments, merged
+from tropism.nets.normalizer import moments_of
 from tropism.policy import Inputs, Policy
-from tropism.rollout import Rollout
 from tropism.search.population import Population
-from tropism.spaces import Obs
 
-_STEPS_AT_ONCE = 32  # between two looks at whether any member is still playing
+_FEWEST_STEPS, _MOST_STEPS = 64, 256  # between two looks at whether any member is still playing
+_LOW_RANK_TILE = 32  # members, which share the centre's weights
 
 
 class _Members(Vmapped):
+    """Their weights are in the same tensors every time, since a graph holds their addresses."""
+
+    _lasting: Any = None
+
     def load(self, population: Population, chunk: slice) -> None:
-        """Into the same tensors every time, since a graph holds their addresses."""
-        lasting = getattr(self, "_lasting", None)
+        if isinstance(population.noise, GpuNoise):
+            if self._lasting is None:
+                self._lasting = torch.empty(len(population), self.genome.size, device=self.policy.device)
+                parts = zip(self.genome.parameters.items(), self._lasting.split(self.genome.sizes, 1))
+                self._loaded = {name: (part.view(len(part), *like.shape),) for (name, like), part in parts}
+                self._centres = {}
+            return population.noise.members(population, out=self._lasting)
         super().load(population, chunk)
-        self._lasting: Any = lasting or (self._loaded, self._centres)
+        self._lasting = self._lasting or (self._loaded, self._centres)
         for old, new in zip(leaves(self._lasting), leaves((self._loaded, self._centres))):
             old.copy_(new)
         self._loaded, self._centres = self._lasting
-        self._playing = self._loaded
+        return None
 
     def outputs(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        return vmap(self._one)(self._loaded, inputs, state)
+        return in_tiles(self._each, (self._loaded, inputs, state), size=_LOW_RANK_TILE if self._centres else 1)
+
+    def _each(self, rows: tuple) -> tuple[Tensor, Tensor]:
+        return vmap(self._one)(*rows)
 
 
 class GpuEpisodes:
@@ -44,38 +58,37 @@ class GpuEpisodes:
         self._members = _Members(policy)
         self.rollouts = GpuRollouts(policy, batch, self._members.outputs)
 
-    def __call__(
-        self, members: Population, seeds: np.ndarray, see: Callable[[Obs, np.ndarray], None]
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """The returns and lengths of episodes from seeds [K, E], or None if the CPU must play them.
+    def __call__(self, members: Population, seeds: np.ndarray) -> tuple[Any, Any, dict[str, Moments]] | None:
+        """The returns and lengths of episodes from seeds [K, E], and the moments of what was seen in them.
 
-        `see` is given the observations that were acted on, and their rewards.
+        None if the CPU must play them.
         """
         self._members.load(members, slice(0, len(members)))
-        returns, lengths, size = np.zeros(seeds.shape), np.zeros(seeds.shape, np.int64), len(seeds)
+        policy, size, seen = self._policy, len(seeds), []
+        returns, lengths = torch.zeros(2, *seeds.shape, dtype=torch.float64, device=policy.device)
         for column, its_seeds in enumerate(seeds.T):
-            obs, playing = self._batch.reset(np.arange(size), its_seeds), np.ones(size, bool)
-            inputs = Inputs(obs, playing, np.zeros((size, self._policy.actions.size), np.float32), np.zeros(size))
-            state = np.zeros((size, self._policy.memory.state_size), np.float32)
+            obs, playing = self._batch.reset(np.arange(size), its_seeds), torch.ones(size, device=policy.device) > 0
+            inputs = Inputs(obs, np.ones(size, bool), np.zeros((size, policy.actions.size), np.float32), np.zeros(size))
+            state, age = np.zeros((size, policy.memory.state_size), np.float32), 0
             ongoing = Ongoing(0, np.zeros(size, np.int64), np.zeros(size), np.zeros(size, np.int64))
-            for first in range(0, self._limit, _STEPS_AT_ONCE):
-                ages = np.arange(first, min(first + _STEPS_AT_ONCE, self._limit))
-                rollout = Rollout.blank(inputs, state, len(ages))
-                if self.rollouts.fill(rollout, ongoing, self._noise(its_seeds, ages)) is None:
+            while age < self._limit and playing.any():
+                steps = min(max(age, _FEWEST_STEPS), _MOST_STEPS, self._limit - age)
+                if not (taken := self.rollouts.take(steps, inputs, state, ongoing, self._noise(its_seeds))):
                     return None
-                alive = np.logical_and.accumulate(np.vstack([playing, ~rollout.ended]))
-                counted, playing = alive[:-1], alive[-1]
-                returns[:, column] += rollout.rewards.sum(0, where=counted)
+                (rollout, inputs, state), age = taken, age + steps
+                ended: Any = rollout.ended
+                counted = playing & (ended.cumsum(0) == ended)
+                returns[:, column] += (rollout.rewards * counted).sum(0)
                 lengths[:, column] += counted.sum(0)
-                see({path: leaf[counted] for path, leaf in rollout.obs.items()}, rollout.rewards[counted])
-                inputs, state = rollout.inputs.select(-1), rollout.states[-1]
-                if not playing.any():
-                    break
-        return returns, lengths
+                playing = playing & ~ended.any(0)
+                samples = policy.observer.samples(
+                    {path: x[counted] for path, x in rollout.obs.items()}, rollout.rewards[counted]
+                )
+                seen.append({name: moments_of(rows) for name, rows in samples.items()})
+        return returns.numpy(force=True), lengths.numpy(force=True).astype(np.int64), merged(seen)
 
-    def _noise(self, seeds: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        actions, shape = self._policy.actions, (len(ages), len(seeds), -1)
+    def _noise(self, seeds: np.ndarray) -> np.ndarray:
         if not self._greedy:
-            return self._members.choose.episode_noise(np.tile(seeds, len(ages)), ages.repeat(len(seeds))).reshape(shape)
-        none = np.zeros((*shape[:2], actions.size), np.float32)
-        return none if actions.continuous else epsilon_greedy(none, 0.0)
+            return seeds
+        none = np.zeros((1, 1, self._policy.actions.size), np.float32)
+        return none if self._policy.actions.continuous else epsilon_greedy(none, 0.0)

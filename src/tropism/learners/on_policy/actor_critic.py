@@ -9,20 +9,22 @@ import torch
 
 from tropism.errors import UsageError
 from tropism.experience.teams import rounded_up
+from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OnPolicySettings
 from tropism.learners.on_policy.anchor import Anchor
 from tropism.learners.on_policy.critic import Valuer, make_critic
 from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective
-from tropism.learners.on_policy.update import Targets, Update
+from tropism.learners.on_policy.update import Report, Targets, Update, read
 from tropism.learners.optimizers import RATES, learning, make_optimizer, set_rates
 from tropism.learners.protocol import BONUS_WEIGHTS, Context, task_and_supplies
+from tropism.maths.arrays import as_float32, copied
 from tropism.maths.returns import RewardScale, advantages, explained_variance, standardize
 from tropism.maths.rewards import Conditioner
 from tropism.maths.schedules import actor_lr_scale
 from tropism.nets.encoder import evaluating
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs
-from tropism.rollout import Ends, Rollout
+from tropism.rollout import Ends, GpuRollout, Rollout
 from tropism.threads import ThreadPair, worth_a_thread
 
 _WARM_UP_STEPS = 16
@@ -59,9 +61,12 @@ class ActorCritic:
         self.update = Update(self._loss, self.optimizer, self._both, settings)
         self.captured = self.update.captured
         self._valuer = Valuer(policy, critic, settings)
+        self._graph = captured(self._estimate, settings, policy, critic, warn=False)
 
         self.collector = supplies.collector(task, policy, settings)
         self._anchor = Anchor(policy, settings.anchor_average) if settings.anchor_weight else None
+        is_plain = not (self.bonus or self._anchor or policy.recurrent or critic.state_size or supplies.team)
+        self._collect = getattr(self.collector, "collect_in_place" if is_plain else "collect")
         self._reward_scale = RewardScale(self.collector.size, settings.gamma)
         self.conditioner = Conditioner(settings.gamma, on_policy=True)
         self._critic_state = np.zeros((self.collector.size, critic.state_size), np.float32)
@@ -75,7 +80,7 @@ class ActorCritic:
     def collect(self) -> Rollout:
         self.optimizer.discard()
         with self._valuer.keeping_features():
-            rollout = self.collector.collect(self.settings.rollout_steps)
+            rollout = self._collect(self.settings.rollout_steps)
         # A new policy hardly heeds what it sees, so its first update can have the statistics that later ones will.
         self._statistics_moved = self.policy.observer.lacks_statistics and self.settings.init_from is None
         if self._statistics_moved:
@@ -84,7 +89,8 @@ class ActorCritic:
             with evaluating(self.policy):
                 params = self.policy.outputs(rollout.inputs.select(np.s_[:-1]), rollout.states[0])
                 actions = torch.as_tensor(rollout.actions, device=params.device)
-                rollout.log_probs[:] = self.policy.head.log_prob_and_entropy(params, actions)[0].cpu().numpy()
+                log_probs = self.policy.head.log_prob_and_entropy(params, actions)[0]
+                torch.as_tensor(rollout.log_probs).copy_(log_probs)
         return rollout
 
     def rewards(self, rollout: Rollout, remaining: float) -> Rewards:
@@ -112,9 +118,23 @@ class ActorCritic:
 
     def estimate(self, rollout: Rollout, rewards: Rewards) -> Targets:
         """Advantages for the actor and returns for the critic, as the present critic sees them."""
+        settings, estimate = self.settings, self._graph if isinstance(rollout, GpuRollout) else self._estimate
+        advantage, returns, predicted, next_state = estimate(rollout, rewards)
+        if settings.normalize_advantages:
+            crashes = self.conditioner.catastrophes
+            weight = crashes.weight_of(advantage[rollout.counted])
+            advantage = standardize(advantage, rollout.counted) * weight
+            self._caution = weight if crashes.are_rare_in(rollout.steps) else 1.0
+        if self._anchor:
+            advantage -= settings.anchor_weight * self._anchor.log_ratios(rollout)
+        next_state = self._critic_state if next_state is None else next_state
+        return Targets(rollout, as_float32(advantage), returns, predicted, self._critic_state, next_state)
+
+    def _estimate(self, rollout: Rollout, rewards: Rewards) -> tuple[Any, ...]:
+        """The advantages, the returns, the values, and any state of the critic's after the rollout."""
         settings, ends, lam = self.settings, rollout.ends, self.settings.gae_lambda
         values, following, next_state = self._valuer(rollout, self._critic_state)
-        predicted, returns = values[:-1], values[:-1].copy()
+        predicted, returns = values[:-1], copied(values[:-1])
 
         live = None if rollout.lengths is None else rollout.live
         extrinsic = advantages(rewards.extrinsic, predicted[..., 0], following[..., 0], ends, settings.gamma, lam, live)
@@ -127,14 +147,7 @@ class ActorCritic:
             intrinsic = advantages(rewards.intrinsic, predicted[..., 1], following[..., 1], ends, gamma, lam)
             returns[..., 1] += intrinsic
             advantage += settings.intrinsic_weight * intrinsic
-        if settings.normalize_advantages:
-            crashes = self.conditioner.catastrophes
-            weight = crashes.weight_of(advantage[rollout.live])
-            advantage = standardize(advantage, rollout.live) * weight
-            self._caution = weight if crashes.are_rare_in(rollout.steps) else 1.0
-        if self._anchor:
-            advantage -= settings.anchor_weight * self._anchor.log_ratios(rollout)
-        return Targets(rollout, advantage.astype(np.float32), returns, predicted, self._critic_state, next_state)
+        return advantage, returns, predicted, next_state if next_state.size else None
 
     def warm_up(self, rollout: Rollout, rewards: Rewards, objective: Objective) -> None:
         """Until a trained policy learns at its full rate, give the fresh critic some steps of its own on a rollout."""
@@ -143,16 +156,18 @@ class ActorCritic:
         for _ in range(_WARM_UP_STEPS):
             targets = self.estimate(rollout, rewards)
             with self.learning(rate=1.0, policy_share=0):
-                self.update(targets, [self.units(rollout)], objective)
+                read(self.update(targets, [self.units(rollout)], objective))
 
     @property
     def _policy_share(self) -> float:
         return actor_lr_scale(self._steps, self.settings.critic_warmup)
 
-    def units(self, rollout: Rollout) -> np.ndarray:
+    def units(self, rollout: Rollout) -> Any:
         """What minibatches are made of: whole columns for a recurrent policy, and otherwise steps, as t * B + b."""
         if self.policy.recurrent:
             return np.arange(self.collector.size)
+        if isinstance(rollout, GpuRollout):
+            return torch.arange(rollout.steps, device=self.policy.device)
         steps = np.flatnonzero(rollout.live)
         return steps if rollout.lengths is None else self._to_few_sizes(steps)
 
@@ -190,12 +205,13 @@ class ActorCritic:
         self._critic_state = targets.next_critic_state
         self._steps += targets.rollout.steps
 
-    def metrics(self, rewards: Rewards, targets: Targets, losses: list[Losses]) -> dict[str, float]:
-        if not losses:  # every environment spent the rollout resetting
+    def metrics(self, rewards: Rewards, targets: Targets, reports: list[Report]) -> dict[str, float]:
+        if not reports:  # every environment spent the rollout resetting
             return rewards.metrics
-        stream, live = 0 if self.settings.extrinsic_weight else -1, targets.rollout.live
+        stream, live = 0 if self.settings.extrinsic_weight else -1, targets.rollout.counted
         values, returns = targets.values[..., stream][live], targets.returns[..., stream][live]
-        critic = {"value": float(values.mean()), "explained_variance": explained_variance(values, returns)}
+        critic = {"value": values.mean(), "explained_variance": explained_variance(values, returns)}
+        losses = read(reports)
         means = {name: sum(column) / len(losses) for name, column in zip(Losses._fields, zip(*losses))}
         last_norm = next((each.grad_norm for each in reversed(losses) if each.grad_norm), 0.0)
         return means | {"grad_norm": last_norm} | rewards.metrics | critic

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropism.capture import in_tiles
 from tropism.devices import is_gpu
 from tropism.errors import UsageError
 from tropism.fused import FusedObserver
@@ -21,11 +22,11 @@ from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.module_checks import check_module, random_rows
 from tropism.policy import Policy
-from tropism.rollout import Inputs, Rollout
-from tropism.spaces import WORLD
+from tropism.rollout import GpuRollout, Inputs, Rollout
+from tropism.spaces import ROOT, WORLD
 
 _ROWS_AT_ONCE, _ROUND = 1024, 32  # when only values are wanted; and a number of rows that vectorises
-_ROWS_ON_A_GPU = 1 << 17  # of vectors
+_ROWS_ON_A_GPU, _TILE = 1 << 17, 128  # of vectors
 
 
 class Critic(nn.Module):
@@ -161,9 +162,25 @@ class Valuer:
 
     def __call__(self, rollout: Rollout, state: np.ndarray) -> Values:
         """`state` is the critic's before the rollout."""
+        if isinstance(rollout, GpuRollout):
+            return self._in_place(rollout, state)
         self._statistics = self._observer.statistics()
         with self._taped.trusting():
             return self._in_turn(rollout, state) if state.size or self._taped.refusal else self._at_once(rollout, state)
+
+    def _in_place(self, rollout: Any, state: np.ndarray) -> Values:
+        """On a GPU, in fixed shapes: each column has as many last observations valued as any could need."""
+        (rows, size), truncated = rollout.inputs.starts.shape, rollout.ends.truncated
+        times = truncated.int().topk(rollout.most_truncated, 0, sorted=False).indices
+        where, obs = (times, torch.arange(size, device=times.device)), rollout.inputs.obs
+        obs = {path: torch.cat([leaf, rollout.final_obs[path][where]]).flatten(0, 1) for path, leaf in obs.items()}
+        obs = self.policy.observer.with_normalized(obs, obs[ROOT].shape[:1])
+        found = in_tiles(_values_of_rows, obs, self.policy, self.critic, size=_TILE).view(rows + len(times), size, -1)
+        values, steps = found[:rows], torch.arange(rows - 1, device=times.device)[:, None]
+        following = values[1:]
+        for own_times, last in zip(times, found[rows:]):
+            following = last.where((truncated & (steps == own_times))[..., None], following)
+        return Values(values, following, state)  # type: ignore[arg-type]
 
     def _at_once(self, rollout: Rollout, state: np.ndarray) -> Values:
         """With no core, all the rows go through one tape, in equal pieces."""
@@ -244,3 +261,11 @@ def _values(
     with evaluating(policy), evaluating(critic):
         values, after = critic(policy, inputs, features, state)
     return values if state is None else (values, after)
+
+
+def _values_of_rows(obs: dict[str, Tensor], policy: Policy, critic: nn.Module) -> Tensor:
+    """With no core, [N, streams]."""
+    starts = torch.zeros(len(obs[ROOT]), dtype=torch.bool, device=policy.device)
+    return _values(policy, critic, Inputs({path: leaf[None] for path, leaf in obs.items()}, starts[None], None, None))[
+        0
+    ]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism import randomness
+from tropism.capture import in_tiles
 from tropism.capture.trees import leaves, mapped
 from tropism.devices import is_gpu, upload
 from tropism.errors import DivergenceError
@@ -19,9 +20,21 @@ from tropism.learners.on_policy.loss import ActorCriticLoss, Losses, Objective, 
 from tropism.learners.optimizers import Optimizer
 from tropism.nets.encoder import frozen
 from tropism.policy import Inputs, Policy
-from tropism.rollout import Rollout
+from tropism.rollout import GpuRollout, Rollout
 from tropism.spaces import Obs
 from tropism.threads import ThreadPair
+
+_TILE = 64  # steps
+
+Report = Any
+"""The values of `Losses`, as an array or as a tensor that a GPU may still be working out."""
+
+
+def read(reports: list[Report]) -> list[Losses]:
+    rows = torch.stack(reports) if isinstance(reports[0], Tensor) else np.array(reports)
+    losses = [*map(Losses._make, rows.tolist())]
+    DivergenceError.unless_finite(sum(each.grad_norm for each in losses))
+    return losses
 
 
 class Targets(NamedTuple):
@@ -78,22 +91,24 @@ class Update:
         self.captured = captured(partial(_update, loss, optimizer, self._rollout), settings, policy, critic)
 
     def __call__(
-        self, targets: Targets, minibatches: list[np.ndarray], objective: Objective, steps: bool = True
-    ) -> list[Losses]:
+        self, targets: Targets, minibatches: list[Any], objective: Objective, steps: bool = True
+    ) -> list[Report]:
         """For each list of a rollout's units in turn, add the gradient, and unless told not to take a step."""
-        losses = []
+        reports: list[Report] = []
+        is_on_gpu = isinstance(targets.rollout, GpuRollout)
         for _, alike in groupby(minibatches, len):
-            if self.captured.refusal:
+            if self.captured.refusal and not is_on_gpu:
                 for chosen in alike:
-                    losses.append(self._by_autograd(targets.steps(chosen, self._loss.policy), objective, steps))
+                    reports.append(self._by_autograd(targets.steps(chosen, self._loss.policy), objective, steps))
                 continue
             if targets is not self._targets:
                 self._load(targets)
-            stacked = np.array([*alike])
-            reports = self.captured.over((stacked,), [(objective, steps)] * len(stacked))
-            losses += [Losses(*report.tolist()) for report in reports]
-        DivergenceError.unless_finite(sum(each.grad_norm for each in losses))
-        return losses
+            if is_on_gpu:
+                reports += [self.captured(chosen, objective, steps) for chosen in alike]
+            else:
+                stacked = np.array([*alike])
+                reports += self.captured.over((stacked,), [(objective, steps)] * len(stacked))
+        return reports
 
     def step(self) -> float:
         return DivergenceError.unless_finite(float(self._optimizer.step()))
@@ -114,14 +129,15 @@ class Update:
     def _load_on_gpu(self, targets: Targets, gpu: torch.device) -> None:
         """Observations stay raw, so frames stay bytes."""
         inputs, self._targets = targets.rollout.inputs_on(gpu), targets
-        steps = targets.every_step({})._replace(inputs=inputs.select(np.s_[:-1]), actions=inputs.last_action[1:])
+        seen = inputs.select(np.s_[:-1])
+        seen = seen._replace(obs=self._loss.policy.observer.with_normalized(seen.obs, seen.starts.shape))
+        steps = targets.every_step({})._replace(inputs=seen, actions=inputs.last_action[1:])
         steps = mapped(partial(upload, device=gpu), np.ndarray, steps)
-        if not self._rollout or [*self._rollout[0].inputs.obs] != [*inputs.obs]:  # masks may begin at any time
+        if not self._rollout or [*self._rollout[0].inputs.obs] != [*seen.obs]:  # masks may begin at any time
             self._rollout[:] = [mapped(torch.empty_like, Tensor, steps)]
-        for lasting, field in zip(leaves(self._rollout), leaves(steps)):
-            lasting.copy_(field)
+        torch._foreach_copy_([*leaves(self._rollout)], [*leaves(steps)])
 
-    def _by_autograd(self, minibatch: Steps, objective: Objective, steps: bool) -> Losses:
+    def _by_autograd(self, minibatch: Steps, objective: Objective, steps: bool) -> Report:
         if self.apart:
             report = torch.cat(self._both(partial(self._actor, minibatch, objective), partial(self._critic, minibatch)))
         else:
@@ -129,7 +145,7 @@ class Update:
             report = self._loss.backward(minibatch, objective)
             # Two threads would draw dropout's random numbers in no fixed order.
             self.apart = self._separable and torch.get_num_threads() == 1 and randomness.calls() == draws
-        return Losses._make([*report.tolist(), self.step() if steps else 0.0])
+        return np.array([*report.tolist(), self.step() if steps else 0.0])
 
     def _actor(self, steps: Steps, objective: Objective) -> Tensor:
         loss, report = self._loss.of_actor(steps, self._loss.policy(steps.inputs, steps.state).params, objective)
@@ -143,23 +159,28 @@ class Update:
         return report
 
 
-def _minibatch(every_step: Steps, chosen: Tensor, recurrent: bool) -> Steps:
-    """From `Targets.every_step`, what `Targets.steps` gives."""
+def _minibatch(every_step: Steps, chosen: Tensor, recurrent: bool, size: int) -> Steps:
+    """From `Targets.every_step`, what `Targets.steps` gives. They may be a part of a minibatch of `size` steps."""
     *fields, live, state, critic_state = every_step
     if recurrent:
         *fields, live = mapped(lambda field: field.index_select(1, chosen), Tensor, [*fields, live])
         return Steps._make([*fields, live / live.sum().clamp(min=1), state[chosen], critic_state[chosen]])
     fields = mapped(lambda field: field.flatten(0, 1)[None, chosen], Tensor, fields)
     no_state = torch.zeros(len(chosen), 0, device=chosen.device)
-    share = torch.full((1, len(chosen)), 1 / len(chosen), device=chosen.device)
+    share = torch.full((1, len(chosen)), 1 / size, device=chosen.device)
     return Steps._make([*fields, share, no_state, no_state])
 
 
 def _update(
     loss: ActorCriticLoss, optimizer: Optimizer, rollout: list[Steps], chosen: Tensor, objective: Objective, steps: bool
 ) -> Tensor:
-    report = loss.backward(_minibatch(rollout[0], chosen, loss.policy.recurrent), objective)
+    given = chosen, loss, rollout[0], objective, len(chosen)
+    report = _gradient(*given) if loss.policy.recurrent else in_tiles(_gradient, *given, size=_TILE, summed=True)
     return torch.cat([report, (optimizer.step() if steps else torch.zeros((), device=report.device))[None]])
+
+
+def _gradient(chosen: Tensor, loss: ActorCriticLoss, every_step: Steps, objective: Objective, size: int) -> Tensor:
+    return loss.backward(_minibatch(every_step, chosen, loss.policy.recurrent, size), objective)
 
 
 def _tensors(module: nn.Module) -> set[Tensor]:
