@@ -26,6 +26,12 @@ def first_round(env, steps):
     return [each.name for each in next(choice.candidates(Traits(Settings(), task, frozenset(), ()), seen, steps, None))]
 
 
+def wide_pendulum():
+    """It hides nothing, but a few sums of its observation do."""
+    space = gym.spaces.Box(-8, 8, (200,))
+    return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda obs: np.pad(obs, (0, 197)), space)
+
+
 @pytest.mark.parametrize(
     ("env", "steps", "expected"),
     [
@@ -35,6 +41,7 @@ def first_round(env, steps):
         ("Pendulum-v1", 5_000, ["sac updates_per_step=4"]),
         ("tropism/PendulumNoVel-v0", 20_000, ["sac core=gru"]),
         ("tropism/CartPoleNoVel-v0", 500_000, ["ppo core=gru"]),
+        (wide_pendulum, 20_000, ["sac", "sac core=gru"]),
         ("MountainCarContinuous-v0", 100_000, ["ppo curiosity=e3b"]),
         ("tropism/Maze-v0", 800_000, ["ppo curiosity=e3b"]),
         (partial(gym.make, "tropism/DelayedCue-v0", discrete=True), 20_000, ["dqn", "dqn core=gru"]),

@@ -75,7 +75,7 @@ def test_the_clock_stands_while_a_run_is_stopped_and_steps_may_end_it_first(cloc
     assert 200 <= tp.train("ppo", env, minutes=1, steps=200, num_envs=1).steps < 300
 
 
-def test_a_last_evaluation_that_would_outlast_the_time_is_cut(clock, monkeypatch):
+def test_a_last_evaluation_that_would_outlast_the_time_gives_no_score(clock, monkeypatch, tmp_path):
     monkeypatch.setattr("tropism.envs.sharing.Sharing.watch", lambda *_: lambda: None)
 
     class Steady(gym.Env):
@@ -93,5 +93,7 @@ def test_a_last_evaluation_that_would_outlast_the_time_is_cut(clock, monkeypatch
             return np.zeros(1, np.float32), 1.0, has_changed, False, {}
 
     with pytest.warns(UserWarning, match="minutes were over"):
-        tp.train("ppo", Steady, minutes=2, backend="sync", max_episode_steps=1000)
+        run = tp.train("ppo", Steady, minutes=2, backend="sync", max_episode_steps=1000, out=tmp_path)
     assert 112 < clock.now < 127
+    assert run.eval_return is None
+    assert all(row["eval_length"] in (1000, 2) for row in run.history if "eval_length" in row)

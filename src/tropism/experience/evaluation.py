@@ -59,7 +59,7 @@ class Evaluator:
     def __init__(self, task: Task, episodes: int, max_steps: int | None = None) -> None:
         if episodes < 1:
             raise UsageError(f"An evaluation needs at least one episode, not {episodes}.")
-        self.task, self.episodes, self.cure = task, episodes, "Set max_episode_steps."
+        self.task, self.episodes = task, episodes
         self.max_steps = max_steps or task.max_episode_steps or STEP_LIMIT
         with own_changes():
             self.batch = task.open(min(episodes, 256 if task.evaluation_backend == "native" else 10), evaluation=True)
@@ -88,7 +88,9 @@ class Evaluator:
                 ended |= move.ended
                 after_step(len(ended))
                 if move.cut:
-                    warnings.warn(f"An evaluation episode was cut at {self.max_steps} steps. {self.cure}", stacklevel=1)
+                    warnings.warn(
+                        f"An evaluation episode was cut at {self.max_steps} steps. Set max_episode_steps.", stacklevel=1
+                    )
         played = [ended[number] for number in sorted(ended)]
         metrics = _mean_over_conditions(ended, conditions)
         return Evaluation([e.total_reward for e in played], [e.length for e in played], metrics)

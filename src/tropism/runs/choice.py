@@ -47,14 +47,16 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
     curious = Candidate("ppo", {"curiosity": "e3b"}, "the reward is too rare to be found by chance")
     needs_luck = seen.reward_is_rare and not (task.has_goals or task.sets)  # no bonus reads a set
 
-    if seen.past_predicts:  # SAC on Pendulum with no velocity: -150 with a core, and -1,200 without
+    if seen.past_predicts and seen.is_whole:  # SAC on Pendulum with no velocity: -150 with a core, and -1,200 without
         yield [remembering._replace(why=f"{first.why}, and the past predicts what the present does not")]
         yield [first]
         return
     # DQN's optimism finds MountainCar's flag in 40k steps. SAC learns to stand still, where curiosity scores 93.
     if needs_luck and not seen.found_reward and (task.continuous or steps >= _EXPLORING_STEPS):
         yield [curious]
-    if seen.is_ambiguous:
+    if seen.past_predicts:  # Humanoid hides nothing, but eight sums of its observation do
+        yield [first, remembering._replace(why="the past may predict what the present does not")]
+    elif seen.is_ambiguous:
         yield [first, remembering._replace(why="one observation and action had different rewards")]
     elif seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
         yield [first, Candidate("ppo", {"gamma": 0.999}, "rewards soon cancel, so only a long view shows progress")]

@@ -5,6 +5,7 @@ of `minutes` counts by the clock.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -27,6 +28,11 @@ _GRACE = 3.0  # seconds by which the last evaluation may outlast them
 _UPDATE = 4  # an off-policy update costs at least this many steps of evaluation
 _NATIVE_GAIN, _NATIVE_FLOOR = 4, 200_000  # steps of a compiled task are so cheap that these take half a second
 _USUAL_LIMIT, _LEAST_LIMIT = 1000, 500  # steps, at which to cut an episode that has no time limit
+_OUT_OF_TIME = "The run's minutes were over before its evaluation was, so it has no score. `tropism eval` gives one."
+
+
+class _OutOfTimeError(Exception):
+    pass
 
 
 class Evaluations:
@@ -68,7 +74,10 @@ class Evaluations:
             earned &= not self._is_limited or counters.steps - counters.evaluated_at >= horizon.steps // 10
         return earned and counters.evaluation_is_due(self._settings, horizon.steps)
 
-    def play(self, policies: Sequence[Policy], counters: RunCounters, after_step: Callable[[int], None]) -> Evaluation:
+    def play(
+        self, policies: Sequence[Policy], counters: RunCounters, after_step: Callable[[int], None]
+    ) -> Evaluation | None:
+        """None if the run's `minutes` were over first."""
         settings, budget, progress = self._settings, self._budget, counters.steps / self._horizon.steps
         limit = self.task.max_episode_steps or STEP_LIMIT
         if self.task.max_episode_steps is None and budget < math.inf:
@@ -78,21 +87,34 @@ class Evaluations:
         if progress < 1:
             budget = progress * budget - counters.evaluation_steps
         budget, began = budget if settings.eval_episodes is None else math.inf, working_time()
-        result = self._score(policies, budget, limit, after_step)
+        try:
+            result = self._score(policies, budget, limit, self._on_time(after_step))
+        except _OutOfTimeError:  # the episodes that ended were the short ones, so their mean would mislead
+            warnings.warn(_OUT_OF_TIME, stacklevel=1)
+            return None
         if self._horizon.allowed:
             self._step_seconds = max(working_time() - began, 1e-6) / sum(result.lengths)
         return result
+
+    def _on_time(self, after_step: Callable[[int], None]) -> Callable[[int], None]:
+        """A greedy episode may last far longer than training's did."""
+        horizon = self._horizon
+        if not (horizon.allowed and self._is_limited):
+            return after_step
+        deadline = working_time() + max(horizon.seconds_left + _GRACE, _TIME_SHARE * horizon.allowed)
+
+        def watching(ended: int) -> None:
+            if working_time() > deadline:
+                raise _OutOfTimeError
+            after_step(ended)
+
+        return watching
 
     def _score(
         self, policies: Sequence[Policy], budget: float, limit: int, after_step: Callable[[int], None]
     ) -> Evaluation:
         self._evaluator = self._evaluator or Evaluator(self.task, self._episodes)
         self._evaluator.max_steps = limit
-        if self._horizon.allowed and self._is_limited:  # a greedy episode may last far longer than training's did
-            affordable = int(max((self._horizon.seconds_left + _GRACE) / self._step_seconds, self._budget, 1))
-            if affordable < limit:
-                self._evaluator.max_steps = affordable
-                self._evaluator.cure = "The run's minutes were over. `tropism eval` plays whole episodes."
         return self._evaluator(policies[0], self.seed, fused=self._settings.fused, budget=budget, after_step=after_step)
 
     def is_best(self, result: Evaluation, counters: RunCounters) -> bool:

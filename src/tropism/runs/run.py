@@ -563,6 +563,9 @@ class Run:
                 with own_changes():
                     task = among_its_own(evaluations.task, self._agent.policy, self._agent.policies)
                     watch.show(self._agent.policy, task, seed=seed, stop=lambda: self._interrupts.pending)
+        if result is None:
+            counters.evaluated_at, counters.eval_return = self.steps, None
+            return {}
         counters.add_evaluation(result)
         if evaluations.is_best(result, counters):
             counters.best_return = result.mean_return

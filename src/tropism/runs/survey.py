@@ -15,7 +15,7 @@ from tropism.envs.stale import own_changes
 from tropism.envs.task import Task
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.settings import Settings
-from tropism.spaces import MASK, Obs
+from tropism.spaces import MASK, Obs, Observations
 
 _NATIVE_SECONDS = 1e-6  # of a compiled task's step inside a kernel, where no Python surrounds it
 _LONGEST_HOLD = 64  # steps
@@ -34,6 +34,7 @@ class Survey:
     found_reward: bool
     idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying none
     past_predicts: bool  # what the present does not
+    is_whole: bool  # whether that test saw all of the present, and not only some sums of it
     is_ambiguous: bool  # one observation and action was seen to have different results
     rewards_cancel: bool  # over a long stretch, as a stroke's gain is lost when the limb comes back
 
@@ -57,7 +58,7 @@ def seconds_per_step(task: Task) -> float:
 def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey:
     """Play up to `steps`, for up to `seconds`."""
     seen, returns, step_seconds = _play(task, steps, seconds, derive(settings.seed, "survey"))
-    ordinary = ~seen.terminated
+    ordinary, leaves = ~seen.terminated, Observations(task.observation_space, task.max_items).leaves
     by_action = np.hstack([seen.actions, seen.actions**2, np.abs(seen.actions), np.ones((len(seen.actions), 1))])
     fit = np.linalg.lstsq(by_action[ordinary], seen.rewards[ordinary], rcond=None)[0]
     values, counts = np.unique(seen.rewards, return_counts=True)
@@ -74,6 +75,7 @@ def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey
         found_reward=bool(paid.any()),
         idle_return=float(fit[-1] * (task.max_episode_steps or 0)) if is_rare and is_cost else None,
         past_predicts=_past_predicts(seen),
+        is_whole=sum(math.prod(leaf.shape) for leaf in leaves.values()) <= _MOST_FEATURES,
         is_ambiguous=_is_ambiguous(seen),
         rewards_cancel=not is_rare and _rewards_cancel(seen),
     )
