@@ -43,7 +43,7 @@ bench: .venv/dev.stamp
 # The GPU's tests, and then its benchmark even if one fails. `make gpu LONG=--long` adds the slow tests.
 gpu: .venv/dev.stamp
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU here.")'
-	$(BIN)/pytest -q tests/gpu $(LONG); tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
+	$(BIN)/pytest -q -n auto --maxprocesses 12 tests/gpu $(LONG); tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
 
 field: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.field

@@ -1,6 +1,8 @@
 """Tropism on a GPU beside its peers, doing the same work, each in a process of its own. It writes `benchmarks/gpu.md`.
 
-python -m benchmarks.gpu [NAME ...] [--device cuda] [--seconds 3] [--table FILE]
+python -m benchmarks.gpu [NAME ...] [--device cuda] [--seconds 3] [--table FILE] [--no-install]
+
+The processes start and compile side by side, and are then timed in turn.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from benchmarks.speed import environments, workloads
 
 _ALLOWED = 420  # seconds for all the rows, once the peers are installed
 _PONG_SECONDS, _HOVER_SECONDS, _HOVERING = 300, 30, 0.1  # the last in metres from the goal
+_READY = "ready"
 WIDE = workloads.PPO(num_envs=4096, minibatch_size=65_536)
 
 
@@ -28,9 +31,15 @@ def library(name: str):
     return import_module(f"benchmarks.speed.libraries.{name}")
 
 
+def wait_for_turn() -> None:
+    print(_READY, flush=True)
+    sys.stdin.readline()
+
+
 def rate(iterations: Iterator[int], seconds: float) -> str:
     """The median of three rounds, after two iterations in which everything compiles."""
     next(iterations), next(iterations)
+    wait_for_turn()
     rounds = []
     for _ in range(3):
         began, steps = time.perf_counter(), 0
@@ -59,11 +68,13 @@ def hovering(device: str, _: float) -> str:
 
     from examples.quadrotor import final_distance
 
+    wait_for_turn()
+    began = time.monotonic()
     with quadrotor(device) as run:
         for report in run:
             policy = copy.deepcopy(run.policy).cpu()
             if all(final_distance(policy, seed) < _HOVERING for seed in range(20)):
-                return f"{report.train_seconds:.1f} s of training"
+                return f"{report.train_seconds:.1f} s of training, and {time.monotonic() - began:.0f} s with compiling"
             if report.train_seconds > _HOVER_SECONDS:
                 break
     return f"not within {report.train_seconds:.0f} s of training"
@@ -72,12 +83,14 @@ def hovering(device: str, _: float) -> str:
 def pong(device: str, _: float) -> str:
     import tropism as tp
 
+    wait_for_turn()
     began = time.monotonic()
     with tp.Run("ppo", "ALE/Pong-v5", device=device, eval_every=0) as run:
         for report in run:
             if report.metrics["return"] >= 15 or time.monotonic() - began > _PONG_SECONDS:
                 break
-    return f"a training return of {report.metrics['return']:.1f} after {time.monotonic() - began:.0f} s"
+    score, seconds = report.metrics["return"], time.monotonic() - began
+    return f"a training return of {score:.1f} after {seconds:.0f} s and {run.steps:,} steps"
 
 
 def ours(kind: str, work, **options):
@@ -111,22 +124,25 @@ def interpreter(name: str) -> Path | None:
         return None
 
 
-def measure(name: str, python: Path | None, args: argparse.Namespace, deadline: float) -> str:
+def start(name: str, python: Path | None, args: argparse.Namespace) -> subprocess.Popen | None:
     if python is None:
-        return "would not install"
+        return None
     options = ["--device", args.device, "--seconds", str(args.seconds), "--here"]
-    variables = os.environ | {"JAX_PLATFORMS": args.device.partition(":")[0]}  # so that JAX cannot turn to the CPU
+    # JAX must neither turn to the CPU nor take the others' memory.
+    variables = {"JAX_PLATFORMS": args.device.partition(":")[0], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command, pipe = [python, "-m", "benchmarks.gpu", name, *options], subprocess.PIPE
+    return subprocess.Popen(command, env=os.environ | variables, stdin=pipe, stdout=pipe, text=True)
+
+
+def measure(process: subprocess.Popen | None, deadline: float) -> str:
+    if process is None:
+        return "would not install"
     try:
-        done = subprocess.run(
-            [python, "-m", "benchmarks.gpu", name, *options],
-            env=variables,
-            stdout=subprocess.PIPE,
-            text=True,
-            timeout=max(deadline - time.monotonic(), 1),
-        )
+        output = process.communicate("\n", timeout=max(deadline - time.monotonic(), 1))[0]
     except subprocess.TimeoutExpired:
+        process.kill()
         return "ran out of time"
-    return "failed" if done.returncode else done.stdout.splitlines()[-1]
+    return "failed" if process.returncode else output.splitlines()[-1]
 
 
 def main() -> int:
@@ -135,6 +151,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=3.0, help="to time each rate for")
     parser.add_argument("--table", type=Path, default=Path(__file__).with_suffix(".md"))
+    parser.add_argument("--no-install", action="store_true", help="take the peers from this environment")
     parser.add_argument("--here", action="store_true", help="measure one row in this process")
     args = parser.parse_args()
     if unknown := set(args.names) - ROWS.keys():
@@ -148,10 +165,13 @@ def main() -> int:
     machine = "The CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     lines = [f"{machine}, {len(environments.cores())} cores, PyTorch {torch.__version__}.", ""]
     lines += ["| work | library | result |", "| --- | --- | --- |"]
-    pythons = {name: interpreter(name) for name in args.names or ROWS}
+    pythons = {name: Path(sys.executable) if args.no_install else interpreter(name) for name in args.names or ROWS}
     deadline = time.monotonic() + _ALLOWED
-    for name, python in pythons.items():
-        lines.append(f"| {ROWS[name][0]} | {ROWS[name][1]} | {measure(name, python, args, deadline)} |")
+    processes = {name: start(name, python, args) for name, python in pythons.items()}
+    for process in filter(None, processes.values()):
+        next((line for line in process.stdout if line.strip() == _READY), None)
+    for name, process in processes.items():
+        lines.append(f"| {ROWS[name][0]} | {ROWS[name][1]} | {measure(process, deadline)} |")
         print(lines[-1], flush=True)
     args.table.write_text("\n".join(lines) + "\n")
     return any(line.endswith("failed |") for line in lines)

@@ -11,6 +11,7 @@ from tropism.capture import capture
 from tropism.capture.trees import mapped
 from tropism.envs.task import Task
 from tropism.learners.off_policy.minibatches import sequences, transitions
+from tropism.learners.on_policy.update import read
 from tropism.learners.ppo import ClippedSurrogate
 from tropism.learners.protocol import Context, Supplies
 from tropism.learners.registry import find_learner
@@ -153,7 +154,7 @@ def assert_ppos_tape_is_autograd(learner, targets, chosen):
         learner.update.captured.refusal = refusal
         found.append(
             (
-                *learner.update(targets, [chosen], ClippedSurrogate(0.2), steps=False),
+                *read(learner.update(targets, [chosen], ClippedSurrogate(0.2), steps=False)),
                 take_gradients(learner.policy, learner.critic),
             )
         )

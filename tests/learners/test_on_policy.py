@@ -16,6 +16,7 @@ from tests.probes import (
     build,
     shake,
 )
+from tropism.learners.on_policy.update import read
 from tropism.learners.ppo import ClippedSurrogate
 
 HEADS = {
@@ -75,7 +76,7 @@ def test_the_first_ratio_is_one(core, fused):
     rollout = learner.collect()
     targets = learner.estimate(rollout, learner.rewards(rollout, 1.0))
     assert not rollout.starts[0].all()
-    assert learner.update(targets, [learner.units(rollout)], ClippedSurrogate(0.2))[0].kl < 1e-6
+    assert read(learner.update(targets, [learner.units(rollout)], ClippedSurrogate(0.2)))[0].kl < 1e-6
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c"])

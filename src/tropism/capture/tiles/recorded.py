@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from numba.core import event
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -62,7 +63,7 @@ def _tiles_for(
     outer: GpuRecording, function: Callable[..., Any], rows: Any, shared: tuple, size: int, summed: bool
 ) -> "Tiles | str":
     """With the largest tile that fits, or else why there are none."""
-    with outer._pause(), torch._C._EnableTorchFunction():
+    with outer._pause(), torch._C._EnableTorchFunction(), _compiling():
         try:
             for fewer in dict.fromkeys([size, max(size // 2, 1), max(size // 4, 1)]):
                 given = mapped(lambda x, n=fewer: _copy(x[:n]), Tensor, rows), *mapped(_copy, Tensor, shared)  # type: ignore[misc]
@@ -75,6 +76,18 @@ def _tiles_for(
         except Refused as refusal:
             return str(refusal)
     return "no tile fits in shared memory"
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """A run's clock stands still for this, as it does for Numba."""
+    with unwatched():
+        event.start_event("numba:compiler_lock")
+    try:
+        yield
+    finally:
+        with unwatched():
+            event.end_event("numba:compiler_lock")
 
 
 @contextmanager
