@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tropism.actions import Actions
 from tropism.errors import UsageError
 from tropism.nets import module_checks as checks
+from tropism.nets.conventions import read_network
 from tropism.nets.cores import Probe
 from tropism.nets.encoder import Encoder, UserEncoder, eval_mode, moved_to, output_size
 from tropism.nets.heads import CategoricalHead, GaussianHead, JointHead, MixedHead
@@ -20,7 +21,7 @@ from tropism.nets.memory import Memory
 from tropism.nets.mlp import MLP
 from tropism.nets.observer import Observer
 from tropism.nets.user_memory import FlatObservations, UserMemory
-from tropism.nets.user_network import UserNetwork, read_network
+from tropism.nets.user_network import UserNetwork
 from tropism.randomness import Draws
 from tropism.rollout import Inputs, Rollout
 from tropism.settings.policy import PolicySettings
