@@ -32,8 +32,8 @@ def made(gpu, monkeypatch):
     found, make = {}, Graph.__init__
 
     def noting(graph, recording):
-        found.update({function.__name__: tiles for (function, *_), tiles in recording.tiles.items()})
         make(graph, recording)
+        found.update({function.__name__: tiles for (function, *_), tiles in (graph.tiles or {}).items()})
 
     monkeypatch.setattr(Graph, "__init__", noting)
     monkeypatch.setattr(recorded, "FEWEST_ROWS", 1)
@@ -105,6 +105,15 @@ def test_an_index_out_of_range_spoils_the_result(made, gpu):
     captured = capture(lambda index: in_tiles(look_up, index, size=8))
     assert captured(torch.arange(-4, 4).to(gpu)).tolist() == [0, 1, 2, 3] * 2
     assert captured(torch.arange(-3, 5).to(gpu)).isnan().any()
+
+
+def test_what_a_graph_cannot_hold_gets_no_tiles(made, gpu):
+    temperature = torch.ones(())
+    captured, x = capture(lambda x: in_tiles(torch.div, x, temperature, size=8)), torch.ones(8).to(gpu)
+    with pytest.warns(UserWarning, match="a tensor that is on cpu"):
+        results = [captured(x)[0].item() for _ in range(4) if temperature.mul_(2)]
+    assert results == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
+    assert not made
 
 
 SIZES = {"num_envs": 36, "rollout_steps": 4, "minibatch_size": 72, "epochs": 1, "steps": 288, "max_episode_steps": 3}

@@ -20,12 +20,20 @@ class GpuRecording(Recording):
     """CUDA records the operations, so this keeps only the outside tensors that each one reads and writes."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], watch: Watch, device: torch.device
+        self,
+        function: Callable[..., Any],
+        args: tuple,
+        kwargs: dict[str, Any],
+        watch: Watch,
+        device: torch.device,
+        tiled: bool = False,
     ) -> None:
+        """Unless it is `tiled`, `in_tiles` only calls its function, and says that it `wants_tiles`."""
         self.device, self.cuda = device, torch.get_device_module(device)
         self.function, self.args, self.kwargs, self.is_grad_enabled = function, args, kwargs, torch.is_grad_enabled()
         self.generators: dict[torch.Generator, Tensor] = {}  # those that it named, and their states before
-        self.tiles: dict[tuple, Any] = {}  # for `in_tiles`, each function's kernel, or why it has none
+        self.tiles: dict[tuple, Any] | None = {} if tiled else None  # each function's kernel, or why it has none
+        self.wants_tiles = False
         self._default_generator = self.cuda.get_rng_state(device)
         with self._noticing_waits(), as_in_a_graph():
             super().__init__(function, args, kwargs, watch)

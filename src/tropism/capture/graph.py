@@ -38,6 +38,13 @@ class Graph:
     output_array = None
 
     def __init__(self, recording: GpuRecording) -> None:
+        first = recording
+        if first.wants_tiles:  # only now, so that a function which is refused has never been rounded otherwise
+            recording.undo()
+            with _as_it_was_called(recording):
+                call = recording.function, recording.args, recording.kwargs
+                recording = GpuRecording(*call, Watch(), recording.device, tiled=True)
+        self.tiles = recording.tiles  # with constants that the graphs read
         expected = [x.clone() for x in _outcome(recording, recording.result)]
         recording.undo()
         try:
@@ -52,10 +59,9 @@ class Graph:
         recording.undo()
         if cause:
             with _as_it_was_called(recording):
-                recording.result = recording.function(*recording.args, **recording.kwargs)
+                first.result = recording.function(*recording.args, **recording.kwargs)
             raise Refused(cause)
         self._parts, self._outputs = capture.parts, mapped(Tensor.detach, Tensor, capture.result)
-        self._kernels = recording.tiles  # with constants that the graphs read
         self.calls = [part for part in self._parts if isinstance(part, OptimizerCall)]
         self.gradients = {x: None if gradient is None else _Gradient(gradient) for x, gradient in new.items()}
 

@@ -49,6 +49,9 @@ def _advance(key: int, limit: int, params: Any, outputs: Any, noise: Any, envs: 
     if b >= len(outputs) or envs.faults[b]:
         return
     envs.faults[b] = True  # an exception ends the thread where it is, and leaves this set
+    for j in range(outputs.shape[1]):
+        if math.isnan(outputs[b, j]):
+            return
     t, elapsed, total = envs.clocks[b], envs.elapsed[b] + 1, envs.returns[b]
     near, words = cuda.local.array(NEAR_SIZE, np.float64), cuda.local.array(WORDS, np.int64)
     state = envs.states[b] if NEAR_SIZE < STATE_SIZE else near

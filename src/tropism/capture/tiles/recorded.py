@@ -38,8 +38,10 @@ def in_tiles(function: Callable[..., Any], rows: Any, *shared: Any, size: int, s
     that is captured on a GPU this is one kernel, with up to `size` rows in a tile, wherever one can do it all.
     """
     recording, count = current_recording(), len(next(leaves(rows)))
-    known = getattr(recording, "tiles", None)
-    if known is None or count < max(size, FEWEST_ROWS):
+    if count < max(size, FEWEST_ROWS) or not (recording and hasattr(recording, "tiles")):
+        return function(rows, *shared)
+    if (known := recording.tiles) is None:
+        recording.wants_tiles = True  # type: ignore[attr-defined]
         return function(rows, *shared)
     with unwatched(), torch._C.DisableTorchFunction():
         key = function, *map(_layout, leaves((rows, shared)))
@@ -63,7 +65,8 @@ def _tiles_for(
     outer: GpuRecording, function: Callable[..., Any], rows: Any, shared: tuple, size: int, summed: bool
 ) -> "Tiles | str":
     """With the largest tile that fits, or else why there are none."""
-    with outer._pause(), torch._C._EnableTorchFunction(), _compiling():
+    compiling = event.trigger_event("numba:compiler_lock")  # for which a run's clock stands still
+    with outer._pause(), torch._C._EnableTorchFunction(), unwatched(), compiling:
         try:
             for fewer in dict.fromkeys([size, max(size // 2, 1), max(size // 4, 1)]):
                 given = mapped(lambda x, n=fewer: _copy(x[:n]), Tensor, rows), *mapped(_copy, Tensor, shared)  # type: ignore[misc]
@@ -71,28 +74,15 @@ def _tiles_for(
                 with _unseen():
                     tiles = Tiles.that_fit(recording, given, summed, outer)
                 if tiles:
-                    with unwatched():
-                        return tiles if tiles.agree_with(function, rows, shared) else "they differ from PyTorch"
+                    return tiles if tiles.agree_with(function, rows, shared) else "they differ from PyTorch"
         except Refused as refusal:
             return str(refusal)
     return "no tile fits in shared memory"
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
-    """A run's clock stands still for this, as it does for Numba."""
-    with unwatched():
-        event.start_event("numba:compiler_lock")
-    try:
-        yield
-    finally:
-        with unwatched():
-            event.end_event("numba:compiler_lock")
-
-
-@contextmanager
 def _unseen() -> Iterator[None]:
-    with unwatched(), torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
         yield
 
 

@@ -172,8 +172,11 @@ class Valuer:
         """On a GPU, in fixed shapes: each column has as many last observations valued as any could need."""
         (rows, size), truncated = rollout.inputs.starts.shape, rollout.ends.truncated
         times = truncated.int().topk(rollout.most_truncated, 0, sorted=False).indices
-        where, obs = (times, torch.arange(size, device=times.device)), rollout.inputs.obs
-        obs = {path: torch.cat([leaf, rollout.final_obs[path][where]]).flatten(0, 1) for path, leaf in obs.items()}
+        where, obs = (times, torch.arange(size, device=times.device)), dict(rollout.inputs.obs)
+        is_last = truncated[where]
+        for path, leaf in obs.items():  # a module is given only what the task has given
+            last = rollout.final_obs[path][where].where(is_last[(..., *[None] * (leaf.ndim - 2))], leaf[0])
+            obs[path] = torch.cat([leaf, last]).flatten(0, 1)
         obs = self.policy.observer.with_normalized(obs, obs[ROOT].shape[:1])
         found = in_tiles(_values_of_rows, obs, self.policy, self.critic, size=_TILE).view(rows + len(times), size, -1)
         values, steps = found[:rows], torch.arange(rows - 1, device=times.device)[:, None]
