@@ -85,12 +85,16 @@ def generator_for(count: int, rng: np.random.Generator, device: torch.device) ->
     return Generator(device).manual_seed(int(rng.integers(2**63))) if count >= _MANY else None
 
 
-def shuffled(units: Any, rng: np.random.Generator) -> Any:
-    """An array, or a tensor on a GPU, in a random order."""
+def shuffled(units: Any, columns: int, rng: np.random.Generator) -> Any:
+    """An array, or a tensor on a GPU, in a random order.
+
+    Of many units there, each column is shuffled by itself, which is several times as fast as one long sort.
+    """
     if isinstance(units, np.ndarray):
         return rng.permutation(units)
     if generator := generator_for(len(units), rng, units.device):
-        return units[torch.randperm(len(units), generator=generator, device=units.device)]
+        keys = torch.rand(columns, len(units) // columns, generator=generator, device=units.device)
+        return units.view(-1, columns).gather(0, keys.argsort(1).T).flatten()
     return units[upload(rng.permutation(len(units)), units.device)]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,6 +182,7 @@ class GpuRollout(Rollout):
     """The same as tensors on a GPU. Every step is live, and `final_obs` is [T, B, ...], whether or not one ended."""
 
     most_truncated: int = 0  # of one column's steps
+    _episodes: Any = field(init=False)
 
     @property
     def steps(self) -> int:
@@ -190,8 +192,23 @@ class GpuRollout(Rollout):
     def counted(self) -> Any:
         return ...
 
-    def on_host(self) -> Rollout:
-        rollout = self.map(lambda each: each.numpy(force=True))
-        rollout.final_obs = {path: leaf[self.ended].numpy(force=True) for path, leaf in self.final_obs.items()}
-        rollout.episodes, rollout.uploaded = self.episodes, self.inputs.map(lambda each: each.clone())
+    @property  # type: ignore[misc]
+    def episodes(self) -> list[Episode]:
+        """They are listed only when asked for, by when the GPU has other work. There may be thousands."""
+        if not isinstance(self._episodes, list):
+            returns, lengths = self._episodes
+            fields: Any = zip(returns.tolist(), lengths.astype(int).tolist(), [{} for _ in range(len(returns))])
+            self._episodes = [*map(tuple.__new__, repeat(Episode), fields)]
+        return self._episodes
+
+    @episodes.setter
+    def episodes(self, episodes: Any) -> None:
+        """A list, or an array of their returns and lengths, [2, N]."""
+        self._episodes = episodes
+
+    def on_host(self, columns: slice = slice(None)) -> Rollout:
+        rollout, ended = self.map(lambda each: each[:, columns].numpy(force=True)), self.ended[:, columns]
+        rollout.final_obs = {path: leaf[:, columns][ended].numpy(force=True) for path, leaf in self.final_obs.items()}
+        if columns == slice(None):
+            rollout.episodes, rollout.uploaded = self.episodes, self.inputs.map(lambda each: each.clone())
         return rollout

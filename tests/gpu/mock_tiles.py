@@ -23,7 +23,7 @@ BEFORE = r"""
 #define __forceinline__ inline
 #define __global__
 #define __shared__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, contexts[1024];
 static unsigned arrived[33], rounds[33], threads;  // for each warp, and for the block

@@ -52,7 +52,7 @@ def loss(rows, network):
     return total.detach()
 
 
-def assert_same_gradients(network, gpu):
+def assert_same_gradients(network, gpu, tolerance=1e-4):
     """Three tiles and five rows more, twice, so that the second call adds to a gradient."""
     ours, generator = copy.deepcopy(network).to(gpu), torch.Generator().manual_seed(0)
     captured = capture(lambda rows: in_tiles(loss, rows, ours, size=16, summed=True))
@@ -60,7 +60,7 @@ def assert_same_gradients(network, gpu):
         rows = torch.randn(53, 5, generator=generator), torch.randint(3, (53,), generator=generator)
         torch.testing.assert_close(captured([x.to(gpu) for x in rows]).cpu(), loss(rows, network))
     for mine, theirs in zip(ours.parameters(), network.parameters()):
-        torch.testing.assert_close(mine.grad.cpu(), theirs.grad, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(mine.grad.cpu(), theirs.grad, rtol=tolerance, atol=tolerance)
     for mine, theirs in zip(ours.buffers(), network.buffers()):
         torch.testing.assert_close(mine.cpu(), theirs)
 
@@ -80,9 +80,15 @@ def test_a_module_with_norms_and_a_gate_has_pytorchs_gradient_and_nvidias_compil
 @pytest.mark.parametrize("capability", [75, 90])
 def test_more_layers_with_and_without_tensor_cores_at_length(layer, capability, made, gpu, monkeypatch):
     plan = recorded.Plan
-    monkeypatch.setattr(recorded, "Plan", lambda recording, tile, _, copies: plan(recording, tile, capability, copies))
+    monkeypatch.setattr(recorded, "Plan", lambda recording, tile, _, *rest: plan(recording, tile, capability, *rest))
     assert_same_gradients(layers(layer(), nn.Linear(33, 33), nn.Tanh(), width=33), gpu)
     assert not refusals(made)
+
+
+def test_of_many_rows_only_the_gradient_is_rough(made, gpu, monkeypatch):
+    monkeypatch.setattr(recorded, "ROUGH_ROWS", 1)
+    assert_same_gradients(layers(nn.Tanh()), gpu, tolerance=1e-2)
+    assert (made["loss"].source.count(") add_product("), made["loss"].source.count(") mma(")) == (2, 3)
 
 
 class Centred(nn.Module):

@@ -106,7 +106,7 @@ class Collector:
         if not (self._on_gpu and taken):
             return None
         rollout, self._next, self._state = taken
-        rollout.episodes = self._on_gpu.episodes(rollout)
+        self._on_gpu.note_episodes(rollout)
         return rollout
 
     def _take(self, steps: int, noise: np.ndarray, choose: Choose | None = None, uniform: bool = False) -> Rollout:

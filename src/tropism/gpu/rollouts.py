@@ -7,7 +7,6 @@ and whatever goes wrong on the GPU, the CPU can take the same steps.
 import warnings
 from functools import partial
 from importlib import import_module
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,12 @@ from tropism.fused import Chooser, FusedObserver
 from tropism.gpu.stepper import Carried, Envs, Network, Now, Shuttle, Stepper, forward
 from tropism.nets.encoder import evaluating
 from tropism.policy import Policy
-from tropism.rollout import Ends, Episode, GpuRollout, Inputs, Rollout
+from tropism.rollout import Ends, GpuRollout, Inputs, Rollout
 from tropism.seeding import episode_seeds
 from tropism.spaces import MASK, ROOT
 
-STEPS_IN_A_GRAPH = 16
+_STEPS_IN_A_GRAPH = 16
+_CHECKED = slice(256)  # copies, in the first rollout, the second, the fourth and so on
 _KERNELS: dict[Any, Any] = {}
 
 
@@ -75,7 +75,7 @@ class GpuRollouts:
             return None
         rollout = self._rollout(steps)
         self._rollouts += 1
-        if self._rollouts.bit_count() == 1 and (difference := self._difference(rollout.on_host(), ongoing)):
+        if self._rollouts.bit_count() == 1 and (difference := self._difference(rollout.on_host(_CHECKED), ongoing)):
             self.refusal = f"{difference} there is not what the CPU gives"
             self._warn()
             return None
@@ -84,11 +84,9 @@ class GpuRollouts:
         ongoing.lengths[:] = after.envs.elapsed
         return rollout, stepper.inputs(after.now).map(np.copy), after.state.copy()
 
-    def episodes(self, rollout: GpuRollout) -> list[Episode]:
+    def note_episodes(self, rollout: GpuRollout) -> None:
         out, endings = self._stepper.out, rollout.ended.flatten().nonzero()  # type: ignore[call-overload]
-        returns, lengths = torch.cat([out.returns.take(endings), out.lengths.take(endings)], 1).numpy(force=True).T
-        fields: Any = zip(returns.tolist(), lengths.astype(int).tolist(), [{} for _ in range(len(returns))])
-        return [*map(tuple.__new__, repeat(Episode), fields)]  # there may be thousands, and this is the quickest
+        rollout.episodes = torch.cat([out.returns.take(endings), out.lengths.take(endings)], 1).numpy(force=True).T
 
     def _host_envs(self, ongoing: Ongoing) -> tuple[np.ndarray, ...]:
         arrays = self._batch.env_arrays
@@ -125,8 +123,8 @@ class GpuRollouts:
             stepper.noise[:steps] = upload(noise, self._device)
         try:
             with evaluating(self._policy), self._captured.trusting():
-                for done in range(0, steps, STEPS_IN_A_GRAPH):
-                    self._captured(min(steps - done, STEPS_IN_A_GRAPH))
+                for done in range(0, steps, _STEPS_IN_A_GRAPH):
+                    self._captured(min(steps - done, _STEPS_IN_A_GRAPH))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # if it is the network's, acting step by step will raise it again
@@ -163,10 +161,10 @@ class GpuRollouts:
         return True
 
     def _difference(self, rollout: Rollout, ongoing: Ongoing) -> str | None:
-        """Take every copy's first step and first reset on the CPU too, and name anything that is not the same."""
+        """Take each copy's first step and first reset on the CPU too, and name anything that is not the same."""
         batch, ended, next_obs = self._batch, rollout.ended, rollout.inputs.select(1).obs
-        spare = NativeBatch(batch.program, batch.params, batch.name, batch.size, batch.env_arrays.limit)
-        spare.restore(batch.state() | {"set": {}})
+        spare = NativeBatch(batch.program, batch.params, batch.name, ended.shape[1], batch.env_arrays.limit)
+        spare.restore({name: x[_CHECKED] if isinstance(x, np.ndarray) else {} for name, x in batch.state().items()})
         step = spare.step(self._policy.actions.decode(rollout.actions[0]))
         pairs = {"the reward": (rollout.rewards[0], step.reward), "an ending": (ended[0], step.ended)}
         for path, leaf in step.obs.items():

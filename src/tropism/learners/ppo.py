@@ -86,10 +86,11 @@ class PPO(ActorCritic):
 
     def _minibatches(self, rollout: Rollout, units: Any) -> list[Any]:
         """One epoch's, shuffled. They are nearly equal, so that no small remainder gets a full step."""
-        order = shuffled(units, self._rng)
+        order = shuffled(units, self.collector.size, self._rng)
         steps = math.prod(rollout.live.shape) if rollout.lengths is None or self.policy.recurrent else len(order)
-        count = min(len(order), max(1, round(steps / self.settings.minibatch_size)))
-        edges = (k * len(order) // max(count, 1) for k in range(count + 1))
+        total = len(order)
+        count = min(total, max(1, round(steps / self.settings.minibatch_size)))
+        edges = (k * total // max(count, 1) for k in range(count + 1))
         return [order[start:stop] for start, stop in pairwise(edges)]
 
     def _whole_size(self, steps: int) -> int:

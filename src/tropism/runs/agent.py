@@ -85,7 +85,7 @@ class Agent:
                 protocol.close_context(self._context)
                 raise
         self.policy, self.policies = self.learner.policy, [self.learner.policy]
-        self.threads = settings.threads or choose_threads(self.policy)
+        self.threads = settings.threads or (1 if is_gpu(self.device) else choose_threads(self.policy))
         self._ages: Ages | None = None
         self.guard = PolicyGuard(self.policy)
         modules = objects.modules()

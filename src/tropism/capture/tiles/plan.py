@@ -108,8 +108,10 @@ def spot(x: Tensor) -> tuple:
 
 
 class Plan:
-    def __init__(self, recording: Recording, tile: Collection[int], capability: int, copy_weights: bool) -> None:
-        """`tile` are the buffers that hold the rows."""
+    def __init__(
+        self, recording: Recording, tile: Collection[int], capability: int, copy_weights: bool, rough: bool
+    ) -> None:
+        """`tile` are the buffers that hold the rows. If `rough`, products that only gradients need may be."""
         others = {ref.home for ref in recording.outside} - {*tile}
         lowering = lower(recording, partial(TileRules, capability, others if copy_weights else ()))
         self.scratch = lowering.rules.scratch
@@ -121,6 +123,9 @@ class Plan:
         self.ops = without_dead(lowering.rules.ops, self.scratch)
         if any(op.name in ("call", "kernel") for op in self.ops):
             raise Refused("an operation has no rule")
+        gradients = {home(x.tensor): x.tensor for x in self.gradients.values() if x is not None}
+        precise = {*map(id, without_dead(self.ops, self.scratch | gradients) if rough else self.ops)}
+        self.ops = [op._replace(extra=id(op) in precise) if op.name == "matmul" else op for op in self.ops]
         preparing, running = by_need(self.ops, {*tile, *(home(x) for x in self.outputs if x.numel())})
         self.preparing, self.running = _passes(preparing), _passes(running)  # once, and then for each tile
         self._note_traffic([*self.preparing, *self.running])

@@ -27,7 +27,8 @@ from tropism.capture.watch import Refused, unwatched
 
 FEWEST_ROWS = 256  # for which compiling pays
 THREADS = 256
-_MOST_SUMS = 160  # for each thread, whose registers hold them
+ROUGH_ROWS = 1 << 14  # from which a gradient's products are TensorFloat-32, whose rounding is far below its noise
+_MOST_SUMS, _FEW_SUMS = 160, 48  # for each thread, whose registers hold them. With few, two blocks fit at once
 _MOST_PASSES = 400
 
 
@@ -72,7 +73,7 @@ def _tiles_for(
                 given = mapped(lambda x, n=fewer: _copy(x[:n]), Tensor, rows), *mapped(_copy, Tensor, shared)  # type: ignore[misc]
                 recording = _TileRecording(function, given)
                 with _unseen():
-                    tiles = Tiles.that_fit(recording, given, summed, outer)
+                    tiles = Tiles.that_fit(recording, given, summed, outer, len(next(leaves(rows))) >= ROUGH_ROWS)
                 if tiles:
                     return tiles if tiles.agree_with(function, rows, shared) else "they differ from PyTorch"
         except Refused as refusal:
@@ -132,14 +133,16 @@ class _TileRecording(Recording):
 
 class Tiles:
     @classmethod
-    def that_fit(cls, recording: Recording, given: tuple, summed: bool, outer: GpuRecording) -> "Tiles | None":
+    def that_fit(
+        cls, recording: Recording, given: tuple, summed: bool, outer: GpuRecording, rough: bool
+    ) -> "Tiles | None":
         """None if there is too little shared memory for a tile of this size."""
         tile, chip = [x for x in leaves(given[0]) if x.numel()], nvrtc.chip_of(outer.device)
         arguments = {home(x) for x in leaves(given) if isinstance(x, Tensor)}
         if any(outer.has_made(ref) for ref in recording.outside if ref.home not in arguments):
             raise Refused("it reads a tensor that is not an argument, and does not last")
         for copy_weights in True, False:
-            plan = Plan(recording, [*map(home, tile)], chip.capability, copy_weights)
+            plan = Plan(recording, [*map(home, tile)], chip.capability, copy_weights, rough)
             outputs = [x for x in plan.outputs if x.numel()]
             if len(plan.running) > _MOST_PASSES or (summed and sum(map(Tensor.numel, outputs)) > _MOST_SUMS * THREADS):
                 raise Refused("it is too large to gain")
@@ -175,7 +178,8 @@ class Tiles:
                 if home(x) in outside or op.name in ("gather", "move") or len(whole(x).unique()) > 1:
                     places[home(x)] = Place(first + len(self._lasting))
                     self._lasting.append(whole(x).to(device))
-        self.source = Source(plan, memory, places, THREADS).text
+        two_fit = 8 * memory.size < nvrtc.chip_of(device).shared_bytes and sum(sizes) * summed <= _FEW_SUMS * THREADS
+        self.source = Source(plan, memory, places, THREADS, blocks=2 if two_fit else 1).text
         try:
             self._kernel = nvrtc.Kernel(self.source, THREADS, 4 * memory.size, device)
         except (ImportError, RuntimeError) as error:

@@ -96,7 +96,8 @@ class Source:
     Where a check fails, as of an index, the first output is spoilt with NaN.
     """
 
-    def __init__(self, plan: Plan, memory: Memory, places: Mapping[int, Place], threads: int) -> None:
+    def __init__(self, plan: Plan, memory: Memory, places: Mapping[int, Place], threads: int, blocks: int) -> None:
+        """It leaves registers for so many `blocks` on each processor."""
         self._plan, self._memory, self._places, self._threads = plan, memory, places, threads
         self._functions: list[str] = []
         self._sums: list[str] = []
@@ -107,7 +108,7 @@ class Source:
 {"".join(self._functions)}
 struct Given {{ long long tiles; void* at[{1 + max(each.address for each in places.values())}]; }};
 
-extern "C" __global__ __launch_bounds__(THREADS) void tiles(Given given) {{
+extern "C" __global__ __launch_bounds__(THREADS, {blocks}) void tiles(Given given) {{
 bool failed = false, is_last = false;
 {" ".join(self._sums)}
 {preparing}
@@ -200,7 +201,7 @@ bool is_wanted = i < {work.results};
         # A sum's terms can come in any order. This one has the threads read from different banks.
         k = "k0 + t + 4 * half" if inner(a) == 1 else "k0 + 2 * t + half"
         left, right = self._entry(a, ["i0", "k"]), self._entry(b, ["k", "i1"])
-        slot = f"((down * {wide} + along) * 4 + corner)"
+        multiply, slot = "add_product" if op.extra else "mma", f"((down * {wide} + along) * 4 + corner)"
         return f"""int g = opaque(THREAD % {WARP} / 4), t = opaque(THREAD % 4), warp = THREAD / {WARP};
 int top = warp / {across} * {16 * tall}, side = warp % {across} * {8 * wide};
 if (top >= {m} || side >= {n}) return;
@@ -220,7 +221,7 @@ _Pragma("unroll 8") for (int k0 = 0; k0 < {depth}; k0 += 8) {{
         }}
     }}
     UNROLLED for (int down = 0; down < {tall}; down++)
-        UNROLLED for (int along = 0; along < {wide}; along++) add_product(c[down][along], a[down], b[along]);
+        UNROLLED for (int along = 0; along < {wide}; along++) {multiply}(c[down][along], a[down], b[along]);
 }}
 UNROLLED for (int down = 0; down < {tall}; down++) UNROLLED for (int along = 0; along < {wide}; along++)
 UNROLLED for (int corner = 0; corner < 4; corner++) {{

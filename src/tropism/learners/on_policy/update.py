@@ -24,7 +24,7 @@ from tropism.rollout import GpuRollout, Rollout
 from tropism.spaces import Obs
 from tropism.threads import ThreadPair
 
-_TILE = 64  # steps
+_TILE = 32  # steps
 
 Report = Any
 """The values of `Losses`, as an array or as a tensor that a GPU may still be working out."""
