@@ -100,6 +100,15 @@ def test_numpys_arithmetic_on_numbers_and_small_arrays_is_compiled_at_length(gpu
     assert_same_rollouts([start(gpu, env), start("cpu", env)], 8)
 
 
+def test_linear_algebra_is_named_with_its_line_at_length(gpu):
+    def step(state, action, params, rng):
+        return np.linalg.norm(state), False
+
+    spaces = {"observation_space": Box(-9, 9, (3,)), "action_space": Box(-1, 1, (1,))}
+    with pytest.warns(UserWarning, match=r"(?s)cannot be compiled there.*line \d+\n +return np.linalg.norm"):
+        next(start(gpu, tp.compiled_env(boat.reset, step, boat.observe, state_size=3, **spaces)))
+
+
 def test_a_function_that_cannot_be_compiled_there_is_named_with_its_line_at_length(gpu):
     def reset(state, params, rng):
         state[0] = rng.exponential()

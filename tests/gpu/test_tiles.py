@@ -129,7 +129,7 @@ SIZES = {"num_envs": 36, "rollout_steps": 4, "minibatch_size": 72, "epochs": 1, 
     ("algo", "env", "settings"),
     [
         ("ppo", Boat, SIZES),
-        pytest.param("ppo", Quadrotor, SIZES | {"layer_norm": True, "hidden": [24, 9]}, id="at_length"),
+        pytest.param("ppo", Quadrotor, SIZES | {"layer_norm": True, "hidden": [24, 9]}, id="ppo_at_length"),
         pytest.param("es", Boat, {"max_episode_steps": 3, "greedy": False, "layer_norm": True}, id="es_at_length"),
     ],
 )

@@ -1,5 +1,6 @@
 """Keeping a run and the program around it from affecting one another: random numbers, gradient mode and threads."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,9 +18,10 @@ def find_device(name: str) -> torch.device:
     try:
         device = torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0].rstrip(".")
+        cause = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
         raise UsageError(
-            f"device={name!r} is not available here: {cause}. Give device='cpu' to train without it."
+            f"device={name!r} is not available here: {cause}. A GPU is 'cuda', and needs NVIDIA's driver and PyTorch's "
+            "CUDA build. Give device='cpu' to train without one."
         ) from error
     if device.type == "mps":
         raise UsageError("device='mps' has no float64, which observation statistics are kept in. Use device='cpu'.")

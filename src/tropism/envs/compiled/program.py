@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -103,6 +104,10 @@ class Program:
             file, line = filter(None, match.groups())
             if known := files.get(os.path.abspath(file)):  # noqa: PTH100
                 return gist + place(known, int(line))
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):  # where the compiler had got to
+            at: Any = getattr(frame.f_locals.get("self"), "loc", None)
+            if getattr(at, "filename", None) in self.files:
+                return gist + place(at.filename, at.line)
         return gist + (place_of(function) if function else "")
 
 
