@@ -18,7 +18,7 @@ from statistics import median
 from benchmarks.speed import environments, workloads
 
 _ALLOWED = 420  # seconds for all the rows, once the peers are installed
-_PONG_MINUTES, _HOVER_SECONDS, _HOVERING = 4, 30, 0.1  # the last in metres from the goal
+_PONG_SECONDS, _HOVER_SECONDS, _HOVERING = 300, 30, 0.1  # the last in metres from the goal
 _READY = "ready"
 WIDE = workloads.PPO(num_envs=4096, minibatch_size=65_536)
 
@@ -85,11 +85,12 @@ def pong(device: str, _: float) -> str:
 
     wait_for_turn()
     began = time.monotonic()
-    run = tp.train("ppo", "ALE/Pong-v5", device=device, minutes=_PONG_MINUTES, eval_every=0)
-    seconds, score = time.monotonic() - began, run.history[-1]["return"]
-    print(f"Pong ended on a training return of {score:.1f}.", file=sys.stderr, flush=True)
-    greedy = tp.evaluate(run.policy, "ALE/Pong-v5", episodes=10).mean_return
-    return f"{greedy:.1f} over 10 greedy games ({score:.1f} in training), after {seconds:.0f} s and {run.steps:,} steps"
+    with tp.Run("ppo", "ALE/Pong-v5", device=device, eval_every=0) as run:
+        for report in run:
+            if report.metrics["return"] >= 15 or time.monotonic() - began > _PONG_SECONDS:
+                break
+    score, seconds = report.metrics["return"], time.monotonic() - began
+    return f"a training return of {score:.1f} after {seconds:.0f} s and {run.steps:,} steps"
 
 
 def ours(kind: str, work, **options):
@@ -111,7 +112,7 @@ ROWS = {  # name: (the work, who does it, its virtual environment, the measureme
         None,
         lambda device, seconds: rate(library("sb3").sac(Cheetah(), device), seconds),
     ),
-    "pong": ("PPO, Pong", "Tropism", None, pong),
+    "pong": ("PPO, Pong, until a return of 15", "Tropism", None, pong),
 }
 
 

@@ -67,14 +67,11 @@ def test_with_no_gpu_the_error_is_clear_and_nothing_is_written(tmp_path):
         ("ppo", "CartPole-v1", {"steps": 300_000}, None),  # too few for larger iterations
         ("ppo", "CartPole-v1", {"num_envs": 16}, None),
         ("ppo", "CartPole-v1", {"backend": "sync"}, None),
-        ("ppo", "ALE/Pong-v5", {}, {"num_envs": 64, "rollout_steps": 32, "minibatch_size": 256}),
         ("ppo", "Taxi-v4", {}, None),
         ("sac", "Pendulum-v1", {}, None),
     ],
 )
-def test_defaults_grow_only_where_the_gpu_gains(algo, env, given, expected):
-    if env.startswith("ALE"):
-        pytest.importorskip("ale_py")
+def test_defaults_grow_only_where_the_gpu_steps_the_task(algo, env, given, expected):
     on_gpu, on_cpu = (
         resolve(algo, env, given | {"device": name})[0].model_dump(exclude={"device"}) for name in ("cuda", "cpu")
     )

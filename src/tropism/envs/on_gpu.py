@@ -24,5 +24,5 @@ def suited_device(task: Task) -> str:
     if any(map(image_layout, Observations(task.observation_space).plain.values())):
         return "cuda if there is a GPU, since convolutions will take most of the time"
     if steps_on_gpu(task):
-        return "cpu for a short run; cuda for many millions of steps, where a GPU steps its copies too if it can compile them"
+        return "cpu for a short run; cuda for many millions of steps, where its copies step too if they compile"
     return "cpu, unless the network is large: its copies step on the CPU, and a GPU would wait for them"

@@ -26,10 +26,13 @@ def grown(usual: Settings, usual_steps: int, task: Task, given: Collection[str])
     """
     if not isinstance(usual, PPOSettings | EvolutionSettings):  # A2C needs more iterations with a thousand copies
         return {}
-    if usual.curiosity or not (usual.fused and _names_a_gpu(usual.device)) or _SIZES & {*given}:
+    if (
+        usual.curiosity
+        or not (usual.fused and _names_a_gpu(usual.device))
+        or _SIZES & {*given}
+        or not steps_on_gpu(task)
+    ):
         return {}
-    if not steps_on_gpu(task):
-        return _for_emulators(usual) if isinstance(usual, PPOSettings) and task.backend == "ale" else {}
     most = usual.steps / usual_steps if "steps" in given else _GROWTH
     name, copies = ("num_envs", usual.num_envs) if isinstance(usual, PPOSettings) else ("population", usual.population)
     if isinstance(usual, PPOSettings):
@@ -41,11 +44,6 @@ def grown(usual: Settings, usual_steps: int, task: Task, given: Collection[str])
         found |= {"rollout_steps": usual.rollout_steps, "minibatch_size": factor * copies * usual.rollout_steps // 8}
         found |= {"epochs": 4, "lr": usual.lr if usual.init_from else max(usual.lr, 3e-3)}
     return found
-
-
-def _for_emulators(usual: PPOSettings) -> dict[str, Any]:
-    """A trip to the GPU and back costs no more for four times the games."""
-    return {"num_envs": 4 * usual.num_envs, "rollout_steps": max(usual.rollout_steps // 2, 1)}
 
 
 def _names_a_gpu(name: str) -> bool:
