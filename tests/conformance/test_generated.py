@@ -1,6 +1,7 @@
 """Spaces and patterns of endings that nobody wrote down."""
 
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +17,11 @@ from tests.conformance import tiny
 from tests.conformance.puzzle import DIAL, Puzzle
 
 quick = settings(
-    max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+    max_examples=12 if "--long" in sys.argv else 5,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
 )
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)

@@ -20,10 +20,11 @@ from tropism.runs.survey import survey
 from tropism.settings import Settings
 
 
-def first_round(env, steps):
+def first_round(env, steps, played=1200, objects=()):
     task = Task(env, Settings())
-    seen = survey(task, Settings(), 1200, seconds=60)
-    return [each.name for each in next(choice.candidates(Traits(Settings(), task, frozenset(), ()), seen, steps, None))]
+    seen = survey(task, Settings(), played, seconds=60)
+    traits = Traits(Settings(), task, frozenset(), objects)
+    return [each.name for each in next(choice.candidates(traits, seen, steps, None))]
 
 
 def wide_pendulum():
@@ -71,6 +72,17 @@ class Rower(gym.Env):
 def test_a_long_view_is_tried_where_rewards_cancel():
     assert first_round(partial(Rower, drift=False), 50_000) == ["sac", "ppo gamma=0.999"]
     assert first_round(partial(Rower, drift=True), 50_000) == ["sac"]
+
+
+def camera(side):
+    space = gym.spaces.Box(0, 255, (side, side, 3), np.uint8)
+    return lambda: gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda _: space.sample(), space)
+
+
+def test_a_small_picture_is_also_tried_moving_and_a_screen_is_shrunk_unless_a_module_was_made_for_it():
+    assert first_round(camera(20), 200_000) == ["ppo", "ppo frame_stack=3"]
+    assert first_round(camera(130), 200_000, played=100) == ["ppo image_size=84 frame_stack=3"]
+    assert first_round(camera(130), 200_000, played=100, objects=("encoder",)) == ["ppo"]
 
 
 def test_ppo_does_more_with_each_step_that_python_takes():

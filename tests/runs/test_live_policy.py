@@ -1,6 +1,7 @@
 """A user's loop may do to `run.policy` whatever it would do to any module."""
 
 import copy
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -22,6 +23,7 @@ TOUCHES = {
 }
 
 
+@cache
 def trained(algo, touch, **settings):
     with tiny.start(algo, "Pendulum-v1", max_episode_steps=9, **settings) as run:
         returns = [(report.metrics.get("eval_return"), touch(run.policy))[0] for report in run]

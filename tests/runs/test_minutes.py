@@ -97,3 +97,17 @@ def test_a_last_evaluation_that_would_outlast_the_time_gives_no_score(clock, mon
     assert 112 < clock.now < 127
     assert run.eval_return is None
     assert all(row["eval_length"] in (1000, 2) for row in run.history if "eval_length" in row)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("algo", "budget"), [("ppo", {"minutes": 1}), ("dqn", {"steps": 1200})])
+def test_a_finished_run_goes_on_for_more_minutes_from_the_middle_of_its_schedule(algo, budget, clock, tmp_path):
+    env = slow("CartPole-v1", clock, 0.05)
+    first = tp.train(algo, env, num_envs=1, eval_every=0, out=tmp_path, **budget)
+    ended = clock.now
+    tp.Run.resume(tmp_path, env=env, minutes=1).close()  # the new time is kept, though no step was taken in it
+    run = tp.resume(tmp_path, env=env)
+    assert 56 < clock.now - ended < 64
+    rates = [row["lr"] / run.settings.lr for row in run.history if row["steps"] > first.steps]
+    assert 0.4 < rates[0] < 0.6 and rates[-1] < 0.1
+    assert tp.Run.resume(tmp_path, env=env).finished

@@ -79,6 +79,7 @@ def _fresh_folder(algo: str, env: str) -> Iterator[Path]:
 def resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
     parser.add_argument("--steps", metavar="N", help="a later horizon, counted from the run's start")
+    parser.add_argument("--minutes", metavar="M", default=argparse.SUPPRESS, help="train for this much longer")
     parser.add_argument("--display", action="store_true", help="watch the policy in a window at each evaluation")
     machine = parser.add_argument_group("settings that may change, as when a run moves to another machine")
     for name, metavar in _CHANGEABLE.items():
@@ -88,10 +89,10 @@ def resume_arguments(parser: argparse.ArgumentParser) -> None:
 def run_resume(args: argparse.Namespace) -> None:
     from tropism.runs.run import Run
 
-    changes = {name: value for name, value in vars(args).items() if name in _CHANGEABLE}
+    changes = {name: value for name, value in vars(args).items() if name in (*_CHANGEABLE, "minutes")}
     run = Run.resume(args.folder, steps=args.steps, display=args.display, progress=True, **changes)
     if run.finished:
-        print(f"This run finished at {run.steps:,} steps. To train on, give a later horizon with --steps.")
+        print(f"This run finished at {run.steps:,} steps. To train on, give more --steps or --minutes.")
     else:
         _finish(run, args.folder)
 

@@ -115,7 +115,7 @@ class Optimizers(NamedTuple):
 @dataclass
 class UpdateOptions:
     tau: float
-    target_entropy: float | None
+    target_entropy: Tensor | None  # a tensor, so that a change needs no new tape
     actor_unit: list[Tensor]  # the matrices whose rows are kept at length 1
     critics_unit: list[Tensor]
 
@@ -236,7 +236,8 @@ class SAC:
         )
         self.targets = target_network(critics, policy)
         self.nets = Networks(policy, critics, self.targets, self.log_temperature)
-        self._options = options = UpdateOptions(settings.tau, self.target_entropy, *units)
+        aim = None if self.target_entropy is None else self.log_temperature.new_full((), self.target_entropy)
+        self._options = options = UpdateOptions(settings.tau, aim, *units)
         self.captured = captured(partial(sac_update, self.nets, self.optimizers, options), settings, policy, critics)
 
     def retune(self) -> None:
@@ -245,7 +246,9 @@ class SAC:
         set_rates(self.optimizers.critics, [self.critics], settings)
         self.optimizers.temperature.retune({self.log_temperature: settings.lr}, settings.lr, math.inf)
         self._options.tau = settings.tau
-        self._options.target_entropy = self.target_entropy = _target_entropy(settings, self.policy.actions.size)
+        self.target_entropy = _target_entropy(settings, self.policy.actions.size)
+        if self._options.target_entropy is not None and self.target_entropy is not None:
+            self._options.target_entropy.fill_(self.target_entropy)
         if not settings.learn_temperature:
             self.log_temperature.detach().fill_(math.log(settings.temperature))
         if self._penalties != _penalties(settings):

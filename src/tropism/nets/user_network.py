@@ -1,7 +1,7 @@
 """A user's network as they wrote it: how it is called, and its outputs as the one tensor that a head takes."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from gymnasium.spaces import MultiBinary
@@ -13,9 +13,6 @@ from tropism.capture.trees import leaves, mapped
 from tropism.nets import outputs
 from tropism.nets.graphs import weights_behind
 from tropism.nets.outputs import SKIP, TRIAL_ROWS, Reading
-
-if TYPE_CHECKING:
-    from tropism.nets.conventions import Trials
 
 
 class Convention(NamedTuple):
@@ -71,10 +68,22 @@ class StateLayout:
         return mapped(shaped, StateTensor, self._tree)
 
 
+class Tried(Protocol):
+    """What trial calls have shown of a module. `conventions.py` makes them."""
+
+    module: nn.Module
+    convention: Convention
+    nested: list[int]
+    parts: list[outputs.Part]
+    layouts: dict[int, StateLayout]
+
+    def has_rows(self, k: int) -> bool: ...
+
+
 class UserNetwork(nn.Module):
     """Its outputs are [N, width]: any logits, means and log standard deviations, and then `value_size` values."""
 
-    def __init__(self, trials: "Trials", names: Reading, actions: Actions) -> None:
+    def __init__(self, trials: Tried, names: Reading, actions: Actions) -> None:
         super().__init__()
         self.module, self.convention, self.names = trials.module, trials.convention, names
         self._nested = trials.nested

@@ -49,7 +49,7 @@ def train(algo: Algo, env: Any, **options: Any) -> Run:
 
 
 def resume(path: saved.PathLike, **options: Any) -> Run:
-    """Go on from a run's last checkpoint, to its horizon or to a later one given as `steps`.
+    """Go on from a run's last checkpoint, to its horizon, to a later one given as `steps`, or for more `minutes`.
 
     Whatever the run was given as an object (`env`, `eval_env`, `encoder`, `network`, `critic`, `optimizer`) must be
     handed over again, and so must `algo` and `wrappers` if they cannot be imported. It takes what `Run.resume` takes.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tropism.runs.defaults import Traits, off_policy_step_seconds
 from tropism.runs.survey import Survey
+from tropism.settings import MODULES
 
 _PLENTY = 1_500_000  # steps, in which PPO catches up with learners that would take far longer over them
 _PLENTY_IF_CHEAP = 100_000  # the same for a table of states, or for images
@@ -15,6 +16,7 @@ _PPO_SECONDS = 1e-5  # for a step
 _MANY_TIMES = 20  # as many steps as another learner gets in the same time
 _EXPLORING_STEPS = 100_000  # that curiosity needs at the least
 _FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from a small budget
+_LARGEST_SIDE, _SHRUNK_SIDE, _FRAMES = 128, 84, 3  # of a picture, in pixels; and how many show its movement
 _FAIR_TRIAL, _FAIR_IF_LARGE = 5_000, 25_000  # steps. Sooner, even a learner that will succeed scores as chance does
 
 
@@ -41,6 +43,18 @@ def budget(task: Traits, seen: Survey) -> tuple[int, str]:
 
 def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Iterator[list[Candidate]]:
     """Rounds, best first. Those of one round are tried side by side, and a later round only if none of them learns."""
+    screen = {"image_size": _SHRUNK_SIDE, "frame_stack": _FRAMES} if _photo_side(task) > _LARGEST_SIDE else {}
+    for group in _rounds(task, seen, steps, seconds):  # a screen is too dear to be tried both still and moving
+        yield [each._replace(settings=each.settings | screen) for each in group]
+
+
+def _photo_side(task: Traits) -> int:
+    """0 if the picture must stay as it is, because something of the user's was made for it."""
+    made_for_it = {*MODULES, "init_from", "demonstrations"} & {*task.chosen, *task.objects}
+    return 0 if made_for_it or task.sets else task.photo_side
+
+
+def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Iterator[list[Candidate]]:
     first = _learner(task, seen, steps, seconds)
     steps = steps or int((seconds or 0) / (seen.step_seconds + _PPO_SECONDS))
     remembering = Candidate(first.algo, {"core": "gru"}, "a memory may be what it lacks")
@@ -58,6 +72,8 @@ def candidates(task: Traits, seen: Survey, steps: int | None, seconds: float | N
         yield [first, remembering._replace(why="the past may predict what the present does not")]
     elif seen.is_ambiguous:
         yield [first, remembering._replace(why="one observation and action had different rewards")]
+    elif 0 < _photo_side(task) <= _LARGEST_SIDE:  # paid to follow a dot's drift, DQN gets half with one frame
+        yield [first, Candidate(first.algo, {"frame_stack": _FRAMES}, "one picture shows no movement")]
     elif seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
         yield [first, Candidate("ppo", {"gamma": 0.999}, "rewards soon cancel, so only a long view shows progress")]
     else:

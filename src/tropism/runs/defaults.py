@@ -41,6 +41,8 @@ _LONG_EPISODES = range(501, 2049)  # time limits that the usual rollout covers l
 _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made longer
 _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
 _SMALL_TASK = 10  # numbers in an observation and an action together
+_SHORT_SAC_RUN = 100_000
+"""Steps. In more, LunarLanderContinuous scores 232 to 279 with 64 units, and 264 to 280 with 128."""
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
 _TYPICAL_ITEMS = 4  # of a Sequence or a Graph, in that count
@@ -174,6 +176,8 @@ class Traits:
         self.has_goals = has_goals(task.observation_space)
         self.time_limit = task.max_episode_steps
         self.images = bool(images)
+        photos = [] if task.num_envs or task.roster else [observations.plain[path] for path in images]
+        self.photo_side = max((_photo_side(each, settings) for each in photos), default=0)
         self.sets = bool(observations.sets)  # whether there is a Sequence or a Graph
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
@@ -188,6 +192,13 @@ class Traits:
         self.is_plain = not (task.roster or settings.curiosity or self.images or self.sets or remembers)
         self.chosen = chosen  # the settings that the user or a preset gave
         self.objects = objects  # the keywords that hold the user's own modules and the like
+
+
+def _photo_side(image: Any, settings: Settings) -> int:
+    """The longer side of one grey or colour picture that a pipeline could still work on. 0 for any other image."""
+    layout = image_layout(image, settings.image_layout)
+    channels = {"hw": 1, "chw": image.shape[0], "hwc": image.shape[-1]}[layout or "hw"]
+    return max(image.shape) if channels in (1, 3) and image.dtype.name == "uint8" and not requested(settings) else 0
 
 
 def off_policy_step_seconds(task: Traits) -> float:
@@ -307,7 +318,7 @@ def _sac(task: Traits) -> dict[str, Any]:
     small = task.is_small
     if not task.warm_start and not small:  # it must explore, or the policy commits to the first movement that pays
         suited |= {"warmup_steps": min(max(task.steps // 10, 500), 5_000), "pessimistic": None}
-    width = 64 if small else 128
+    width = 64 if small and task.steps <= _SHORT_SAC_RUN else 128
     if "hidden" not in task.chosen:
         suited |= {"hidden": (width, width), "critic_hidden": (width, width, width)}
     return suited | {"target_entropy": -0.5 * task.actions, "updates_per_step": 1.0 if small else 2.0}

@@ -57,8 +57,17 @@ class Horizon:
         return {"minutes": None, "steps": steps, "schedule_stages": (*self._stages, steps)[:STAGES]}
 
     def state(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "stages": self._stages, "steps": self.steps}
+        return {"seconds": self.seconds, "stages": self._stages, "steps": self.steps, "allowed": self.allowed}
 
-    def restore(self, state: dict[str, Any] | None) -> None:
-        if state and self.allowed is not None:
-            self._used, self._stages, self.steps = state["seconds"], list(state["stages"]), state["steps"]
+    def restore(self, state: dict[str, Any] | None, steps: int) -> None:
+        """The run has taken `steps`. If its time has been changed, its schedules take up their place in the new one."""
+        self._used = seconds_used(state)
+        if state and self.allowed is not None and state["allowed"] == self.allowed:
+            self._stages, self.steps = list(state["stages"]), state["steps"]
+        elif self.allowed is not None:
+            self._stages = [steps] * min(int(STAGES * self._used / self.allowed), STAGES - 1)
+
+
+def seconds_used(state: dict[str, Any] | None) -> float:
+    """By a saved horizon. A checkpoint of format 1 or 2 has none."""
+    return state["seconds"] if state else 0.0

@@ -28,13 +28,14 @@ from tropism.runs.config import Config, ConfigFile, Objects
 from tropism.runs.counters import RunCounters
 from tropism.runs.folder import Folder
 from tropism.runs.footprint import check_memory
+from tropism.runs.horizon import seconds_used
 from tropism.runs.isolation import Sandbox
 from tropism.runs.layout import CONFIG, POLICY
 from tropism.runs.named_modules import make_module, open_policy
 from tropism.runs.opponents import make_task
 from tropism.runs.validation import validate
 from tropism.seeding import derive
-from tropism.settings import MODULES, Settings, idle_without_a_bonus
+from tropism.settings import MODULES, UNLIMITED, Settings, idle_without_a_bonus
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import rebuild
 
@@ -132,10 +133,10 @@ def plan_new(
 def plan_resume(
     folder: Folder, algo: Algo | None, env: Any, steps: Any, changes: Mapping[str, Any], objects: Objects
 ) -> Plan:
-    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers", "opponents", "max_items"}:
+    for name in changes.keys() - {*MOVABLE, *MODULES, "wrappers", "opponents", "max_items", "minutes"}:
         raise UsageError(
             f"A resumed run keeps its settings, so {name} cannot be given.{suggest(name, MOVABLE)} Only steps, "
-            f"max_items, {', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
+            f"minutes, max_items, {', '.join(MOVABLE)} can. To train on with others, start a new run with init_from."
         )
     path = folder.path / CONFIG
     before = Config.read(path)
@@ -156,7 +157,11 @@ def plan_resume(
     checkpoint = folder.load_checkpoint(deferred=replay)
     if checkpoint:
         _check_edits(config, checkpoint["config"], path)
-    if steps is not None:
+    if more := changes.get("minutes") and config.settings.minutes:
+        whole = more + seconds_used(checkpoint["horizon"] if checkpoint else None) / 60
+        timed = {"minutes": whole, "schedule_stages": ()} | ({"steps": UNLIMITED} if steps is None else {})
+        config = replace(config, settings=config.settings.model_copy(update=timed))
+    if steps is not None or more:
         counters = RunCounters.restored(checkpoint["tally"]) if checkpoint else RunCounters(before.settings.spent_steps)
         config = _extend(config, before.settings.steps, counters)
     source = saved.trusted(config.env, config.settings.env_args, folder.path) if env is None else env

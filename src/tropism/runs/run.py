@@ -264,7 +264,7 @@ class Run:
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             raise FormatError(f"{path} does not fit this environment and these modules: {error}") from error
         self._counters = RunCounters.restored(checkpoint["tally"])
-        self._horizon.restore(checkpoint["horizon"])
+        self._horizon.restore(checkpoint["horizon"], self.steps)
         unedited = {name for name, value in checkpoint["config"].items() if self._config.stored().get(name) == value}
         self._retune({name: value for name, value in checkpoint["set"].items() if name in unedited})
         self._agent.policy.notes[saved.SET_ENV] = dict(self._task.changes.values)
