@@ -28,9 +28,12 @@ LONG = (
     "run_in_order[docs/compiled.md]",
     "run_in_order[docs/export.md]",
     "leaves_nothing_behind[own_learner]",
+    "applied_or_refused_by_name[a2c]",  # it has PPO's settings
+    "test_a_search_prunes_and_its_winner",
+    "test_the_short_drills_pass",
     "test_own_learner.py::test_compare_and_tune_take_it",
 )
-"""Tests of twenty seconds or more, which only `--long` runs, as `make test-all` does."""
+"""Tests of ten seconds or more, which only `--long` runs, as `make test-all` does."""
 
 
 def pytest_addoption(parser):

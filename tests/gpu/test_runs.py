@@ -81,7 +81,7 @@ def test_more_runs_at_length(algo, env, settings, gpu, tmp_path):
     test_a_run_learns_what_the_cpu_does_and_resumes_on_either(algo, env, settings, gpu, tmp_path)
 
 
-def test_a_run_from_the_cpu_goes_on_on_the_gpu_and_is_evaluated_there(gpu, tmp_path):
+def test_a_run_from_the_cpu_goes_on_on_the_gpu_and_is_evaluated_there_at_length(gpu, tmp_path):
     run = tiny.start("ppo", Boat, out=tmp_path / "whole", checkpoint_every=1, eval_every=64, **SHORT)
     next(run)
     shutil.copytree(tmp_path / "whole", tmp_path / "moved")

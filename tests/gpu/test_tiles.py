@@ -85,7 +85,7 @@ def test_more_layers_with_and_without_tensor_cores_at_length(layer, capability, 
     assert not refusals(made)
 
 
-def test_of_many_rows_only_the_gradient_is_rough(made, gpu, monkeypatch):
+def test_of_many_rows_only_the_gradient_is_rough_at_length(made, gpu, monkeypatch):
     monkeypatch.setattr(recorded, "ROUGH_ROWS", 1)
     assert_same_gradients(layers(nn.Tanh()), gpu, tolerance=1e-2)
     assert (made["loss"].source.count(") add_product("), made["loss"].source.count(") mma(")) == (2, 3)
