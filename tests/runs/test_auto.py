@@ -1,5 +1,6 @@
 """`auto`: what it measures, what it chooses, and that its run is a plain one."""
 
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -218,3 +219,27 @@ def test_a_shaped_reward_does_not_hide_the_need_for_memory():
 def test_a_policy_that_never_succeeds_is_not_taken_for_a_success():
     with pytest.warns(UserWarning, match="never succeeds"):
         tp.train("auto", Junction, steps=2_000, core="none", hidden=(16,), max_episode_steps=30)
+
+
+@pytest.mark.parametrize(
+    ("plain", "other", "steps", "expected"),
+    [
+        ([30, 50, 70], [35, 55, 75], 10_000, 0),  # by luck
+        ([30, 35, 40], [60, 65, 70], 10_000, 1),
+        ([5, 10, 15], [6, 11, 16], 1_000, 0),  # it is too soon to tell
+        ([5, 10, 15], [6, 11, 16], 10_000, 1),  # the plain one has had its chance
+        ([5, 10, 15], [90], 10_000, 0),
+    ],
+)
+def test_luck_does_not_win_a_race(plain, other, steps, expected):
+    task = Task("CartPole-v1", Settings())
+    seen, traits = survey(task, Settings(), 600, seconds=60), Traits(Settings(), task, frozenset(), ())
+    assert choice.winner([plain, other], steps, traits, seen) == expected
+
+
+@pytest.mark.parametrize(("step_seconds", "expected"), [(1e-6, ["ppo"]), (5e-5, ["sac", "ppo"]), (1e-3, ["sac"])])
+def test_with_minutes_the_cost_of_a_step_decides(step_seconds, expected):
+    task = Task("Pendulum-v1", Settings())
+    seen = replace(survey(task, Settings(), 600, seconds=60), step_seconds=step_seconds)
+    first = next(choice.candidates(Traits(Settings(), task, frozenset(), ()), seen, None, 600.0))
+    assert [each.name for each in first] == expected

@@ -111,3 +111,5 @@ def test_a_finished_run_goes_on_for_more_minutes_from_the_middle_of_its_schedule
     rates = [row["lr"] / run.settings.lr for row in run.history if row["steps"] > first.steps]
     assert 0.4 < rates[0] < 0.6 and rates[-1] < 0.1
     assert tp.Run.resume(tmp_path, env=env).finished
+    stages = np.array(run.settings.schedule_stages) / run.steps  # a run from its config has an even schedule
+    assert np.abs(stages - np.arange(1, 33) / 32).max() < 0.1

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tropism.cli import flags
 from tropism.errors import UsageError
 from tropism.learners.registry import LEARNERS
+from tropism.runs.layout import CHOOSING
 from tropism.settings import MODULES
 
 if TYPE_CHECKING:
@@ -52,7 +53,13 @@ def run_train(args: argparse.Namespace) -> None:
     with nullcontext(args.out) if args.out else _fresh_folder(args.algo, args.env) as out:
         options = {"out": out, "config": args.config, "display": args.display, "progress": True}
         options["overwrite"] = args.overwrite
-        _finish(Run(args.algo, args.env, **options, **args.settings), out)
+        try:
+            run = Run(args.algo, args.env, **options, **args.settings)
+        except KeyboardInterrupt:
+            if (out / CHOOSING).is_dir() and not args.overwrite:
+                print(f"Stopped while choosing. `tropism resume {shlex.quote(str(out))}` goes on from there.")
+            raise
+        _finish(run, out)
 
 
 @contextmanager
@@ -123,7 +130,8 @@ def _finish(run: "Run", folder: Path) -> None:
         outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"
         played = "greedy" if plays_greedily(run._agent.policy) else "sampled"
         outcome = " against random play" * run.settings.is_competitive + outcome
-        print(f"Mean return {run.eval_return:.6g} over {run._counters.eval_episodes} {played} episodes{outcome}.")
+        episodes = run._counters.eval_episodes
+        print(f"Mean return {run.eval_return:.6g} over {episodes} {played} episode{'s' * (episodes != 1)}{outcome}.")
     if rows and (succeeded := rows[-1].get("eval_is_success")) is not None:
         print(f"{succeeded:.0%} of them succeeded.")
     if rows and (errors := verdict.errors_in(rows[-1], "eval_")):

@@ -112,7 +112,10 @@ def unfinished_request(
     if missing := [f"{name}=" for name in file.header.get("objects") or () if name not in (*objects.given(), *changes)]:
         raise UsageError(f"This run was given {', '.join(missing)} in Python. Hand them over again to tropism.resume.")
     if refused := changes.keys() - {*MOVABLE, "wrappers", "opponents"}:
-        raise UsageError(f"This run is still choosing its learner, so {min(refused)} cannot be given yet.")
+        raise UsageError(
+            f"This run is still choosing its learner, so {min(refused)} cannot be given yet. Resume it as it is, and "
+            "it goes on to the end of its budget."
+        )
     saved.refuse_code_from(folder.path, *leaves([file.values.get(name) for name in (*MODULES, "wrappers")]))
     if file.values.get("ray_address") and "ray_address" not in changes:
         raise UsageError(
@@ -235,7 +238,8 @@ class _Chooser:
                 trial = self._start(each.algo, each.settings | self._request.given | budget, place)
                 losers.callback(trial.close)
                 tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
-            returns, best, winner = max(tried, key=lambda each: fmean(each[0] or [0.0]))
+            taken = tried[0][2].steps - spent - others
+            returns, best, winner = tried[choice.winner([each[0] for each in tried], taken, task, seen)]
             goes_on = is_last or choice.is_learning(returns, winner.steps - spent - others, task, seen)
             for scores, each, _ in tried:
                 self._say(_verdict(each, scores, is_chosen=goes_on and each is best))
@@ -257,7 +261,7 @@ class _Chooser:
 
 
 def _verdict(candidate: Candidate, returns: list[float], is_chosen: bool) -> str:
-    score = f" Its trial scored {fmean(returns):.4g}." if returns else ""
+    score = f" It had reached {fmean(returns):.4g}, while still exploring." if returns else ""
     if is_chosen:
         return f"Chose {candidate.name}: {candidate.why}.{score}"
     return f"Tried and dropped {candidate.name}.{score}"

@@ -1,5 +1,6 @@
 """The rules by which `auto` chooses. They see what a task is, and never what it is called."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean, pvariance
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ _PLENTY_IF_CHEAP = 100_000  # the same for a table of states, or for images
 _COMPILED_STEPS, _COMPILED_SECONDS = 500_000, 5e-6  # the budget of a task whose step takes no longer than this
 _SMALL_STEPS, _LARGE_STEPS, _FEWEST_STEPS, _LONGEST = 100_000, 300_000, 2_000, 1800.0  # seconds, of an unasked budget
 _PPO_SECONDS = 1e-5  # for a step
-_MANY_TIMES = 20  # as many steps as another learner gets in the same time
+_SEVERAL_TIMES, _MANY_TIMES = 4, 20  # as many steps as another learner gets in the same time
 _EXPLORING_STEPS = 100_000  # that curiosity needs at the least
 _FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from a small budget
 _LARGEST_SIDE, _SHRUNK_SIDE, _FRAMES = 128, 84, 3  # of a picture, in pixels; and how many show its movement
 _FAIR_TRIAL, _FAIR_IF_LARGE = 5_000, 25_000  # steps. Sooner, even a learner that will succeed scores as chance does
+_FEWEST_EPISODES = 3  # by which a trial is judged
 
 
 class Candidate(NamedTuple):
@@ -76,6 +78,8 @@ def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None
         yield [first, Candidate(first.algo, {"frame_stack": _FRAMES}, "one picture shows no movement")]
     elif seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
         yield [first, Candidate("ppo", {"gamma": 0.999}, "rewards soon cancel, so only a long view shows progress")]
+    elif seconds and first.algo != "ppo" and not task.has_goals and _speed_of_ppo(task, seen) >= _SEVERAL_TIMES:
+        yield [first, Candidate("ppo", {}, f"it takes more steps than {first.algo} in that time")]
     else:
         yield [first]
     if needs_luck:
@@ -90,10 +94,9 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
     if task.has_goals:
         return Candidate(algo, {}, "the observation holds a goal, from which it learns in hindsight")
     if seconds:
-        by_ppo = seconds / (seen.step_seconds + _PPO_SECONDS)
-        if by_ppo >= _MANY_TIMES * seconds / (seen.step_seconds + off_policy_step_seconds(task)):
+        if _speed_of_ppo(task, seen) >= _MANY_TIMES:
             return Candidate("ppo", {}, f"it can take {_MANY_TIMES} times the steps of {algo} in that time")
-        steps = min(steps or int(by_ppo), _PLENTY - 1)
+        steps = min(steps or int(seconds / (seen.step_seconds + _PPO_SECONDS)), _PLENTY - 1)
     is_cheap = task.tabular or task.images
     plenty = _PLENTY_IF_CHEAP if is_cheap else _COMPILED_STEPS if seen.step_seconds <= _COMPILED_SECONDS else _PLENTY
     if steps and steps >= plenty:
@@ -104,16 +107,35 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
     return Candidate(algo, settings, "it needs the fewest steps")
 
 
+def _speed_of_ppo(task: Traits, seen: Survey) -> float:
+    """Its steps for each of SAC's or DQN's, in the same time."""
+    return (seen.step_seconds + off_policy_step_seconds(task)) / (seen.step_seconds + _PPO_SECONDS)
+
+
+def winner(returns: list[list[float]], steps: int, task: Traits, seen: Survey) -> int:
+    """Of a round, by each trial's latest episodes. The first is the plainest, so luck is not enough to unseat it."""
+    if min(map(len, returns)) < _FEWEST_EPISODES:
+        return 0
+    best = max(range(len(returns)), key=lambda k: fmean(returns[k]))
+    is_clear = fmean(returns[best]) - fmean(returns[0]) > 2 * math.hypot(_error(returns[best]), _error(returns[0]))
+    return best if is_clear or not is_learning(returns[0], steps, task, seen) else 0
+
+
+def _error(returns: list[float]) -> float:
+    """The standard error of their mean."""
+    return math.sqrt(pvariance(returns) / len(returns))
+
+
 def is_learning(returns: list[float], steps: int, task: Traits, seen: Survey) -> bool:
     """Whether a trial's latest episodes beat random play, and doing nothing. If it is too soon to tell, it goes on."""
     fair = _FAIR_TRIAL if task.is_small or task.symbolic else _FAIR_IF_LARGE
-    if len(returns) < 3 or steps < fair or not seen.returns:
+    if len(returns) < _FEWEST_EPISODES or steps < fair or not seen.returns:
         return True
     if seen.idle_return is not None:
         return max(returns) > score_to_beat(seen)
     if seen.reward_is_rare and max(returns) > max(seen.returns):
         return True
-    return fmean(returns) - (pvariance(returns) / len(returns)) ** 0.5 > score_to_beat(seen)
+    return fmean(returns) - _error(returns) > score_to_beat(seen)
 
 
 def score_to_beat(seen: Survey) -> float:
@@ -121,4 +143,4 @@ def score_to_beat(seen: Survey) -> float:
     mean = fmean(seen.returns)
     if seen.idle_return is not None:
         return seen.idle_return + 0.01 * abs(seen.idle_return - mean)
-    return mean + (pvariance(seen.returns) / len(seen.returns)) ** 0.5
+    return mean + _error(seen.returns)

@@ -203,7 +203,7 @@ def _photo_side(image: Any, settings: Settings) -> int:
 
 def off_policy_step_seconds(task: Traits) -> float:
     """What SAC's or DQN's updates add to a step, roughly."""
-    return 1e-2 if task.images else 1e-4 if task.discrete else 2e-4 if task.is_small else 1.5e-3
+    return 1e-2 if task.images else 1.5e-4 if task.discrete else 5e-4 if task.is_small else 2e-3
 
 
 def _for_the_time(traits: Traits, settings: Settings, task: Task) -> dict[str, Any]:

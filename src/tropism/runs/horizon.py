@@ -65,7 +65,8 @@ class Horizon:
         if state and self.allowed is not None and state["allowed"] == self.allowed:
             self._stages, self.steps = list(state["stages"]), state["steps"]
         elif self.allowed is not None:
-            self._stages = [steps] * min(int(STAGES * self._used / self.allowed), STAGES - 1)
+            passed = min(int(STAGES * self._used / self.allowed), STAGES - 1)
+            self._stages = [self._first + (steps - self._first) * (k + 1) // passed for k in range(passed)]
 
 
 def seconds_used(state: dict[str, Any] | None) -> float:
