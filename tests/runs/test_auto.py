@@ -10,9 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import tropism as tp
+from tests.runs import awkward
 from tropism.cli.main import main
 from tropism.envs.task import Task
-from tropism.runs import choice
+from tropism.runs import choice, judging
 from tropism.runs.choice import Candidate
 from tropism.runs.config import Config
 from tropism.runs.defaults import Traits, resolve
@@ -25,7 +26,7 @@ def first_round(env, steps, played=1200, objects=()):
     task = Task(env, Settings())
     seen = survey(task, Settings(), played, seconds=60)
     traits = Traits(Settings(), task, frozenset(), objects)
-    return [each.name for each in next(choice.candidates(traits, seen, steps, None))]
+    return list(dict.fromkeys(each.name for each in next(choice.candidates(traits, seen, steps, None))))
 
 
 def wide_pendulum():
@@ -46,7 +47,15 @@ def wide_pendulum():
         (wide_pendulum, 20_000, ["sac", "sac core=gru"]),
         ("MountainCarContinuous-v0", 100_000, ["ppo curiosity=e3b"]),
         ("tropism/Maze-v0", 800_000, ["ppo curiosity=e3b"]),
-        (partial(gym.make, "tropism/DelayedCue-v0", discrete=True), 20_000, ["dqn", "dqn core=gru"]),
+        (partial(gym.make, "tropism/DelayedCue-v0", discrete=True), 20_000, ["dqn core=gru", "dqn"]),
+        (awkward.Echo, 20_000, ["dqn core=gru", "dqn"]),
+        (awkward.LongEcho, 20_000, ["dqn core=gru"]),
+        (awkward.Evidence, 20_000, ["dqn core=gru", "dqn"]),
+        (awkward.GoalOnce, 20_000, ["sac core=gru", "sac"]),
+        (awkward.NoisyTrack, 20_000, ["sac core=gru", "sac"]),
+        (awkward.Crop, 20_000, ["dqn", "ppo gamma=0.999"]),
+        (awkward.Assign, 20_000, ["dqn gamma=0.5", "dqn"]),
+        (awkward.Distractor, 20_000, ["sac"]),
     ],
 )
 def test_the_first_choice_follows_from_what_random_play_shows(env, steps, expected):
@@ -121,7 +130,7 @@ def stubborn(monkeypatch):
         [Candidate("ppo", small | {"epochs": n}, "next") for n in (1, 2)],
     ]
     monkeypatch.setattr(choice, "candidates", lambda *_: rounds)
-    monkeypatch.setattr(choice, "is_learning", lambda *_: False)
+    monkeypatch.setattr(judging, "is_learning", lambda *_: False)
 
 
 def test_it_changes_a_choice_that_does_not_learn_counts_every_step_and_leaves_a_plain_run(stubborn, tmp_path):
@@ -139,9 +148,8 @@ def test_it_changes_a_choice_that_does_not_learn_counts_every_step_and_leaves_a_
         assert_close(again.policy.state_dict(), tp.load(tmp_path).state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("iterations", [0, 10, 30, 40])
-def test_a_run_that_is_stopped_while_it_chooses_ends_as_an_unbroken_one(iterations, stubborn, tmp_path, monkeypatch):
-    unbroken, left, learn = tp.train("auto", "CartPole-v1", steps=2_000), [iterations], Run._learn
+def stop_after(iterations, out, monkeypatch):
+    left, learn = [iterations], Run._learn
 
     def failing(self):
         left[0] -= 1
@@ -151,9 +159,45 @@ def test_a_run_that_is_stopped_while_it_chooses_ends_as_an_unbroken_one(iteratio
 
     monkeypatch.setattr(Run, "_learn", failing)
     with pytest.raises(KeyboardInterrupt):
-        tp.train("auto", "CartPole-v1", steps=2_000, checkpoint_every=100, out=tmp_path)
+        tp.train("auto", "CartPole-v1", steps=2_000, checkpoint_every=100, out=out)
+
+
+@pytest.mark.parametrize("iterations", [0, 10, 30, 40])
+def test_a_run_that_is_stopped_while_it_chooses_ends_as_an_unbroken_one(iterations, stubborn, tmp_path, monkeypatch):
+    unbroken = tp.train("auto", "CartPole-v1", steps=2_000)
+    stop_after(iterations, tmp_path, monkeypatch)
     with pytest.raises(tp.UsageError, match="still choosing"):
         tp.make_env(tmp_path)
+    assert_close(tp.resume(tmp_path).policy.state_dict(), unbroken.policy.state_dict(), atol=0, rtol=0)
+
+
+@pytest.fixture
+def stalled(monkeypatch):
+    """The first choice stops improving, and is challenged by another."""
+    small = {"hidden": (8,), "rollout_steps": 20, "num_envs": 1}
+    first, other = (Candidate("ppo", small | {"epochs": n}, "why") for n in (1, 2))
+    monkeypatch.setattr(choice, "candidates", lambda *_: [[first]])
+    monkeypatch.setattr(choice, "challengers", lambda *_: [other])
+    monkeypatch.setattr(judging, "has_stalled", lambda *_: True)
+
+
+@pytest.mark.parametrize("is_unseated", [False, True])
+def test_a_challenge_counts_towards_the_steps_and_its_run_repeats(is_unseated, stalled, tmp_path, monkeypatch):
+    monkeypatch.setattr(judging, "is_clearly_better", lambda *_: is_unseated)
+    counts = []
+    run = tp.train("auto", env := partial(Counted, counts), steps=2_000, eval_every=0, backend="sync", out=tmp_path)
+    assert run.settings.epochs == 1 + is_unseated and "stopped improving" in run.why[1]
+    assert 2_000 <= run.steps < 2_020 and 1_900 < len(counts) < 2_020 + 200
+    again = tp.train("auto", env, config=tmp_path / "config.yaml")
+    assert again.steps == run.steps
+    assert_close(again.policy.state_dict(), run.policy.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("iterations", [30, 42, 60])
+def test_a_run_that_is_stopped_around_a_challenge_ends_as_an_unbroken_one(iterations, stalled, tmp_path, monkeypatch):
+    monkeypatch.setattr(judging, "is_clearly_better", lambda *_: False)
+    unbroken = tp.train("auto", "CartPole-v1", steps=2_000)
+    stop_after(iterations, tmp_path, monkeypatch)
     assert_close(tp.resume(tmp_path).policy.state_dict(), unbroken.policy.state_dict(), atol=0, rtol=0)
 
 
@@ -179,14 +223,6 @@ def test_the_command_needs_no_learner_and_says_what_it_chose(tmp_path, capfd):
     )
     assert Config.read(tmp_path / "run/config.yaml").settings.seed == 1
     assert main(["train", "Nonesuch-v0", "--out", str(tmp_path / "none")]) == 2 and not (tmp_path / "none").exists()
-
-
-@pytest.mark.parametrize(("returns", "expected"), [([10, 12, 11], False), ([30, 35, 40], True), ([5], True)])
-def test_learning_is_judged_against_random_play(returns, expected):
-    task = Task("CartPole-v1", Settings())
-    seen, traits = survey(task, Settings(), 600, seconds=60), Traits(Settings(), task, frozenset(), ())
-    assert 15 < np.mean(seen.returns) < 28 and choice.is_learning(returns, 10_000, traits, seen) == expected
-    assert choice.is_learning(returns, 1_000, traits, seen)  # it is too soon to tell
 
 
 def test_a_run_that_ends_no_better_than_chance_says_so_even_after_a_resume(tmp_path):
@@ -219,22 +255,6 @@ def test_a_shaped_reward_does_not_hide_the_need_for_memory():
 def test_a_policy_that_never_succeeds_is_not_taken_for_a_success():
     with pytest.warns(UserWarning, match="never succeeds"):
         tp.train("auto", Junction, steps=2_000, core="none", hidden=(16,), max_episode_steps=30)
-
-
-@pytest.mark.parametrize(
-    ("plain", "other", "steps", "expected"),
-    [
-        ([30, 50, 70], [35, 55, 75], 10_000, 0),  # by luck
-        ([30, 35, 40], [60, 65, 70], 10_000, 1),
-        ([5, 10, 15], [6, 11, 16], 1_000, 0),  # it is too soon to tell
-        ([5, 10, 15], [6, 11, 16], 10_000, 1),  # the plain one has had its chance
-        ([5, 10, 15], [90], 10_000, 0),
-    ],
-)
-def test_luck_does_not_win_a_race(plain, other, steps, expected):
-    task = Task("CartPole-v1", Settings())
-    seen, traits = survey(task, Settings(), 600, seconds=60), Traits(Settings(), task, frozenset(), ())
-    assert choice.winner([plain, other], steps, traits, seen) == expected
 
 
 @pytest.mark.parametrize(("step_seconds", "expected"), [(1e-6, ["ppo"]), (5e-5, ["sac", "ppo"]), (1e-3, ["sac"])])

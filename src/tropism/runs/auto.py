@@ -9,25 +9,25 @@ import json
 import shutil
 import sys
 import time
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol, TextIO, cast
+from typing import Any, NamedTuple, Protocol, TextIO, cast
 
 from tropism import storage
 from tropism.capture.trees import leaves
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.learners.registry import find_learner
-from tropism.runs import choice, saved, yaml_file
+from tropism.runs import choice, judging, saved, yaml_file
 from tropism.runs.choice import Candidate
 from tropism.runs.config import AUTO, Choice, ConfigFile, Objects
 from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
 from tropism.runs.folder import Folder, settled
+from tropism.runs.judging import Record
 from tropism.runs.layout import CHECKPOINT, CHOOSING, CONFIG
 from tropism.runs.opponents import make_task
 from tropism.runs.plan import MOVABLE
@@ -37,6 +37,7 @@ from tropism.settings import MODULES, Settings
 
 _SURVEY_STEPS, _SURVEY_SHARE, _SURVEY_SECONDS = 2_000, 0.04, 10.0  # the most that it takes
 _TRIAL_SHARE, _PATIENT_SHARE, _RACE_SHARE = 0.25, 0.5, 0.15  # of what is left: usually, for a rare reward, and each
+_LONGEST_SHARE, _RACES_SHARE = 0.4, 0.6  # to which a trial grows so as to be fair; and all those of a race together
 _FEWEST_LEFT = 0.3  # of the budget, for another round to be worth beginning
 _GAME_STEPS = 1_000_000
 _OWN_LEARNERS = ("ppo", "sac", "dqn")
@@ -48,14 +49,23 @@ class Trial(Protocol):
     @property
     def steps(self) -> int: ...
 
-    def _try_out(self, share: float) -> list[float]:
-        """Train to a share of the horizon, with no evaluation, and pause. Gives the latest episodes' returns."""
+    def _try_out(self, share: float) -> Record:
+        """Train to a share of the horizon, with no evaluation, and pause."""
+
+    def _skip(self, steps: int, seconds: float) -> None:
+        """Count what others have spent during the pause."""
 
     def close(self) -> None: ...
 
 
 Start = Callable[[str, dict[str, Any], Path | None], Any]
 """Begins a `Trial` of a learner with some settings, or goes on with the one that is in its folder."""
+
+
+class _Tried(NamedTuple):
+    candidate: Candidate
+    run: Trial
+    record: Record
 
 
 @dataclass
@@ -130,6 +140,9 @@ class _Chooser:
         self._request, self._folder, self._start, self._began = request, folder, start, time.monotonic()
         self._place = folder.path / CHOOSING if folder else None
         self.why: list[str] = []
+        self._rounds: list[list[Candidate]] = []  # that have been tried
+        self._open: list[Trial] = []
+        self._spent = 0  # steps
         given = request.given
         common = validate_common({name: value for name, value in given.items() if name in Settings.model_fields})
         if request.objects.critic is not None or common.critic:
@@ -153,17 +166,50 @@ class _Chooser:
         if self._steps is None and not self._seconds:
             self._steps, reason = choice.budget(traits, seen)
             self._say(f"It trains for {self._steps:,} steps, since {reason}.")
-        rounds = self._possible(list(choice.candidates(traits, seen, self._steps, self._seconds)), traits)
-        spent, modules = seen.steps, self._request.objects.modules()
+        try:
+            best = self._search(traits, seen)
+        except BaseException:
+            with ExitStack() as trials:
+                for trial in self._open:
+                    trials.callback(trial.close)
+            raise
+        self._say(_verdict(best.candidate, best.record.scores, is_chosen=True))
+        return best.run, Choice(tuple(self.why), judging.chance(seen))
+
+    def _search(self, task: Traits, seen: Survey) -> _Tried:
+        """Round by round, until one learns or the budget allows no other."""
+        self._spent, modules = seen.steps, self._request.objects.modules()
         weights = [copy.deepcopy(module.state_dict()) for module in modules]
+        rounds = self._possible(choice.candidates(task, seen, self._steps, self._seconds), task)
         for number, group in enumerate(rounds):
             for module, first in zip(modules, weights if number else ()):
                 module.load_state_dict(first)
-            is_last = number == len(rounds) - 1
-            winner, spent = self._round(number, group, spent, traits, seen, is_last)
-            if winner is not None:
-                return winner, Choice(tuple(self.why), choice.score_to_beat(seen) if seen.returns else None)
+            share = self._share(len(group), task, _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE)
+            is_last = group is rounds[-1] or self._left() * (1 - share) < _FEWEST_LEFT
+            tried = self._try(group, 0.0 if is_last and len(group) == 1 else share)
+            best = tried[judging.winner([each.record for each in tried], task, seen)]
+            is_learning = judging.is_learning(best.record, task, seen)
+            self._drop(each for each in tried if each is not best or not (is_learning or is_last))
+            if is_learning and not modules and judging.has_stalled(best.record, task, seen):
+                return self._challenged(best, task, seen)
+            if is_learning or is_last:
+                return best
         raise AssertionError("The last round always has a winner.")
+
+    def _challenged(self, leader: _Tried, task: Traits, seen: Survey) -> _Tried:
+        """It may have solved the task, or found only an easy part of it. It waits while others are tried."""
+        others = self._possible([choice.challengers(leader.candidate, task, seen)], task)
+        if not others or self._left() * (1 - _RACES_SHARE) < _FEWEST_LEFT / 2:
+            return leader
+        self._say(f"It tries others too, since {leader.candidate.name} has stopped improving.")
+        spent, began = self._spent, time.monotonic()
+        tried = self._try(others[0], min(_RACES_SHARE / len(others[0]), _TRIAL_SHARE))
+        better = [each for each in tried if judging.is_clearly_better(each.record, leader.record)]
+        best = max(better, key=lambda each: each.record.mean, default=leader)
+        self._drop(each for each in (leader, *tried) if each is not best)
+        if best is leader:
+            leader.run._skip(self._spent - spent, time.monotonic() - began)
+        return best
 
     def _for_several_agents(self) -> Any:
         """Their returns against each other say nothing of which learner is better, so there is no trial."""
@@ -191,7 +237,7 @@ class _Chooser:
         self._say(f"Random play took {seen.steps:,} steps of {1e6 * seen.step_seconds:,.0f} microseconds{score}.")
         return seen
 
-    def _possible(self, rounds: list[list[Candidate]], task: Traits) -> list[list[Candidate]]:
+    def _possible(self, rounds: Iterable[list[Candidate]], task: Traits) -> list[list[Candidate]]:
         """Without repeats, and without those that would go against what the user gave."""
         given, objects = self._request.given, self._request.objects
         fixed = set(given) | (
@@ -210,46 +256,51 @@ class _Chooser:
                 each = each._replace(
                     settings={name: value for name, value in each.settings.items() if name not in fixed}
                 )
-                if each.name not in [other.name for some in (*found, kept) for other in some]:
+                if each.name not in [other.name for some in (*self._rounds, *found, kept) for other in some]:
                     kept.append(each)
             found += [kept[: 1 if objects.modules() else None]] if kept else []  # modules are trained in place
         return found
 
-    def _round(
-        self, number: int, group: list[Candidate], spent: int, task: Traits, seen: Survey, is_last: bool
-    ) -> tuple[Any, int]:
-        """The winner, if there is one, and all the steps that have been spent by the end."""
-        share = _RACE_SHARE if len(group) > 1 else _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE
-        others = (len(group) - 1) * int(share * (self._steps - spent)) if self._steps else 0
-        left = (self._steps - spent) / self._steps if self._steps else 1.0
-        budget: dict[str, Any] = {"spent_steps": spent + others}
+    def _seconds_left(self) -> float:
+        return max((self._seconds or 0) - (time.monotonic() - self._began), 0.1)
+
+    def _left(self) -> float:
+        """The share of the budget."""
+        by_steps = 1 - self._spent / self._steps if self._steps else 1.0
+        return min(by_steps, self._seconds_left() / self._seconds if self._seconds else 1.0)
+
+    def _share(self, racers: int, task: Traits, alone: float) -> float:
+        """Of what is left, for each trial of a round. It grows a little if the trial can then be judged."""
+        usual, most = (
+            (alone, _LONGEST_SHARE) if racers == 1 else (_RACE_SHARE, min(_RACES_SHARE / racers, _TRIAL_SHARE))
+        )
+        fair = 1.1 * judging.fair_trial(task) / max(self._steps - self._spent, 1) if self._steps else 0.0
+        return fair if usual < fair <= most else usual
+
+    def _try(self, group: list[Candidate], share: float) -> list[_Tried]:
+        """Each is planned for all that will be left after the others' trials."""
+        self._rounds.append(group)
+        others = (len(group) - 1) * int(share * (self._steps - self._spent)) if self._steps else 0
+        budget: dict[str, Any] = {"spent_steps": self._spent + others}
         if self._steps:
-            budget["steps"] = max(self._steps, spent + others + 1)
+            budget["steps"] = max(self._steps, self._spent + others + 1)
+        own = 1 - (len(group) - 1) * share
         if self._seconds:
-            seconds = max(self._seconds - (time.monotonic() - self._began), 0.1)
-            budget["minutes"] = seconds / 60 / (1 + (len(group) - 1) * share)  # the others' trials take the rest
-            left = min(left, seconds / self._seconds)
-        is_last |= left * (1 - share) < _FEWEST_LEFT
-        with ExitStack() as losers:
-            tried = []
-            for k, each in enumerate(group):
-                place = self._place and self._place / f"{number + 1}-{k + 1}-{each.algo}"
-                self._show(f"Trying {each.name}.")
-                trial = self._start(each.algo, each.settings | self._request.given | budget, place)
-                losers.callback(trial.close)
-                tried.append((trial._try_out(share) if len(group) > 1 or not is_last else [], each, trial))
-            taken = tried[0][2].steps - spent - others
-            returns, best, winner = tried[choice.winner([each[0] for each in tried], taken, task, seen)]
-            goes_on = is_last or choice.is_learning(returns, winner.steps - spent - others, task, seen)
-            for scores, each, _ in tried:
-                self._say(_verdict(each, scores, is_chosen=goes_on and each is best))
-            if not goes_on:
-                return None, spent + sum(trial.steps - spent - others for _, _, trial in tried)
-            losers.pop_all()
-        for _, _, trial in tried:
-            if trial is not winner:
-                trial.close()
-        return winner, winner.steps
+            budget["minutes"] = own * self._seconds_left() / 60
+        tried = []
+        for k, each in enumerate(group):
+            place = self._place and self._place / f"{len(self._rounds)}-{k + 1}-{each.algo}"
+            self._show(f"Trying {each.name}.")
+            self._open.append(run := self._start(each.algo, each.settings | self._request.given | budget, place))
+            tried.append(_Tried(each, run, run._try_out(share / own) if share else Record(0, [], [])))
+        self._spent += sum(each.record.steps for each in tried)
+        return tried
+
+    def _drop(self, losers: Iterable[_Tried]) -> None:
+        for each in losers:
+            self._say(_verdict(each.candidate, each.record.scores, is_chosen=False))
+            self._open.remove(each.run)
+            each.run.close()
 
     def _say(self, line: str) -> None:
         self.why.append(line)
@@ -292,19 +343,3 @@ def promote(folder: Folder, winner: Folder) -> None:
     folder.adopt(winner)
     shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
     folder.release()
-
-
-def warn_unless_it_beats_chance(made: Choice, metrics: Mapping[str, float]) -> None:
-    """Given a run's last metrics."""
-    prefix = "eval_" if "eval_return" in metrics else ""
-    if made.score_to_beat is not None and (score := metrics[f"{prefix}return"]) <= made.score_to_beat:
-        cause = f"scores {score:.4g}, which is no better than playing at random or doing nothing"
-    elif made.why and metrics.get(f"{prefix}is_success") == 0:
-        cause = "never succeeds, by the environment's own is_success"
-    else:
-        return
-    warnings.warn(
-        f"The task was not learnt: the final policy {cause}. Give it a larger budget, and see what `tropism check` "
-        "says of the environment.",
-        stacklevel=1,
-    )

@@ -1,8 +1,7 @@
 """The rules by which `auto` chooses. They see what a task is, and never what it is called."""
 
-import math
 from collections.abc import Iterator
-from statistics import fmean, pvariance
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tropism.runs.defaults import Traits, off_policy_step_seconds
@@ -18,8 +17,8 @@ _SEVERAL_TIMES, _MANY_TIMES = 4, 20  # as many steps as another learner gets in 
 _EXPLORING_STEPS = 100_000  # that curiosity needs at the least
 _FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from a small budget
 _LARGEST_SIDE, _SHRUNK_SIDE, _FRAMES = 128, 84, 3  # of a picture, in pixels; and how many show its movement
-_FAIR_TRIAL, _FAIR_IF_LARGE = 5_000, 25_000  # steps. Sooner, even a learner that will succeed scores as chance does
-_FEWEST_EPISODES = 3  # by which a trial is judged
+_MOST_RIVALS = 2  # beside the first choice
+_LONG_EPISODE = 100  # steps: as far as the usual discount looks
 
 
 class Candidate(NamedTuple):
@@ -59,32 +58,67 @@ def _photo_side(task: Traits) -> int:
 def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Iterator[list[Candidate]]:
     first = _learner(task, seen, steps, seconds)
     steps = steps or int((seconds or 0) / (seen.step_seconds + _PPO_SECONDS))
-    remembering = Candidate(first.algo, {"core": "gru"}, "a memory may be what it lacks")
-    curious = Candidate("ppo", {"curiosity": "e3b"}, "the reward is too rare to be found by chance")
-    needs_luck = seen.reward_is_rare and not (task.has_goals or task.sets)  # no bonus reads a set
+    needs_luck = seen.reward_is_rare and _can_be_curious(task)
 
-    if seen.past_predicts and seen.is_whole:  # SAC on Pendulum with no velocity: -150 with a core, and -1,200 without
-        yield [remembering._replace(why=f"{first.why}, and the past predicts what the present does not")]
+    # SAC on Pendulum with no velocity: -150 with a core, and -1,200 without. A race needs episodes that end.
+    if (seen.past_predicts and seen.is_whole) or (seen.past_predicts_reward and not seen.returns):
+        yield [_remembering(first, f"{first.why}, and the past predicts what the present does not")]
         yield [first]
         return
     # DQN's optimism finds MountainCar's flag in 40k steps. SAC learns to stand still, where curiosity scores 93.
     if needs_luck and not seen.found_reward and (task.continuous or steps >= _EXPLORING_STEPS):
-        yield [curious]
-    if seen.past_predicts:  # Humanoid hides nothing, but eight sums of its observation do
-        yield [first, remembering._replace(why="the past may predict what the present does not")]
-    elif seen.is_ambiguous:
-        yield [first, remembering._replace(why="one observation and action had different rewards")]
-    elif 0 < _photo_side(task) <= _LARGEST_SIDE:  # paid to follow a dot's drift, DQN gets half with one frame
-        yield [first, Candidate(first.algo, {"frame_stack": _FRAMES}, "one picture shows no movement")]
-    elif seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
-        yield [first, Candidate("ppo", {"gamma": 0.999}, "rewards soon cancel, so only a long view shows progress")]
-    elif seconds and first.algo != "ppo" and not task.has_goals and _speed_of_ppo(task, seen) >= _SEVERAL_TIMES:
-        yield [first, Candidate("ppo", {}, f"it takes more steps than {first.algo} in that time")]
-    else:
-        yield [first]
+        yield [_curious("the reward is too rare to be found by chance")]
+    racers = [first, *islice(_rivals(first, task, seen, seconds), _MOST_RIVALS)]
+    if seen.past_predicts_reward:  # the first of a race has the benefit of any doubt
+        racers.insert(0, _remembering(first, "the past predicts rewards that the present does not"))
+    elif seen.actions_change_nothing and not (seen.pays_at_the_end or seen.is_ambiguous):
+        why = "an action changes nothing but its own reward"  # so later rewards are only noise
+        racers.insert(0, Candidate(first.algo, first.settings | {"gamma": 0.5}, why))
+    yield racers
     if needs_luck:
-        yield [curious]
-    yield [remembering]
+        yield [_curious("the reward is too rare to be found by chance")]
+    yield challengers(first, task, seen) or [_remembering(first, "a memory may be what it lacks")]
+
+
+def _rivals(first: Candidate, task: Traits, seen: Survey, seconds: float | None) -> Iterator[Candidate]:
+    """For each doubt that random play has raised, what would do better if it is well founded."""
+    if seen.past_predicts:  # Humanoid hides nothing, but eight sums of its observation do
+        yield _remembering(first, "the past may predict what the present does not")
+    elif seen.is_ambiguous:
+        yield _remembering(first, "one observation and action had different rewards")
+    elif 0 < _photo_side(task) <= _LARGEST_SIDE:  # paid to follow a dot's drift, DQN gets half with one frame
+        yield Candidate(first.algo, {"frame_stack": _FRAMES}, "one picture shows no movement")
+    if seen.rewards_cancel:  # a discount then pays for a lunge. PPO on Swimmer: 50 at 0.99, and 360 at 0.999
+        yield _far_sighted("rewards soon cancel, so only a long view shows progress")
+    elif seen.pays_at_the_end:
+        yield _far_sighted("much of the reward comes at the end of a long episode")
+    if seconds and first.algo != "ppo" and not task.has_goals and _speed_of_ppo(task, seen) >= _SEVERAL_TIMES:
+        yield Candidate("ppo", {}, f"it takes more steps than {first.algo} in that time")
+
+
+def challengers(first: Candidate, task: Traits, seen: Survey) -> list[Candidate]:
+    """For a learner that gets no further, the usual causes. A large task would not show in time which one holds."""
+    if task.images or not (task.is_small or task.symbolic or task.discrete):
+        return []
+    found = [_remembering(first, "a memory may be what it lacks")] if seen.longest > 1 else []
+    found += [_curious("a small reward may hide a greater one")] if found and _can_be_curious(task) else []
+    return found + ([_far_sighted("a reward may come long after its cause")] if seen.longest > _LONG_EPISODE else [])
+
+
+def _remembering(first: Candidate, why: str) -> Candidate:
+    return Candidate(first.algo, {"core": "gru"}, why)
+
+
+def _curious(why: str) -> Candidate:
+    return Candidate("ppo", {"curiosity": "e3b"}, why)
+
+
+def _can_be_curious(task: Traits) -> bool:
+    return not (task.has_goals or task.sets)  # no bonus reads a set
+
+
+def _far_sighted(why: str) -> Candidate:
+    return Candidate("ppo", {"gamma": 0.999}, why)
 
 
 def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Candidate:
@@ -110,37 +144,3 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
 def _speed_of_ppo(task: Traits, seen: Survey) -> float:
     """Its steps for each of SAC's or DQN's, in the same time."""
     return (seen.step_seconds + off_policy_step_seconds(task)) / (seen.step_seconds + _PPO_SECONDS)
-
-
-def winner(returns: list[list[float]], steps: int, task: Traits, seen: Survey) -> int:
-    """Of a round, by each trial's latest episodes. The first is the plainest, so luck is not enough to unseat it."""
-    if min(map(len, returns)) < _FEWEST_EPISODES:
-        return 0
-    best = max(range(len(returns)), key=lambda k: fmean(returns[k]))
-    is_clear = fmean(returns[best]) - fmean(returns[0]) > 2 * math.hypot(_error(returns[best]), _error(returns[0]))
-    return best if is_clear or not is_learning(returns[0], steps, task, seen) else 0
-
-
-def _error(returns: list[float]) -> float:
-    """The standard error of their mean."""
-    return math.sqrt(pvariance(returns) / len(returns))
-
-
-def is_learning(returns: list[float], steps: int, task: Traits, seen: Survey) -> bool:
-    """Whether a trial's latest episodes beat random play, and doing nothing. If it is too soon to tell, it goes on."""
-    fair = _FAIR_TRIAL if task.is_small or task.symbolic else _FAIR_IF_LARGE
-    if len(returns) < _FEWEST_EPISODES or steps < fair or not seen.returns:
-        return True
-    if seen.idle_return is not None:
-        return max(returns) > score_to_beat(seen)
-    if seen.reward_is_rare and max(returns) > max(seen.returns):
-        return True
-    return fmean(returns) - _error(returns) > score_to_beat(seen)
-
-
-def score_to_beat(seen: Survey) -> float:
-    """That of random play, with its standard error, or of doing nothing. Some episode must have ended."""
-    mean = fmean(seen.returns)
-    if seen.idle_return is not None:
-        return seen.idle_return + 0.01 * abs(seen.idle_return - mean)
-    return mean + _error(seen.returns)

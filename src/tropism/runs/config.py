@@ -20,7 +20,7 @@ from tropism.settings import NOT_SAVED, Settings
 
 AUTO = "auto"
 """In place of a learner's name."""
-_HEADER = ("format", "algo", "env", "objects", "why", "score_to_beat", paths.KEY)
+_HEADER = ("format", "algo", "env", "objects", "why", "score_to_beat", "scored_over", paths.KEY)
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,22 @@ class Objects:
         return tuple(field.name for field in fields(self) if getattr(self, field.name) is not None)
 
 
+class Chance(NamedTuple):
+    """The score of a policy that has learnt nothing. If its episode had not ended, that is over `steps`."""
+
+    score: float
+    steps: int | None = None
+
+    def over(self, length: float) -> float:
+        """In an episode that lasts at least this long."""
+        return self.score * max(length / self.steps, 1) if self.steps else self.score
+
+
 class Choice(NamedTuple):
-    """`auto`'s account of its choice, and the score of a policy that has learnt nothing."""
+    """`auto`'s account of its choice, and what the run must beat."""
 
     why: tuple[str, ...] = ()
-    score_to_beat: float | None = None
+    chance: Chance | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,9 @@ class Config:
                 )
         header: dict[str, Any] = {"algo": self.algo, "env": self.env}
         if self.choice.why:
-            header |= {"why": list(self.choice.why), "score_to_beat": self.choice.score_to_beat}
+            header["why"] = list(self.choice.why)
+        if chance := self.choice.chance:
+            header |= {"score_to_beat": chance.score} | ({"scored_over": chance.steps} if chance.steps else {})
         if self.objects:
             header["objects"] = list(self.objects)
         if self.relative_paths:
@@ -126,8 +139,9 @@ class Config:
         origins = {name: origin for name, origin in file.origins.items() if name not in changes}
         values = file.values | changes
         settings = validate(learner, values, origins) if learner else validate_stored(str(algo), values, origins)
-        mark = file.header.get("score_to_beat")
-        choice = Choice(tuple(map(str, file.header.get("why") or ())), mark if isinstance(mark, float) else None)
+        mark, over = file.header.get("score_to_beat"), file.header.get("scored_over")
+        chance = Chance(mark, over if isinstance(over, int) else None) if isinstance(mark, float) else None
+        choice = Choice(tuple(map(str, file.header.get("why") or ())), chance)
         return cls(str(algo), env, settings, tuple(map(str, objects)), file.relative_paths, file.typed, choice)
 
 

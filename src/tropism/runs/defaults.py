@@ -90,7 +90,7 @@ def resolve(
     if "format" in file.header and "init_from" in given and not file.values.get("critic_warmup"):
         file.values.pop("critic_warmup", None)  # that run had no trained policy to protect
     if "format" in file.header and {"steps", "minutes"} & set(given):  # a budget of its own
-        for name in ("schedule_stages", "spent_steps", *["steps"] * ("minutes" in given)):
+        for name in ("schedule_stages", "spent_steps", "skipped_steps", *["steps"] * ("minutes" in given)):
             file.values.pop(name, None)
     origins = {name: origin for name, origin in file.origins.items() if name not in given}
     model, done_once = find_learner(algo).Settings, dict[str, Any]()

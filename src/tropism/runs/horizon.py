@@ -36,6 +36,9 @@ class Horizon:
         if self._is_paused:
             self._since, self._is_paused = time.monotonic(), False
 
+    def charge(self, seconds: float) -> None:
+        self._used += seconds
+
     def remaining(self, steps: int) -> float:
         """For schedules: it falls from 1 to 0."""
         if self.allowed is None and not self._stages:

@@ -260,6 +260,8 @@ class Options(TypedDict, total=False):
     """Agents whose spaces are equal share a policy."""
     sigma: float
     """The standard deviation of the noise on each weight."""
+    skipped_steps: Sequence[int] | int
+    """The first and the last step of a pause, in which other learners were tried. They too count towards `steps`."""
     snapshots: bool
     """Keep the policy of every iteration, in the run's folder under snapshots/."""
     spent_steps: int

@@ -42,6 +42,7 @@ from tropism.spaces import rebuild
 MOVABLE = ("checkpoint_every", "device", "threads", "workers", "worker_timeout", "ray_address")
 """The settings, besides `steps`, that `resume` takes: those that belong to a machine."""
 _EDITABLE: tuple[str, ...] = (*MOVABLE, "steps", "minutes", "schedule_stages", "stop_at", "eval_every", "eval_episodes")
+_EDITABLE += ("skipped_steps",)
 _EDITABLE += ("snapshots", "init_from", "target_kl", *MODULES)  # a module's code may move, but its weights must fit
 
 

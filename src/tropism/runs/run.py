@@ -31,6 +31,7 @@ from tropism.runs.games import GameEvaluations, among_its_own, make_agent
 from tropism.runs.horizon import Horizon
 from tropism.runs.interrupts import Interrupts
 from tropism.runs.isolation import Sandbox
+from tropism.runs.judging import Record, warn_unless_it_beats_chance
 from tropism.runs.layout import CHECKPOINT, CONFIG
 from tropism.runs.logs import History, read_metrics
 from tropism.runs.paths import RelativePaths
@@ -460,7 +461,8 @@ class Run:
                 self._settle_horizon()
                 self.close()
                 warn_unless_learnt(report.metrics)
-                auto.warn_unless_it_beats_chance(self._config.choice, report.metrics)
+                if self.why:
+                    warn_unless_it_beats_chance(self._config.choice, report.metrics, self._record())
             elif self._interrupts.pending:
                 self._pause()
         self._interrupts.deliver()
@@ -488,6 +490,8 @@ class Run:
 
     def _iterate(self) -> Report:
         settings, counters = self.settings, self._counters
+        if self.steps in range(*settings.skipped_steps) and not counters.unreported:
+            counters.steps = settings.skipped_steps[1]
         if self._shows_progress and not self._progress:
             self._progress = Progress(str(self), self.steps, self._horizon.steps, self._suited)
             self._suited = {}  # it is said once
@@ -527,17 +531,16 @@ class Run:
     def _settle_horizon(self) -> None:
         """A run of `minutes` that has ended becomes one of steps, which its config repeats."""
         if self._horizon.allowed:
-            plain = self._horizon.as_plain_settings(self.steps)
-            vars(self._settings).update(plain)
-            self._config = replace(self._config, settings=self._config.settings.model_copy(update=plain))
+            self._settle(**self._horizon.as_plain_settings(self.steps))
             if self._folder:
                 with self._closing_on_failure():
                     self._checkpoint()
                     storage.write_text(self._folder.path / CONFIG, self._config.text())
 
-    def _try_out(self, share: float) -> list[float]:
-        """For `auto`: train to a share of the horizon, and pause. Gives the latest episodes' returns."""
-        self._is_on_trial, last = True, 0
+    def _try_out(self, share: float) -> Record:
+        """For `auto`: train to a share of the horizon, and pause."""
+        reached = [self.settings.spent_steps, *(row["steps"] for row in self.history)][-2:]
+        self._is_on_trial, last = True, reached[-1] - reached[0]  # the steps of an iteration, even after a resume
         with self._interrupts:
             while 1 - self._horizon.remaining(self.steps + last) < share:
                 if self._horizon.steps - self.steps <= 2 * last:
@@ -546,7 +549,21 @@ class Run:
                 last = self._next(after_users_code=False).steps - before
             self._pause()
         self._is_on_trial = False
-        return [episode.total_reward for episode in self._counters.recent]
+        return self._record()
+
+    def _record(self) -> Record:
+        returns = [episode.total_reward for episode in self._counters.recent]
+        return Record(self.steps - self.settings.spent_steps, returns, self.history)
+
+    def _skip(self, steps: int, seconds: float) -> None:
+        """For `auto`: other learners have had this much of the budget during the pause."""
+        self._settle(skipped_steps=(self.steps, self.steps + steps))
+        self._horizon.charge(seconds)
+
+    def _settle(self, **values: Any) -> None:
+        """Change settings for good, so that `config.yaml` will hold them."""
+        vars(self._settings).update(values)
+        self._config = replace(self._config, settings=self._config.settings.model_copy(update=values))
 
     def _evaluate(self, evaluations: Evaluations) -> dict[str, float]:
         counters, seed = self._counters, evaluations.seed

@@ -6,23 +6,22 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from tropism.actions import Actions
 from tropism.envs.stale import own_changes
 from tropism.envs.task import Task
+from tropism.runs import signs
+from tropism.runs.signs import Steps
 from tropism.seeding import derive, episode_seeds, stream
 from tropism.settings import Settings
 from tropism.spaces import MASK, Obs, Observations
 
 _NATIVE_SECONDS = 1e-6  # of a compiled task's step inside a kernel, where no Python surrounds it
 _LONGEST_HOLD = 64  # steps
-_MOST_FEATURES, _MOST_ROWS = 128, 1500  # that a regression takes
+_MOST_FEATURES = 128  # that a regression takes
 _USUAL_REWARD = 0.98  # the share of steps with one reward, from which the others count as rare
-_SHORT_SPANS, _LONG_SPAN, _CANCELLED = (5, 20), 200, 0.6  # steps; and the share of their variance that is left
-_HIDDEN, _REVEALED = 0.3, 0.1  # unexplained variance, by the present alone; and the share of that left by the past
 
 
 @dataclass(frozen=True)
@@ -30,24 +29,19 @@ class Survey:
     steps: int
     step_seconds: float
     returns: list[float]  # of the episodes that ended, whose actions were drawn afresh at each step
+    longest: int  # the steps of an episode, ended or not
+    reward_rate: float  # the mean for a step, plus its standard error
+    best_return: float | None  # if every step pays the same, that of lasting until the time limit
     reward_is_rare: bool  # beyond a constant, or a cost of the action itself
     found_reward: bool
-    idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying none
+    idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying least
     past_predicts: bool  # what the present does not
-    is_whole: bool  # whether that test saw all of the present, and not only some sums of it
+    past_predicts_reward: bool
+    is_whole: bool  # whether those tests saw all of the present, and not only some sums of it
     is_ambiguous: bool  # one observation and action was seen to have different results
+    actions_change_nothing: bool  # but the reward
+    pays_at_the_end: bool
     rewards_cancel: bool  # over a long stretch, as a stroke's gain is lost when the limb comes back
-
-
-class _Steps(NamedTuple):
-    """Transitions, with each episode's in order."""
-
-    obs: np.ndarray  # [N, F]
-    actions: np.ndarray  # [N, A]: one-hot groups, and numbers in [-1, 1]
-    next_obs: np.ndarray
-    rewards: np.ndarray
-    ages: np.ndarray
-    terminated: np.ndarray
 
 
 def seconds_per_step(task: Task) -> float:
@@ -58,34 +52,52 @@ def seconds_per_step(task: Task) -> float:
 def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey:
     """Play up to `steps`, for up to `seconds`."""
     seen, returns, step_seconds = _play(task, steps, seconds, derive(settings.seed, "survey"))
-    ordinary, leaves = ~seen.terminated, Observations(task.observation_space, task.max_items).leaves
-    by_action = np.hstack([seen.actions, seen.actions**2, np.abs(seen.actions), np.ones((len(seen.actions), 1))])
-    fit = np.linalg.lstsq(by_action[ordinary], seen.rewards[ordinary], rcond=None)[0]
+    leaves = Observations(task.observation_space, task.max_items).leaves
+    is_whole = sum(math.prod(leaf.shape) for leaf in leaves.values()) <= _MOST_FEATURES
     values, counts = np.unique(seen.rewards, return_counts=True)
     is_cost = counts.max() < _USUAL_REWARD * len(seen.rewards)
-    expected = by_action @ fit if is_cost else values[counts.argmax()]
-    surprising = _differs(seen.rewards, expected)
-    paid = surprising | seen.terminated
+    by_action, idle_rate = _by_action(seen, Actions(task.action_space))
+    surprises = seen.rewards - (by_action if is_cost else values[counts.argmax()])
+    surprises[np.abs(surprises) <= 1e-3 * np.median(np.abs(seen.rewards))] = 0
+    paid, longest = (surprises != 0) | seen.terminated, int(seen.ages.max()) + 1
     is_rare = bool(paid.mean() <= 1 - _USUAL_REWARD)
+    is_welcome = (surprises > 0) | (seen.terminated & (surprises == 0) & (idle_rate < 0))
+    can_idle = is_rare and is_cost and (is_welcome.any() or not paid.any())  # and not, say, fall over
+    is_steady = len(values) == 1 and values[0] > 0 and task.max_episode_steps
+    is_bandit = is_whole and not is_rare and longest > 1 and signs.actions_change_nothing(seen)
     return Survey(
         steps=len(seen.rewards),
         step_seconds=step_seconds,
         returns=returns,
+        longest=longest,
+        reward_rate=float(seen.rewards.mean() + seen.rewards.std() / math.sqrt(len(seen.rewards))),
+        best_return=float(values[0] * task.max_episode_steps) if is_steady else None,
         reward_is_rare=is_rare,
         found_reward=bool(paid.any()),
-        idle_return=float(fit[-1] * (task.max_episode_steps or 0)) if is_rare and is_cost else None,
-        past_predicts=_past_predicts(seen),
-        is_whole=sum(math.prod(leaf.shape) for leaf in leaves.values()) <= _MOST_FEATURES,
-        is_ambiguous=_is_ambiguous(seen),
-        rewards_cancel=not is_rare and _rewards_cancel(seen),
+        idle_return=idle_rate * (task.max_episode_steps or longest) if can_idle else None,
+        past_predicts=signs.past_predicts(seen),
+        past_predicts_reward=is_whole and signs.past_predicts_reward(seen),
+        is_whole=is_whole,
+        is_ambiguous=signs.is_ambiguous(seen),
+        actions_change_nothing=is_bandit,
+        pays_at_the_end=signs.pays_at_the_end(seen),
+        rewards_cancel=not is_rare and not is_bandit and signs.rewards_cancel(seen),
     )
 
 
-def _differs(rewards: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    return np.abs(rewards - expected) > 1e-3 * np.median(np.abs(rewards))
+def _by_action(seen: Steps, actions: Actions) -> tuple[np.ndarray, float]:
+    """Each reward as its action alone predicts it, and the best such reward with all of an action's numbers at 0."""
+
+    def terms(x: np.ndarray) -> np.ndarray:
+        return np.hstack([x, x**2, np.abs(x), np.ones((len(x), 1))])
+
+    ordinary = ~seen.terminated
+    fit = np.linalg.lstsq(terms(seen.actions[ordinary]), seen.rewards[ordinary], rcond=None)[0]
+    still = seen.actions * (np.arange(actions.width) < actions.logits)
+    return terms(seen.actions) @ fit, float((terms(still) @ fit).max())
 
 
-def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[_Steps, list[float], float]:
+def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, list[float], float]:
     """Episodes take turns: one draws each action afresh, and the next holds each for a while."""
     actions, rng = Actions(task.action_space), stream(seed, "actions")
     with own_changes(), closing(task.open(1, evaluation=True)) as batch:
@@ -114,7 +126,7 @@ def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[_Steps, li
                 ages[ended], totals[ended], hold[ended] = 0, 0.0, 0
                 for path, leaf in batch.reset(ended, episode_seeds(seed, ended, episodes[ended])).items():
                     obs[path][ended] = leaf
-    found = _Steps(*map(np.array, zip(*(each for own in rows.values() for each in own))))
+    found = Steps(*map(np.array, zip(*(each for own in rows.values() for each in own))))
     is_native = task.evaluation_backend == "native"
     return (
         found,
@@ -140,62 +152,3 @@ def _flat(obs: Obs) -> np.ndarray:
     return np.add.reduceat(
         flat * np.sqrt(1 + np.arange(flat.shape[1])), np.linspace(0, flat.shape[1], 8, False, dtype=int), 1
     )
-
-
-def _past_predicts(seen: _Steps) -> bool:
-    """Whether some number's next change is largely a mystery from the present, and plain from the step before.
-
-    The present gets a flexible model and the past only a linear one, so that mere curvature does not pass for memory.
-    """
-    rows = np.flatnonzero((seen.ages > 0) & ~seen.terminated)[:_MOST_ROWS]
-    if len(rows) < 50 + 8 * seen.obs.shape[1]:
-        return False
-    obs, change = _standardized(seen.obs[rows]), _standardized((seen.next_obs - seen.obs)[rows])
-    present = np.hstack([obs, seen.actions[rows]])
-    past = np.hstack([_standardized(seen.obs[rows] - seen.obs[rows - 1]), seen.actions[rows - 1]])
-    rng = np.random.default_rng(0)
-    curved = np.cos(
-        present @ rng.normal(0, 1.5 / math.sqrt(present.shape[1]), (present.shape[1], 128)) + rng.uniform(0, 7, 128)
-    )
-    by_present = np.minimum(_unexplained(present, change), _unexplained(np.hstack([present, curved]), change))
-    return bool(
-        ((by_present > _HIDDEN) & (_unexplained(np.hstack([present, past]), change) < _REVEALED * by_present)).any()
-    )
-
-
-def _standardized(x: np.ndarray) -> np.ndarray:
-    return np.nan_to_num((x - x.mean(0)) / np.where(x.std(0) > 0, x.std(0), 1))
-
-
-def _unexplained(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The mean squared error of a ridge regression for each column of y, on rows that it was not fitted to."""
-    x, is_held_out = np.hstack([x, np.ones((len(x), 1))]), np.arange(len(x)) // 20 % 4 == 0
-    fitted = x[~is_held_out]
-    weights = np.linalg.solve(fitted.T @ fitted + 1e-3 * np.eye(x.shape[1]), fitted.T @ y[~is_held_out])
-    return ((x[is_held_out] @ weights - y[is_held_out]) ** 2).mean(0)
-
-
-def _is_ambiguous(seen: _Steps) -> bool:
-    """Chance does this too, so it only raises a doubt."""
-    rewards: dict[bytes, set[float]] = defaultdict(set)
-    is_discrete = np.isin(seen.actions, (0, 1)).all()  # other actions never recur, and are told apart by their signs
-    results = seen.rewards if is_discrete else np.sign(seen.rewards - np.median(seen.rewards))
-    for obs, action, result in zip(seen.obs, seen.actions, results):
-        rewards[obs.tobytes() + np.sign(action).tobytes()].add(float(result))
-    return any(len(each) > 1 for each in rewards.values())
-
-
-def _rewards_cancel(seen: _Steps) -> bool:
-    """A variance ratio: sums of independent rewards vary in proportion to their length, and these by much less.
-
-    Swimmer's ratio is 0.2 to 0.4, and that of a body that runs or balances about 2.
-    """
-    episodes = np.split(seen.rewards, np.flatnonzero(seen.ages == 0)[1:])
-    centred = [rewards - rewards.mean() for rewards in episodes if len(rewards) >= 2 * _LONG_SPAN]
-    if seen.terminated.any() or not centred:
-        return False
-
-    def variance_per_step(span: int) -> float:
-        return float(np.mean(np.hstack([np.convolve(each, np.ones(span), "valid") for each in centred]) ** 2)) / span
-
-    return variance_per_step(_LONG_SPAN) < _CANCELLED * max(map(variance_per_step, _SHORT_SPANS))

@@ -26,6 +26,8 @@ class RunSettings(Group):
     """The step at which a run of `minutes` passed each 32nd of its time. It writes this, so that it repeats."""
     spent_steps: Natural = 0
     """Steps that were spent before this learner began, as on choosing it. They count towards `steps`."""
+    skipped_steps: tuple[Natural, Natural] = (0, 0)
+    """The first and the last step of a pause, in which other learners were tried. They too count towards `steps`."""
     seed: Natural = 0
     """The seed that every random stream derives from."""
     stop_at: Real | None = None

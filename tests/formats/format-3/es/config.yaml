@@ -4,6 +4,7 @@ steps: 80
 minutes: null
 schedule_stages: []
 spent_steps: 0
+skipped_steps: [0, 0]
 seed: 0
 stop_at: null
 eval_every: 0

@@ -1,0 +1,86 @@
+"""How `auto` judges a trial."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.runs import awkward
+from tropism.envs.task import Task
+from tropism.runs import judging
+from tropism.runs.config import Chance, Choice
+from tropism.runs.defaults import Traits
+from tropism.runs.judging import Record
+from tropism.runs.survey import survey
+from tropism.settings import Settings
+
+
+@cache
+def surveyed(env="CartPole-v1"):
+    task = Task(env, Settings())
+    return Traits(Settings(), task, frozenset(), ()), survey(task, Settings(), 600, seconds=60)
+
+
+def record(returns, steps=10_000, curve=(), episodes=40, **metrics):
+    """`curve` is the mean return at even intervals."""
+    rows = [
+        {"steps": steps * k // len(curve), "episodes": episodes * k // len(curve), "return": each, "length": 1}
+        | metrics
+        for k, each in enumerate(curve, 1)
+    ]
+    return Record(steps, returns, rows or [{"steps": steps, "length": 1}])
+
+
+@pytest.mark.parametrize(("returns", "expected"), [([10, 12, 11], False), ([30, 35, 40], True), ([5], True)])
+def test_learning_is_judged_against_random_play(returns, expected):
+    assert 15 < np.mean(surveyed()[1].returns) < 28
+    assert judging.is_learning(record(returns), *surveyed()) == expected
+    assert judging.is_learning(record(returns, steps=1_000), *surveyed())  # it is too soon to tell
+
+
+def test_doing_nothing_is_no_mark_to_beat_where_it_never_ends_the_episode():
+    assert judging.is_learning(record([-18, -19, -20]), *surveyed(awkward.Route))
+
+
+def test_chance_grows_with_the_length_of_an_episode_that_random_play_did_not_finish():
+    chance = judging.chance(surveyed(awkward.LongEcho)[1])
+    assert chance.over(2_500) == pytest.approx(1_250, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("plain", "other", "steps", "expected"),
+    [
+        ([30, 50, 70], [35, 55, 75], 10_000, 0),  # by luck
+        ([30, 35, 40], [60, 65, 70], 10_000, 1),
+        ([5, 10, 15], [6, 11, 16], 1_000, 0),  # it is too soon to tell
+        ([5, 10, 15], [6, 11, 16], 10_000, 1),  # the plain one has had its chance
+        ([5, 10, 15], [90], 10_000, 0),
+    ],
+)
+def test_luck_does_not_win_a_race(plain, other, steps, expected):
+    assert judging.winner([record(plain, steps), record(other, steps)], *surveyed()) == expected
+
+
+@pytest.mark.parametrize(
+    ("trial", "expected"),
+    [
+        (record([95, 105] * 10, curve=[50, 100, 100, 100]), True),
+        (record([95, 105] * 10, curve=[25, 50, 75, 100]), False),
+        (record([100] * 20, curve=[25, 50, 100, 100]), True),
+        (record([20, 180] * 10, curve=[50, 100, 100, 100]), False),  # noise may hide its progress
+        (record([500] * 20, curve=[500] * 4), False),  # there is no more to be had
+        (record([100] * 20, curve=[100] * 4, is_success=1), False),
+    ],
+)
+def test_a_trial_has_stalled_if_it_is_flat_and_may_fall_short(trial, expected):
+    assert judging.has_stalled(trial, *surveyed()) == expected
+
+
+def test_many_short_episodes_are_judged_by_more_than_the_latest_few():
+    trial = record([0] * 20, curve=[0.1, 0, 0.15, 0.05] * 100, episodes=10_000)
+    assert (trial.mean, trial.error) == pytest.approx((0.075, 0.0056), rel=0.01)
+    with warnings.catch_warnings(action="error"):
+        judging.warn_unless_it_beats_chance(Choice((), Chance(0.05)), {"eval_return": 0, "eval_length": 1}, trial)
+    with pytest.warns(UserWarning, match="not learnt"):
+        judging.warn_unless_it_beats_chance(Choice((), Chance(0.05)), {"eval_return": -1, "eval_length": 1}, trial)
