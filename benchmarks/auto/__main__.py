@@ -19,7 +19,7 @@ def cells(runs: dict, mark: float) -> list[str]:
     share = (middle(runs, "score") - middle(runs, "random")) / (mark - middle(runs, "random"))
     chosen = "; ".join(dict.fromkeys(f"`{run['chose']}`" for run in runs.values()))
     scores = ", ".join(figure(run["score"]) for run in runs.values())
-    return [chosen, scores, f"{share:.0%}", f"{middle(runs, 'cpu_minutes'):.1f}"]
+    return [chosen, scores, f"{share:.1%}", f"{middle(runs, 'cpu_minutes'):.1f}"]
 
 
 def zoo(results: long_runs.Results) -> str:
