@@ -221,3 +221,29 @@ class Clicks(Small):
 
     def act(self, action):
         return self.rng.random() < 0.02 * (action + 1), True
+
+
+class Drifting(Small):
+    """A mass with no friction, which should stay at 0. About -2, and -33 for doing nothing."""
+
+    observation_space, action_space, length = numbers(2, np.inf), numbers(1), 100
+
+    def begin(self):
+        self.place, self.speed = self.rng.uniform(-1, 1), 0.0
+
+    def see(self):
+        return [self.place, self.speed]
+
+    def act(self, action):
+        self.speed += 0.5 * action[0]
+        self.place += 0.2 * self.speed
+        return -(self.place**2), False
+
+
+class Walled(Drifting):
+    """It hides nothing, though a mass that was stuck at a wall is likely to stay there."""
+
+    def act(self, action):
+        self.speed = 0.9 * self.speed + 0.2 * action[0]
+        self.place = np.clip(self.place + 0.2 * self.speed, -3, 3)
+        return -abs(self.place), False

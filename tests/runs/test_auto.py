@@ -13,7 +13,7 @@ import tropism as tp
 from tests.runs import awkward
 from tropism.cli.main import main
 from tropism.envs.task import Task
-from tropism.runs import choice, judging
+from tropism.runs import auto, choice, judging
 from tropism.runs.choice import Candidate
 from tropism.runs.config import Config
 from tropism.runs.defaults import Traits, resolve
@@ -56,6 +56,8 @@ def wide_pendulum():
         (awkward.Crop, 20_000, ["dqn", "ppo gamma=0.999"]),
         (awkward.Assign, 20_000, ["dqn gamma=0.5", "dqn"]),
         (awkward.Distractor, 20_000, ["sac"]),
+        (awkward.Clicks, 20_000, ["dqn"]),
+        (awkward.Walled, 20_000, ["sac"]),
     ],
 )
 def test_the_first_choice_follows_from_what_random_play_shows(env, steps, expected):
@@ -129,6 +131,7 @@ def stubborn(monkeypatch):
         [Candidate("dqn", small | {"warmup_steps": 50}, "first")],
         [Candidate("ppo", small | {"epochs": n}, "next") for n in (1, 2)],
     ]
+    monkeypatch.setattr(auto, "_FEWEST_STEPS", 0)
     monkeypatch.setattr(choice, "candidates", lambda *_: rounds)
     monkeypatch.setattr(judging, "is_learning", lambda *_: False)
 
@@ -176,6 +179,7 @@ def stalled(monkeypatch):
     """The first choice stops improving, and is challenged by another."""
     small = {"hidden": (8,), "rollout_steps": 20, "num_envs": 1}
     first, other = (Candidate("ppo", small | {"epochs": n}, "why") for n in (1, 2))
+    monkeypatch.setattr(auto, "_FEWEST_STEPS", 0)
     monkeypatch.setattr(choice, "candidates", lambda *_: [[first]])
     monkeypatch.setattr(choice, "challengers", lambda *_: [other])
     monkeypatch.setattr(judging, "has_stalled", lambda *_: True)
@@ -263,3 +267,21 @@ def test_with_minutes_the_cost_of_a_step_decides(step_seconds, expected):
     seen = replace(survey(task, Settings(), 600, seconds=60), step_seconds=step_seconds)
     first = next(choice.candidates(Traits(Settings(), task, frozenset(), ()), seen, None, 600.0))
     assert [each.name for each in first] == expected
+
+
+@pytest.mark.filterwarnings("ignore:The task was not learnt")
+@pytest.mark.parametrize("given", [{"steps": 50}, {"steps": 6_000, "rollout_steps": 1_000, "epochs": 1}])
+def test_a_budget_of_one_iteration_ends_with_a_score(given, tmp_path):
+    run = tp.train("auto", "CartPole-v1", out=tmp_path, **given)
+    assert run.finished and run.eval_return > 0 and tp.resume(tmp_path).why == run.why
+
+
+def test_stop_at_ends_a_trial_where_it_ends_the_plain_run(tmp_path):
+    run = tp.train("auto", "CartPole-v1", stop_at=100, out=tmp_path)
+    again = tp.train("auto", "CartPole-v1", config=tmp_path / "config.yaml")
+    assert run.steps == again.steps < 30_000 and run.eval_return == again.eval_return >= 100
+
+
+def test_it_gives_no_reason_for_what_has_been_ruled_out():
+    with tp.Run("auto", awkward.Echo, steps=4_000, core="none") as run:
+        assert run.why[-1].startswith("Chose dqn updates_per_step=4: it needs the fewest steps.")

@@ -84,3 +84,15 @@ def test_many_short_episodes_are_judged_by_more_than_the_latest_few():
         judging.warn_unless_it_beats_chance(Choice((), Chance(0.05)), {"eval_return": 0, "eval_length": 1}, trial)
     with pytest.warns(UserWarning, match="not learnt"):
         judging.warn_unless_it_beats_chance(Choice((), Chance(0.05)), {"eval_return": -1, "eval_length": 1}, trial)
+
+
+def test_doing_nothing_is_the_mark_where_it_beats_random_play():
+    seen = survey(Task(awkward.Drifting, Settings()), Settings(), 600, seconds=60, tries_idling=True)
+    assert seen.steps == 900 and -100 < seen.idle_return < 0 and np.mean(seen.returns) < -1_000
+    assert judging.chance(seen).score >= seen.idle_return
+
+
+def test_a_racer_that_had_little_of_its_time_does_not_win_by_default():
+    good = record([60, 65, 70])
+    assert judging.winner([record([], steps=100), good], *surveyed()) == 1
+    assert judging.winner([record([500]), good], *surveyed()) == 0

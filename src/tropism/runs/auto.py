@@ -39,7 +39,9 @@ _SURVEY_STEPS, _SURVEY_SHARE, _SURVEY_SECONDS = 2_000, 0.04, 10.0  # the most th
 _TRIAL_SHARE, _PATIENT_SHARE, _RACE_SHARE = 0.25, 0.5, 0.15  # of what is left: usually, for a rare reward, and each
 _LONGEST_SHARE, _RACES_SHARE = 0.4, 0.6  # to which a trial grows so as to be fair; and all those of a race together
 _FEWEST_LEFT = 0.3  # of the budget, for another round to be worth beginning
+_FEWEST_STEPS = 5_000  # that must be left, for any trial to be worth its steps
 _GAME_STEPS = 1_000_000
+_ADDITIONS = {"core", "curiosity"}  # a candidate that rests on one is no use where the user has ruled it out
 _OWN_LEARNERS = ("ppo", "sac", "dqn")
 
 
@@ -49,8 +51,11 @@ class Trial(Protocol):
     @property
     def steps(self) -> int: ...
 
+    @property
+    def finished(self) -> bool: ...
+
     def _try_out(self, share: float) -> Record:
-        """Train to a share of the horizon, with no evaluation, and pause."""
+        """Train to a share of the horizon, and pause. Only `stop_at` or the horizon brings an evaluation."""
 
     def _skip(self, steps: int, seconds: float) -> None:
         """Count what others have spent during the pause."""
@@ -162,7 +167,7 @@ class _Chooser:
         if task.roster and task.roster.is_joint:
             return self._for_several_agents(), Choice(tuple(self.why), None)
         traits = Traits(self._common, task, frozenset(self._request.given), self._request.objects.given())
-        seen = self._survey(task)
+        seen = self._survey(task, tries_idling=traits.continuous and traits.is_small)
         if self._steps is None and not self._seconds:
             self._steps, reason = choice.budget(traits, seen)
             self._say(f"It trains for {self._steps:,} steps, since {reason}.")
@@ -184,15 +189,19 @@ class _Chooser:
         for number, group in enumerate(rounds):
             for module, first in zip(modules, weights if number else ()):
                 module.load_state_dict(first)
+            is_hurried = bool(self._steps and self._steps - self._spent < _FEWEST_STEPS)
+            group = group[: 1 if is_hurried else None]
             share = self._share(len(group), task, _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE)
-            is_last = group is rounds[-1] or self._left() * (1 - share) < _FEWEST_LEFT
+            is_last = is_hurried or number == len(rounds) - 1 or self._left() * (1 - share) < _FEWEST_LEFT
             tried = self._try(group, 0.0 if is_last and len(group) == 1 else share)
-            best = tried[judging.winner([each.record for each in tried], task, seen)]
+            is_over = tried[-1].run.finished
+            best = tried[-1 if is_over else judging.winner([each.record for each in tried], task, seen)]
             is_learning = judging.is_learning(best.record, task, seen)
-            self._drop(each for each in tried if each is not best or not (is_learning or is_last))
-            if is_learning and not modules and judging.has_stalled(best.record, task, seen):
+            goes_on = is_over or is_learning or is_last
+            self._drop(each for each in tried if each is not best or not goes_on)
+            if is_learning and not (is_over or modules) and judging.has_stalled(best.record, task, seen):
                 return self._challenged(best, task, seen)
-            if is_learning or is_last:
+            if goes_on:
                 return best
         raise AssertionError("The last round always has a winner.")
 
@@ -205,7 +214,7 @@ class _Chooser:
         spent, began = self._spent, time.monotonic()
         tried = self._try(others[0], min(_RACES_SHARE / len(others[0]), _TRIAL_SHARE))
         better = [each for each in tried if judging.is_clearly_better(each.record, leader.record)]
-        best = max(better, key=lambda each: each.record.mean, default=leader)
+        best = tried[-1] if tried[-1].run.finished else max(better, key=lambda each: each.record.mean, default=leader)
         self._drop(each for each in (leader, *tried) if each is not best)
         if best is leader:
             leader.run._skip(self._spent - spent, time.monotonic() - began)
@@ -222,14 +231,14 @@ class _Chooser:
             chosen.algo, budget | self._request.given, self._place and self._place / f"1-1-{chosen.algo}"
         )
 
-    def _survey(self, task: Task) -> Survey:
+    def _survey(self, task: Task, tries_idling: bool) -> Survey:
         file = self._place and self._place / "survey.json"
         if file and file.is_file():
             seen = Survey(**json.loads(file.read_text(encoding="utf-8")))
         else:
             steps = min(_SURVEY_STEPS, max(int(_SURVEY_SHARE * (self._steps or 10**9)), 1))
             seconds = min(_SURVEY_SECONDS, _SURVEY_SHARE * (self._seconds or 10**9))
-            seen = survey(task, self._common, steps, seconds)
+            seen = survey(task, self._common, steps, seconds, tries_idling)
             if file:
                 file.parent.mkdir(exist_ok=True)
                 storage.write_text(file, json.dumps(asdict(seen)))
@@ -251,6 +260,8 @@ class _Chooser:
         for group in rounds:
             kept: list[Candidate] = []
             for each in group:
+                if any(given.get(name) in (None, "none") for name in fixed & each.settings.keys() & _ADDITIONS):
+                    continue
                 if each.algo not in takers:
                     each = Candidate(takers[0], {}, "the settings that were given are its own")
                 each = each._replace(
@@ -293,6 +304,8 @@ class _Chooser:
             self._show(f"Trying {each.name}.")
             self._open.append(run := self._start(each.algo, each.settings | self._request.given | budget, place))
             tried.append(_Tried(each, run, run._try_out(share / own) if share else Record(0, [], [])))
+            if run.finished:  # by `stop_at`, or in one long iteration
+                break
         self._spent += sum(each.record.steps for each in tried)
         return tried
 

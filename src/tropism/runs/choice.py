@@ -19,6 +19,7 @@ _FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from
 _LARGEST_SIDE, _SHRUNK_SIDE, _FRAMES = 128, 84, 3  # of a picture, in pixels; and how many show its movement
 _MOST_RIVALS = 2  # beside the first choice
 _LONG_EPISODE = 100  # steps: as far as the usual discount looks
+_RARE = "beyond steady costs, a reward is too rare to be found by chance"
 
 
 class Candidate(NamedTuple):
@@ -67,7 +68,7 @@ def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None
         return
     # DQN's optimism finds MountainCar's flag in 40k steps. SAC learns to stand still, where curiosity scores 93.
     if needs_luck and not seen.found_reward and (task.continuous or steps >= _EXPLORING_STEPS):
-        yield [_curious("the reward is too rare to be found by chance")]
+        yield [_curious(_RARE)]
     racers = [first, *islice(_rivals(first, task, seen, seconds), _MOST_RIVALS)]
     if seen.past_predicts_reward:  # the first of a race has the benefit of any doubt
         racers.insert(0, _remembering(first, "the past predicts rewards that the present does not"))
@@ -76,15 +77,19 @@ def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None
         racers.insert(0, Candidate(first.algo, first.settings | {"gamma": 0.5}, why))
     yield racers
     if needs_luck:
-        yield [_curious("the reward is too rare to be found by chance")]
-    yield challengers(first, task, seen) or [_remembering(first, "a memory may be what it lacks")]
+        yield [_curious(_RARE)]
+    # On a double integrator with no walls, SAC's values are swamped by the costs of its early drift, and PPO's are not.
+    is_dense = not (seen.reward_is_rare or task.has_goals)
+    other_kind = [Candidate("ppo", {}, f"{first.algo} did not learn")] if is_dense and first.algo != "ppo" else []
+    remembering = [_remembering(first, "a memory may be what it lacks")] if seen.longest > 1 else []
+    yield other_kind + (challengers(first, task, seen) or remembering)
 
 
 def _rivals(first: Candidate, task: Traits, seen: Survey, seconds: float | None) -> Iterator[Candidate]:
     """For each doubt that random play has raised, what would do better if it is well founded."""
     if seen.past_predicts:  # Humanoid hides nothing, but eight sums of its observation do
         yield _remembering(first, "the past may predict what the present does not")
-    elif seen.is_ambiguous:
+    elif seen.is_ambiguous and seen.longest > 1:
         yield _remembering(first, "one observation and action had different rewards")
     elif 0 < _photo_side(task) <= _LARGEST_SIDE:  # paid to follow a dot's drift, DQN gets half with one frame
         yield Candidate(first.algo, {"frame_stack": _FRAMES}, "one picture shows no movement")
@@ -126,7 +131,7 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
         return Candidate("ppo", {}, "only it takes actions of both kinds")
     algo = "sac" if task.continuous else "dqn"
     if task.has_goals:
-        return Candidate(algo, {}, "the observation holds a goal, from which it learns in hindsight")
+        return Candidate(algo, {}, "the observation holds a goal, and ppo cannot learn in hindsight")
     if seconds:
         if _speed_of_ppo(task, seen) >= _MANY_TIMES:
             return Candidate("ppo", {}, f"it can take {_MANY_TIMES} times the steps of {algo} in that time")

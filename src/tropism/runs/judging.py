@@ -59,10 +59,12 @@ def fair_trial(task: Traits) -> int:
 def chance(seen: Survey) -> Chance:
     """The score of random play, with its standard error, or of doing nothing if that is better."""
     if not seen.returns:
-        return Chance(seen.reward_rate * seen.longest, seen.longest)
+        return Chance((seen.reward_rate + seen.reward_spread / math.sqrt(seen.steps)) * seen.longest, seen.longest)
     if _idling_pays(seen):
         assert seen.idle_return is not None
         return Chance(seen.idle_return + 0.01 * (seen.idle_return - fmean(seen.returns)))
+    if len(seen.returns) < _FEWEST_EPISODES:  # too few to show their own spread, so that of single steps stands in
+        return Chance(fmean(seen.returns) + seen.reward_spread * math.sqrt(seen.longest / len(seen.returns)))
     return Chance(fmean(seen.returns) + _error(seen.returns))
 
 
@@ -102,10 +104,12 @@ def has_stalled(trial: Record, task: Traits, seen: Survey) -> bool:
 
 def winner(trials: list[Record], task: Traits, seen: Survey) -> int:
     """The first is the likeliest, so luck is not enough to unseat it."""
-    if not all(trial.can_be_judged for trial in trials):
-        return 0
-    best = max(range(len(trials)), key=lambda k: trials[k].mean)
-    return best if is_clearly_better(trials[best], trials[0]) or not is_learning(trials[0], task, seen) else 0
+    first, judged = trials[0], [k for k, trial in enumerate(trials) if trial.can_be_judged]
+    best = max(judged, key=lambda k: trials[k].mean, default=0)
+    if not first.can_be_judged:  # its episodes may be long, which can be good, or it may have had little of its time
+        is_late = 2 * first.steps < trials[best].steps >= fair_trial(task)
+        return best if is_late and is_learning(trials[best], task, seen) else 0
+    return best if is_clearly_better(trials[best], first) or not is_learning(first, task, seen) else 0
 
 
 def is_clearly_better(trial: Record, other: Record) -> bool:
@@ -130,8 +134,8 @@ def warn_unless_it_beats_chance(made: Choice, metrics: Mapping[str, float], run:
     else:
         return
     warnings.warn(
-        f"The task was not learnt: the final policy {cause}. Give it a larger budget, and see what `tropism check` "
-        "says of the environment.",
+        f"The task was not learnt: the final policy {cause}. Unless the task allows no better, give it a larger "
+        "budget, and see what `tropism check` says of the environment.",
         stacklevel=1,
     )
 

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -141,14 +141,17 @@ class Run:
             return trial
 
         winner, choice = auto.choose(request, folder, overwrite, start)
-        opened = winner._close_learner.detach()[1]
         vars(self).update(vars(winner))
-        self._close_learner, self._config = weakref.finalize(self, opened), replace(self._config, choice=choice)
+        self._config = replace(self._config, choice=choice)
+        if still_open := winner._close_learner.detach():
+            self._close_learner = weakref.finalize(self, still_open[1])
         if folder:
             assert self._folder and self._saver
             with self._closing_on_failure():
                 storage.write_text(self._folder.path / CONFIG, self._config.text())
                 auto.promote(folder, self._folder)
+        if self.finished:  # within its trial
+            self._judge(self.history[-1])
 
     @classmethod
     def resume(
@@ -461,8 +464,7 @@ class Run:
                 self._settle_horizon()
                 self.close()
                 warn_unless_learnt(report.metrics)
-                if self.why:
-                    warn_unless_it_beats_chance(self._config.choice, report.metrics, self._record())
+                self._judge(report.metrics)
             elif self._interrupts.pending:
                 self._pause()
         self._interrupts.deliver()
@@ -496,12 +498,9 @@ class Run:
             self._progress = Progress(str(self), self.steps, self._horizon.steps, self._suited)
             self._suited = {}  # it is said once
         metrics = counters.unreported or self._learn()
+        may_evaluate = not self._is_on_trial or settings.stop_at is not None or self.steps >= self._horizon.steps
         try:
-            if (
-                self._evaluations
-                and not self._is_on_trial
-                and (counters.unreported or self._evaluations.is_due(counters))
-            ):
+            if self._evaluations and may_evaluate and (counters.unreported or self._evaluations.is_due(counters)):
                 metrics = metrics | self._evaluate(self._evaluations)
         except _InterruptedError:  # a resumed run begins with it
             counters.unreported = metrics
@@ -542,7 +541,7 @@ class Run:
         reached = [self.settings.spent_steps, *(row["steps"] for row in self.history)][-2:]
         self._is_on_trial, last = True, reached[-1] - reached[0]  # the steps of an iteration, even after a resume
         with self._interrupts:
-            while 1 - self._horizon.remaining(self.steps + last) < share:
+            while not self.finished and 1 - self._horizon.remaining(self.steps + last) < share:
                 if self._horizon.steps - self.steps <= 2 * last:
                     break
                 before = self.steps
@@ -550,6 +549,10 @@ class Run:
             self._pause()
         self._is_on_trial = False
         return self._record()
+
+    def _judge(self, metrics: Mapping[str, float]) -> None:
+        if self.why and not self._counters.reached(self.settings.stop_at):
+            warn_unless_it_beats_chance(self._config.choice, metrics, self._record())
 
     def _record(self) -> Record:
         returns = [episode.total_reward for episode in self._counters.recent]

@@ -10,6 +10,7 @@ _MOST_ROWS, _MOST_PRODUCTS = 1500, 64  # that a regression takes
 _SHORT_SPANS, _LONG_SPAN, _CANCELLED = (5, 20), 200, 0.6  # steps; and the share of their variance that is left
 _HIDDEN, _REVEALED = 0.3, 0.1  # unexplained variance, by the present alone; and the share of that left by the past
 _HINTED = 0.7  # the same share, for a doubt that a trial will settle
+_MOST_LEVELS = 50  # of a number that is no measurement
 _LAGS = (1, 2, 3, 4)  # steps
 _LONG_WAIT = 60  # steps, over which the usual discount halves a reward
 
@@ -33,7 +34,7 @@ def past_predicts(seen: Steps) -> bool:
 
     The present gets a flexible model and the past only a linear one, so that mere curvature does not pass for memory.
     """
-    rows = np.flatnonzero((seen.ages > 0) & ~seen.terminated)[:_MOST_ROWS]
+    rows = np.flatnonzero((seen.ages > 0) & ~seen.terminated & ~_at_a_wall(seen.next_obs))[:_MOST_ROWS]
     if len(rows) < 50 + 8 * seen.obs.shape[1]:
         return False
     change = _standardized((seen.next_obs - seen.obs)[rows])
@@ -41,6 +42,12 @@ def past_predicts(seen: Steps) -> bool:
     past = np.hstack([_standardized(seen.obs[rows] - seen.obs[rows - 1]), seen.actions[rows - 1]])
     by_present, by_both = _unexplained_by_curves(present, change), _unexplained(np.hstack([present, past]), change)
     return bool(((by_present > _HIDDEN) & (by_both < _REVEALED * by_present)).any())
+
+
+def _at_a_wall(obs: np.ndarray) -> np.ndarray:
+    """The rows in which a measurement is at its extreme. A regression cannot follow what a hard stop does."""
+    measurements = obs[:, [len(np.unique(column)) > _MOST_LEVELS for column in obs.T]]
+    return ((measurements == measurements.max(0)) | (measurements == measurements.min(0))).any(1)
 
 
 def past_predicts_reward(seen: Steps) -> bool:

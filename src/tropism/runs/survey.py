@@ -20,6 +20,7 @@ from tropism.spaces import MASK, Obs, Observations
 
 _NATIVE_SECONDS = 1e-6  # of a compiled task's step inside a kernel, where no Python surrounds it
 _LONGEST_HOLD = 64  # steps
+_IDLE_EPISODES = 3
 _MOST_FEATURES = 128  # that a regression takes
 _USUAL_REWARD = 0.98  # the share of steps with one reward, from which the others count as rare
 
@@ -30,11 +31,12 @@ class Survey:
     step_seconds: float
     returns: list[float]  # of the episodes that ended, whose actions were drawn afresh at each step
     longest: int  # the steps of an episode, ended or not
-    reward_rate: float  # the mean for a step, plus its standard error
+    reward_rate: float  # the mean for a step
+    reward_spread: float  # and the standard deviation
     best_return: float | None  # if every step pays the same, that of lasting until the time limit
     reward_is_rare: bool  # beyond a constant, or a cost of the action itself
     found_reward: bool
-    idle_return: float | None  # where an action's own cost is all that a rare reward adds to, that of paying least
+    idle_return: float | None  # of doing nothing, where that is known
     past_predicts: bool  # what the present does not
     past_predicts_reward: bool
     is_whole: bool  # whether those tests saw all of the present, and not only some sums of it
@@ -49,8 +51,8 @@ def seconds_per_step(task: Task) -> float:
     return _play(task, steps=20, seconds=0.5, seed=0)[2]
 
 
-def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey:
-    """Play up to `steps`, for up to `seconds`."""
+def survey(task: Task, settings: Settings, steps: int, seconds: float, tries_idling: bool = False) -> Survey:
+    """Play up to `steps`, for up to `seconds`. Episodes of doing nothing may take as much again."""
     seen, returns, step_seconds = _play(task, steps, seconds, derive(settings.seed, "survey"))
     leaves = Observations(task.observation_space, task.max_items).leaves
     is_whole = sum(math.prod(leaf.shape) for leaf in leaves.values()) <= _MOST_FEATURES
@@ -65,16 +67,20 @@ def survey(task: Task, settings: Settings, steps: int, seconds: float) -> Survey
     can_idle = is_rare and is_cost and (is_welcome.any() or not paid.any())  # and not, say, fall over
     is_steady = len(values) == 1 and values[0] > 0 and task.max_episode_steps
     is_bandit = is_whole and not is_rare and longest > 1 and signs.actions_change_nothing(seen)
+    idle_return, idle_steps = idle_rate * (task.max_episode_steps or longest) if can_idle else None, 0
+    if tries_idling and not can_idle and 1 < longest <= len(seen.rewards) / _IDLE_EPISODES:
+        idle_return, idle_steps = _idle(task, len(seen.rewards), derive(settings.seed, "idle"))
     return Survey(
-        steps=len(seen.rewards),
+        steps=len(seen.rewards) + idle_steps,
         step_seconds=step_seconds,
         returns=returns,
         longest=longest,
-        reward_rate=float(seen.rewards.mean() + seen.rewards.std() / math.sqrt(len(seen.rewards))),
+        reward_rate=float(seen.rewards.mean()),
+        reward_spread=float(seen.rewards.std()),
         best_return=float(values[0] * task.max_episode_steps) if is_steady else None,
         reward_is_rare=is_rare,
         found_reward=bool(paid.any()),
-        idle_return=idle_rate * (task.max_episode_steps or longest) if can_idle else None,
+        idle_return=idle_return,
         past_predicts=signs.past_predicts(seen),
         past_predicts_reward=is_whole and signs.past_predicts_reward(seen),
         is_whole=is_whole,
@@ -133,6 +139,23 @@ def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, lis
         returns,
         _NATIVE_SECONDS if is_native else float(np.mean(sorted(durations)[:-1] or durations)) / batch.size,
     )
+
+
+def _idle(task: Task, steps: int, seed: int) -> tuple[float | None, int]:
+    """The worst of a few episodes with each action at the middle of its range, if they end in time; and their steps."""
+    actions, returns, total, taken = Actions(task.action_space), list[float](), 0.0, 0
+    with own_changes(), closing(task.open(1, evaluation=True)) as batch:
+        if batch.size > 1:
+            return None, 0
+        first, still = np.zeros(1, int), actions.decode(np.zeros((1, actions.width)))
+        batch.reset(first, episode_seeds(seed, first, 0))
+        while taken < steps and len(returns) < _IDLE_EPISODES:
+            step = batch.step(still)
+            total, taken = total + float(step.reward[0]), taken + 1
+            if step.ended[0]:
+                returns, total = [*returns, total], 0.0
+                batch.reset(first, episode_seeds(seed, first, len(returns)))
+    return min(returns) if len(returns) == _IDLE_EPISODES else None, taken
 
 
 def _legal_actions(actions: Actions, obs: Obs, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
