@@ -99,6 +99,15 @@ def test_pessimism_is_logged_where_the_run_chooses_it(ending, logged):
     assert run.history[-1]["pessimistic"] == logged
 
 
+def test_the_entropy_follows_its_target_down_in_the_second_half():
+    small = {"hidden": (8,), "minibatch_size": 32, "warmup_steps": 50, "lr": 0.03, "lr_schedule": "constant"}
+    run = tp.train("sac", "Pendulum-v1", steps=2_000, target_entropy=0, entropy_fall=1.5, eval_every=0, **small)
+    middle, end = (
+        [row["entropy"] for row in run.history if last - 200 < row["steps"] <= last] for last in (1000, 2000)
+    )
+    assert (np.mean(middle), np.mean(end)) == pytest.approx((0, -1.5), abs=0.3)
+
+
 def test_an_entropy_that_no_policy_can_reach_is_named(recwarn):
     env = partial(Probe, action_space=Box(-50, 50, (3,)))
     build("sac", env, target_entropy=2.0)

@@ -133,6 +133,7 @@ def stubborn(monkeypatch):
     ]
     monkeypatch.setattr(auto, "_FEWEST_STEPS", 0)
     monkeypatch.setattr(choice, "candidates", lambda *_: rounds)
+    monkeypatch.setattr(judging, "fair_trial", lambda _: 100)
     monkeypatch.setattr(judging, "is_learning", lambda *_: False)
 
 

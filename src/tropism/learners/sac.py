@@ -32,7 +32,7 @@ from tropism.nets.encoder import evaluating
 from tropism.nets.mlp import MLP
 from tropism.nets.weights import load_weights, weights_of
 from tropism.policy import Inputs, Policy
-from tropism.settings.fields import Count, Fraction, Natural, Positive, Real, Sizes
+from tropism.settings.fields import Count, Fraction, Natural, NonNegative, Positive, Real, Sizes
 from tropism.settings.penalties import PENALTIES, PenaltySettings
 
 
@@ -53,6 +53,10 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     """Adjust the temperature to hold the entropy at `target_entropy`."""
     target_entropy: Real | None = None
     """For actions scaled to [-1, 1]. Unless given, it is -0.5 for each action dimension. None stands for -1 each."""
+    entropy_fall: NonNegative = 0.0
+    """How far the target falls for each action dimension, between half and nine tenths of the run. The policy then
+    learns for the noiseless actions by which it is judged. Unless it or `target_entropy` is given, it is 1.5 in a run
+    of over 100k steps, with up to 8 action dimensions and no core, images, sets or goals."""
     actor_every: Count = 2
     """Updates of the critics for each one of the actor."""
     pessimistic: bool | None = True
@@ -97,6 +101,11 @@ def _target_entropy(settings: SACSettings, actions: int) -> float | None:
             stacklevel=1,
         )
     return target
+
+
+def _fallen(remaining: float) -> float:
+    """The share of `entropy_fall` that applies."""
+    return min(max((0.5 - remaining) / 0.4, 0.0), 1.0)
 
 
 class Networks(NamedTuple):
@@ -247,8 +256,6 @@ class SAC:
         self.optimizers.temperature.retune({self.log_temperature: settings.lr}, settings.lr, math.inf)
         self._options.tau = settings.tau
         self.target_entropy = _target_entropy(settings, self.policy.actions.size)
-        if self._options.target_entropy is not None and self.target_entropy is not None:
-            self._options.target_entropy.fill_(self.target_entropy)
         if not settings.learn_temperature:
             self.log_temperature.detach().fill_(math.log(settings.temperature))
         if self._penalties != _penalties(settings):
@@ -268,6 +275,9 @@ class SAC:
         for optimizer, share in zip(self.optimizers, (actor_rate, rate, actor_rate)):
             optimizer.discard()
             optimizer.schedule(share)
+        if self._options.target_entropy is not None and self.target_entropy is not None:
+            fall = self.settings.entropy_fall * self.policy.actions.size * _fallen(remaining)
+            self._options.target_entropy.fill_(self.target_entropy - fall)
         reports = []
         with learning(self.policy, self.critics), self.captured.trusting():
             for numbers, batches, noise, windows in self.loop.samples(collected.updates, self.policy.actions.size):

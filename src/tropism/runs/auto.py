@@ -190,7 +190,7 @@ class _Chooser:
             for module, first in zip(modules, weights if number else ()):
                 module.load_state_dict(first)
             is_hurried = bool(self._steps and self._steps - self._spent < _FEWEST_STEPS)
-            group = group[: 1 if is_hurried else None]
+            group = group[: 1 if is_hurried else self._fair_racers(task) if number else None]
             share = self._share(len(group), task, _PATIENT_SHARE if seen.reward_is_rare else _TRIAL_SHARE)
             is_last = is_hurried or number == len(rounds) - 1 or self._left() * (1 - share) < _FEWEST_LEFT
             tried = self._try(group, 0.0 if is_last and len(group) == 1 else share)
@@ -279,6 +279,10 @@ class _Chooser:
         """The share of the budget."""
         by_steps = 1 - self._spent / self._steps if self._steps else 1.0
         return min(by_steps, self._seconds_left() / self._seconds if self._seconds else 1.0)
+
+    def _fair_racers(self, task: Traits) -> int | None:
+        """How many can still have trials that are long enough to judge. A clock's steps cannot be foreseen."""
+        return self._steps and max(int(_RACES_SHARE * (self._steps - self._spent) / judging.fair_trial(task)), 1)
 
     def _share(self, racers: int, task: Traits, alone: float) -> float:
         """Of what is left, for each trial of a round. It grows a little if the trial can then be judged."""

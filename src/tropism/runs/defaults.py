@@ -43,6 +43,7 @@ _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _SHORT_SAC_RUN = 100_000
 """Steps. In more, LunarLanderContinuous scores 232 to 279 with 64 units, and 264 to 280 with 128."""
+_FEW_ACTIONS = 8  # dimensions, up to which a falling entropy has been tried. It gains up to 3%
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
 _TYPICAL_ITEMS = 4  # of a Sequence or a Graph, in that count
@@ -318,6 +319,9 @@ def _sac(task: Traits) -> dict[str, Any]:
     small = task.is_small
     if not task.warm_start and not small:  # it must explore, or the policy commits to the first movement that pays
         suited |= {"warmup_steps": min(max(task.steps // 10, 500), 5_000), "pessimistic": None}
+    is_usual = task.is_plain and not task.has_goals and task.actions <= _FEW_ACTIONS
+    if is_usual and task.steps > _SHORT_SAC_RUN and not task.chosen & {"target_entropy", "learn_temperature"}:
+        suited["entropy_fall"] = 1.5
     width = 64 if small and task.steps <= _SHORT_SAC_RUN else 128
     if "hidden" not in task.chosen:
         suited |= {"hidden": (width, width), "critic_hidden": (width, width, width)}

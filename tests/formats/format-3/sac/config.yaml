@@ -102,6 +102,7 @@ fit_units: null
 temperature: 0.05
 learn_temperature: true
 target_entropy: -0.5
+entropy_fall: 0.0
 actor_every: 1
 pessimistic: true
 hold_noise: null
