@@ -60,7 +60,7 @@ def test_train_eval_and_resume(tmp_path, capsys):
     result, expected = json.loads(capsys.readouterr().out), tp.evaluate(tp.load(folder), "CartPole-v1", 3, 2)
     assert (result["returns"], result["mean_return"]) == (expected.returns, expected.mean_return)
     assert main(["eval", folder, "--best"]) == main(["resume", folder]) == 0
-    assert "later horizon" in capsys.readouterr().out
+    assert "give more --steps" in capsys.readouterr().out
     assert main(["resume", folder, "--steps", "2e2", "--threads", "1"]) == 0
     assert small.reports(tmp_path / folder)[-1]["steps"] == 224
 

@@ -18,7 +18,14 @@ GRADIENT = CURIOUS | {"core": "rnn", "core_lr": 0.002, "max_grad_norm": 0.01}
 RUNS = {
     "ppo": GRADIENT | {"clip": 0.001, "entropy_weight": 0.1, "anchor_weight": 0.5},
     "a2c": GRADIENT | {"entropy_weight": 0.1, "anchor_weight": 0.5},
-    "sac": GRADIENT | {"target_entropy": -1.0, "activity_penalty": 0.1, "weight_penalty": 0.1, "dynamics_penalty": 0.1},
+    "sac": GRADIENT
+    | {
+        "target_entropy": -1.0,
+        "entropy_fall": 9.0,
+        "activity_penalty": 0.1,
+        "weight_penalty": 0.1,
+        "dynamics_penalty": 0.1,
+    },
     "es": CURIOUS | {"shaping": "z_scores"},
     "ars": CURIOUS | {"elite_fraction": 1.0},
     "cem": CURIOUS | {"elite_fraction": 0.7},
