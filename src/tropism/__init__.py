@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from tropism.importing.sb3 import import_sb3
     from tropism.policy import Policy
     from tropism.runs.api import evaluate, load, make_env, resume, train
-    from tropism.runs.run import Report, Run
+    from tropism.runs.loop import Report
+    from tropism.runs.run import Run
     from tropism.search import maximize
 
 __all__ = [
@@ -43,7 +44,7 @@ __all__ = [
 
 _HOMES = {
     "Policy": "policy",
-    "Report": "runs.run",
+    "Report": "runs.loop",
     "Run": "runs.run",
     "compiled_env": "envs.compiled.env",
     "evaluate": "runs.api",

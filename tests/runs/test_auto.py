@@ -17,7 +17,7 @@ from tropism.runs import auto, choice, judging
 from tropism.runs.choice import Candidate
 from tropism.runs.config import Config
 from tropism.runs.defaults import Traits, resolve
-from tropism.runs.run import Run
+from tropism.runs.loop import Loop
 from tropism.runs.survey import survey
 from tropism.settings import Settings
 
@@ -153,7 +153,7 @@ def test_it_changes_a_choice_that_does_not_learn_counts_every_step_and_leaves_a_
 
 
 def stop_after(iterations, out, monkeypatch):
-    left, learn = [iterations], Run._learn
+    left, learn = [iterations], Loop._learn
 
     def failing(self):
         left[0] -= 1
@@ -161,7 +161,7 @@ def stop_after(iterations, out, monkeypatch):
             raise KeyboardInterrupt
         return learn(self)
 
-    monkeypatch.setattr(Run, "_learn", failing)
+    monkeypatch.setattr(Loop, "_learn", failing)
     with pytest.raises(KeyboardInterrupt):
         tp.train("auto", "CartPole-v1", steps=2_000, checkpoint_every=100, out=out)
 

@@ -8,7 +8,7 @@ import pytest
 from torch.testing import assert_close
 
 import tropism as tp
-from tropism.runs import evaluations, horizon, survey
+from tropism.runs import evaluations
 from tropism.runs.config import Config
 
 
@@ -24,8 +24,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in ("tropism.runs.run", "tropism.runs.auto", horizon.__name__, survey.__name__):
-        monkeypatch.setattr(f"{module}.time", clock)
+    for module in ("run", "loop", "trial", "auto", "horizon", "survey"):
+        monkeypatch.setattr(f"tropism.runs.{module}.time", clock)
     for module in ("tropism.runs.agent", evaluations.__name__):
         monkeypatch.setattr(f"{module}.working_time", clock.monotonic)
     return clock

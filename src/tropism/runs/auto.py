@@ -9,31 +9,30 @@ import json
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 from statistics import fmean
-from typing import Any, NamedTuple, Protocol, TextIO, cast
+from typing import Any, NamedTuple, TextIO, cast
 
 from tropism import storage
-from tropism.capture.trees import leaves
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.learners.registry import find_learner
-from tropism.runs import choice, judging, saved, yaml_file
+from tropism.runs import choice, judging
 from tropism.runs.choice import Candidate
-from tropism.runs.config import AUTO, Choice, ConfigFile, Objects
+from tropism.runs.config import Choice, Objects
 from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
-from tropism.runs.folder import Folder, settled
+from tropism.runs.folder import Folder
 from tropism.runs.judging import Record
 from tropism.runs.layout import CHECKPOINT, CHOOSING, CONFIG
 from tropism.runs.opponents import make_task
-from tropism.runs.plan import MOVABLE
+from tropism.runs.request import Request
 from tropism.runs.survey import Survey, survey
+from tropism.runs.trial import Trial
 from tropism.runs.validation import validate, validate_common
-from tropism.settings import MODULES, Settings
+from tropism.settings import Settings
 
 _SURVEY_STEPS, _SURVEY_SHARE, _SURVEY_SECONDS = 2_000, 0.04, 10.0  # the most that it takes
 _TRIAL_SHARE, _PATIENT_SHARE, _RACE_SHARE = 0.25, 0.5, 0.15  # of what is left: usually, for a rare reward, and each
@@ -45,55 +44,15 @@ _ADDITIONS = {"core", "curiosity"}  # a candidate that rests on one is no use wh
 _OWN_LEARNERS = ("ppo", "sac", "dqn")
 
 
-class Trial(Protocol):
-    """What this needs of a `Run`."""
-
-    @property
-    def steps(self) -> int: ...
-
-    @property
-    def finished(self) -> bool: ...
-
-    def _try_out(self, share: float) -> Record:
-        """Train to a share of the horizon, and pause. Only `stop_at` or the horizon brings an evaluation."""
-
-    def _skip(self, steps: int, seconds: float) -> None:
-        """Count what others have spent during the pause."""
-
-    def close(self) -> None: ...
-
-
-Start = Callable[[str, dict[str, Any], Path | None], Any]
-"""Begins a `Trial` of a learner with some settings, or goes on with the one that is in its folder."""
-
-
 class _Tried(NamedTuple):
     candidate: Candidate
     run: Trial
     record: Record
 
 
-@dataclass
-class Request:
-    env: Any
-    given: dict[str, Any]  # the user's settings
-    objects: Objects
-    display: bool
-    progress: bool
-
-    def unsaved(self) -> dict[str, Any]:
-        """The settings that no file holds, and that a trial is given again when it goes on."""
-        given = {name: self.given.get(name) for name in ("wrappers", "opponents")}
-        return {name: value for name, value in given.items() if not yaml_file.survives(_plain(value))}
-
-
-def is_meant(algo: Any) -> bool:
-    return isinstance(algo, str) and algo.lower() == AUTO
-
-
-def choose(request: Request, folder: Folder | None, overwrite: bool, start: Start) -> tuple[Any, Choice]:
+def choose(request: Request, folder: Folder | None, overwrite: bool) -> tuple[Trial, Choice]:
     """The winner, paused, and the account of the choice. The folder stays locked, for `promote`."""
-    chooser = _Chooser(request, folder, start)
+    chooser = _Chooser(request, folder)
     if folder is None:
         return chooser.choose()
     made = folder.make()
@@ -103,7 +62,7 @@ def choose(request: Request, folder: Folder | None, overwrite: bool, start: Star
         if is_new or overwrite:
             shutil.rmtree(folder.path / CHOOSING, ignore_errors=True)
         if is_new:
-            storage.write_text(folder.path / CONFIG, _request_text(request))
+            storage.write_text(folder.path / CONFIG, request.text())
         return chooser.choose()
     except BaseException as error:
         if (
@@ -117,32 +76,9 @@ def choose(request: Request, folder: Folder | None, overwrite: bool, start: Star
         raise
 
 
-def unfinished_request(
-    folder: Folder, env: Any, changes: Mapping[str, Any], objects: Objects, display: bool, progress: bool
-) -> Request | None:
-    """What a run was asked to do, if it was stopped while it was choosing."""
-    file = ConfigFile.read(settled(folder.path) / CONFIG)
-    if not is_meant(file.header.get("algo")):
-        return None
-    if missing := [f"{name}=" for name in file.header.get("objects") or () if name not in (*objects.given(), *changes)]:
-        raise UsageError(f"This run was given {', '.join(missing)} in Python. Hand them over again to tropism.resume.")
-    if refused := changes.keys() - {*MOVABLE, "wrappers", "opponents"}:
-        raise UsageError(
-            f"This run is still choosing its learner, so {min(refused)} cannot be given yet. Resume it as it is, and "
-            "it goes on to the end of its budget."
-        )
-    saved.refuse_code_from(folder.path, *leaves([file.values.get(name) for name in (*MODULES, "wrappers")]))
-    if file.values.get("ray_address") and "ray_address" not in changes:
-        raise UsageError(
-            "This run used a Ray cluster, and Tropism joins none that a file names: give ray_address again."
-        )
-    env = saved.trusted(file.header.get("env"), file.values.get("env_args") or {}, folder.path) if env is None else env
-    return Request(env, file.values | dict(changes), objects, display, progress)
-
-
 class _Chooser:
-    def __init__(self, request: Request, folder: Folder | None, start: Start) -> None:
-        self._request, self._folder, self._start, self._began = request, folder, start, time.monotonic()
+    def __init__(self, request: Request, folder: Folder | None) -> None:
+        self._request, self._folder, self._began = request, folder, time.monotonic()
         self._place = folder.path / CHOOSING if folder else None
         self.why: list[str] = []
         self._rounds: list[list[Candidate]] = []  # that have been tried
@@ -159,7 +95,7 @@ class _Chooser:
         self._common, self._seconds = common, common.minutes and 60 * common.minutes
         self._steps = common.steps if "steps" in given else None
 
-    def choose(self) -> tuple[Any, Choice]:
+    def choose(self) -> tuple[Trial, Choice]:
         task = make_task(
             self._request.env,
             self._common.model_copy(update={"backend": "envpool" if self._common.backend == "envpool" else "auto"}),
@@ -217,19 +153,20 @@ class _Chooser:
         best = tried[-1] if tried[-1].run.finished else max(better, key=lambda each: each.record.mean, default=leader)
         self._drop(each for each in (leader, *tried) if each is not best)
         if best is leader:
-            leader.run._skip(self._spent - spent, time.monotonic() - began)
+            leader.run.skip(self._spent - spent, time.monotonic() - began)
         return best
 
-    def _for_several_agents(self) -> Any:
+    def _for_several_agents(self) -> Trial:
         """Their returns against each other say nothing of which learner is better, so there is no trial."""
         chosen, budget = Candidate(self._takers[0], {}, "it takes every kind of game"), dict[str, Any]()
         if self._steps is None and not self._seconds:
             budget["steps"] = _GAME_STEPS
             self._say(f"It trains for {_GAME_STEPS:,} steps, since several agents learn.")
         self._say(_verdict(chosen, [], is_chosen=True))
-        return self._start(
-            chosen.algo, budget | self._request.given, self._place and self._place / f"1-1-{chosen.algo}"
-        )
+        return self._start(chosen.algo, budget | self._request.given, f"1-1-{chosen.algo}")
+
+    def _start(self, algo: str, settings: dict[str, Any], name: str) -> Trial:
+        return Trial(self._request, algo, settings, self._place and self._place / name, self._folder)
 
     def _survey(self, task: Task, tries_idling: bool) -> Survey:
         file = self._place and self._place / "survey.json"
@@ -304,10 +241,10 @@ class _Chooser:
             budget["minutes"] = own * self._seconds_left() / 60
         tried = []
         for k, each in enumerate(group):
-            place = self._place and self._place / f"{len(self._rounds)}-{k + 1}-{each.algo}"
+            name = f"{len(self._rounds)}-{k + 1}-{each.algo}"
             self._show(f"Trying {each.name}.")
-            self._open.append(run := self._start(each.algo, each.settings | self._request.given | budget, place))
-            tried.append(_Tried(each, run, run._try_out(share / own) if share else Record(0, [], [])))
+            self._open.append(run := self._start(each.algo, each.settings | self._request.given | budget, name))
+            tried.append(_Tried(each, run, run.try_out(share / own) if share else Record(0, [], [])))
             if run.finished:  # by `stop_at`, or in one long iteration
                 break
         self._spent += sum(each.record.steps for each in tried)
@@ -340,19 +277,6 @@ def _takes(algo: str, given: Mapping[str, Any], objects: Objects) -> bool:
     return given.keys() <= learner.Settings.model_fields.keys() and (
         objects.demonstrations is None or "demonstrations" in learner.uses
     )
-
-
-def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
-
-
-def _request_text(request: Request) -> str:
-    """The `config.yaml` of a run that is still choosing."""
-    values = {name: _plain(value) for name, value in request.given.items()}
-    unsaved = [name for name, value in values.items() if not yaml_file.survives(value)]
-    env, objects = request.env if isinstance(request.env, str) else None, [*request.objects.given(), *unsaved]
-    kept = {name: value for name, value in values.items() if name not in unsaved}
-    return yaml_file.dump({"algo": AUTO, "env": env, "objects": objects} | kept)
 
 
 def promote(folder: Folder, winner: Folder) -> None:
