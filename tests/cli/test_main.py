@@ -87,6 +87,10 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
         ("train ppo CartPole-v1 --env-arg size", "key=value"),
         ("train ppo CartPole-v1 --config missing.yaml", "missing.yaml"),
         ("train ppo CartPole-v1 --out my_project.py", "is a file"),
+        ("train CartPole-v1 ppo", "comes before the environment"),
+        ("train my_project.py", "as in my_project:Robot-v0"),
+        ("train config.yaml", "as --config"),
+        ("train --config config.yaml", "name an environment"),
         ("train ppo nowhere:Mine-v0", "Could not import 'nowhere'"),
         ("eval nowhere", "no run folder"),
         ("eval . --episodes 0", "at least 1"),
@@ -110,9 +114,9 @@ def test_the_users_traceback_is_shown_and_ours_only_on_request(capsys):
     call = ["train", "ppo", "my_project:Faulty-v0", *small.flags()]
     assert main(call) == 1
     error = capsys.readouterr().err
-    assert "return 1 / 0" in error and "ZeroDivisionError" in error and "run.py" not in error
+    assert "return 1 / 0" in error and "ZeroDivisionError" in error and "loop.py" not in error
     assert main([*call, "--debug"]) == 1
-    assert "run.py" in capsys.readouterr().err
+    assert "loop.py" in capsys.readouterr().err
 
 
 def test_sigterm_saves_and_exits_with_130(tmp_path):

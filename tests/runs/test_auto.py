@@ -172,6 +172,8 @@ def test_a_run_that_is_stopped_while_it_chooses_ends_as_an_unbroken_one(iteratio
     stop_after(iterations, tmp_path, monkeypatch)
     with pytest.raises(tp.UsageError, match="still choosing"):
         tp.make_env(tmp_path)
+    with pytest.raises(tp.UsageError, match="not chosen its learner"):
+        tp.load(tmp_path)
     assert_close(tp.resume(tmp_path).policy.state_dict(), unbroken.policy.state_dict(), atol=0, rtol=0)
 
 

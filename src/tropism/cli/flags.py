@@ -66,6 +66,8 @@ def parse(parser: Parser, words: list[str]) -> argparse.Namespace:
         )
     if not split.whole:  # a misspelt switch may have taken ALGO or ENV, and should be refused by its own name
         split = _split(parser, words, unknown={bool})
+    if usual and not (split.algos or wants_help):
+        parser.error("name an environment, such as CartPole-v1. It is needed with --config too")
     learners = [algo for algo in split.algos if algo.lower() in LEARNERS or ":" in algo]
     if learners and wants_help and not re.search(r"-v\d+$", learners[0]):  # which would be an environment's id
         parser.epilog, parser.formatter_class = settings_help(learners[0]), argparse.RawDescriptionHelpFormatter

@@ -124,7 +124,8 @@ def _finish(run: "Run", folder: Path) -> None:
     rows = read_metrics(run.out or folder)
     if drawing := curve(rows, metric="eval_return" if run.settings.is_competitive else "return"):
         print(f"\n{drawing}\n")
-    print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
+    choosing = ", beside the time that choosing took" if run.why else ""
+    print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s{choosing}.")
     if run.eval_return is not None:
         mark = run.settings.stop_at
         outcome = "" if mark is None else f", {'reaching' if run.eval_return >= mark else 'short of'} {mark:g}"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import PurePath
 from pkgutil import resolve_name
 from typing import Any, cast
 
@@ -33,6 +34,10 @@ _ADDED = "_tropism_wrappers"
 def look_up(env_id: str) -> EnvSpec:
     """Gymnasium's entry for `Id` or `module:Id`. An id with no version means the latest, except for our own tasks."""
     module, _, name = env_id.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"{name} is a file. From its folder, name an id in it, as in {PurePath(name).stem}:Robot-v0.")
+    if name.endswith((".yaml", ".yml")):
+        raise UsageError(f"{name} is not an environment. Name one, and give a file of settings as --config.")
     try:
         if module:
             import_module(module)

@@ -37,7 +37,7 @@ def name_of(algo: Algo) -> str:
     if algo.lower() not in LEARNERS:
         raise UsageError(
             f"Unknown algorithm {algo!r}: choose from {', '.join(LEARNERS)}.{suggest(algo.lower(), LEARNERS)} "
-            "A learner of your own is written module:Class."
+            "A learner of your own is written module:Class. `train` also takes auto, which chooses one."
         )
     return algo.lower()
 

@@ -42,6 +42,7 @@ _FEWEST_STEPS = 5_000  # that must be left, for any trial to be worth its steps
 _GAME_STEPS = 1_000_000
 _ADDITIONS = {"core", "curiosity"}  # a candidate that rests on one is no use where the user has ruled it out
 _OWN_LEARNERS = ("ppo", "sac", "dqn")
+_UNTRIED = Record(0, [], [])
 
 
 class _Tried(NamedTuple):
@@ -106,7 +107,7 @@ class _Chooser:
         seen = self._survey(task, tries_idling=traits.continuous and traits.is_small)
         if self._steps is None and not self._seconds:
             self._steps, reason = choice.budget(traits, seen)
-            self._say(f"It trains for {self._steps:,} steps, since {reason}.")
+            self._say(f"The budget is {self._steps:,} steps, since {reason}.")
         try:
             best = self._search(traits, seen)
         except BaseException:
@@ -114,7 +115,7 @@ class _Chooser:
                 for trial in self._open:
                     trials.callback(trial.close)
             raise
-        self._say(_verdict(best.candidate, best.record.scores, is_chosen=True))
+        self._say(_verdict(best.candidate, best.record, is_chosen=True))
         return best.run, Choice(tuple(self.why), judging.chance(seen))
 
     def _search(self, task: Traits, seen: Survey) -> _Tried:
@@ -146,7 +147,7 @@ class _Chooser:
         others = self._possible([choice.challengers(leader.candidate, task, seen)], task)
         if not others or self._left() * (1 - _RACES_SHARE) < _FEWEST_LEFT / 2:
             return leader
-        self._say(f"It tries others too, since {leader.candidate.name} has stopped improving.")
+        self._say(f"{leader.candidate.name} has stopped improving, so others are tried, in case the task allows more.")
         spent, began = self._spent, time.monotonic()
         tried = self._try(others[0], min(_RACES_SHARE / len(others[0]), _TRIAL_SHARE))
         better = [each for each in tried if judging.is_clearly_better(each.record, leader.record)]
@@ -161,8 +162,8 @@ class _Chooser:
         chosen, budget = Candidate(self._takers[0], {}, "it takes every kind of game"), dict[str, Any]()
         if self._steps is None and not self._seconds:
             budget["steps"] = _GAME_STEPS
-            self._say(f"It trains for {_GAME_STEPS:,} steps, since several agents learn.")
-        self._say(_verdict(chosen, [], is_chosen=True))
+            self._say(f"The budget is {_GAME_STEPS:,} steps, since several agents learn.")
+        self._say(_verdict(chosen, _UNTRIED, is_chosen=True))
         return self._start(chosen.algo, budget | self._request.given, f"1-1-{chosen.algo}")
 
     def _start(self, algo: str, settings: dict[str, Any], name: str) -> Trial:
@@ -179,7 +180,7 @@ class _Chooser:
             if file:
                 file.parent.mkdir(exist_ok=True)
                 storage.write_text(file, json.dumps(asdict(seen)))
-        score = f", and scores {fmean(seen.returns):.4g}" if seen.returns else ""
+        score = f", and scored {fmean(seen.returns):.4g}" if seen.returns else ""
         self._say(f"Random play took {seen.steps:,} steps of {1e6 * seen.step_seconds:,.0f} microseconds{score}.")
         return seen
 
@@ -200,7 +201,7 @@ class _Chooser:
                 if any(given.get(name) in (None, "none") for name in fixed & each.settings.keys() & _ADDITIONS):
                     continue
                 if each.algo not in takers:
-                    each = Candidate(takers[0], {}, "the settings that were given are its own")
+                    each = Candidate(takers[0], {}, f"{each.algo} does not take all that you gave")
                 each = each._replace(
                     settings={name: value for name, value in each.settings.items() if name not in fixed}
                 )
@@ -244,7 +245,7 @@ class _Chooser:
             name = f"{len(self._rounds)}-{k + 1}-{each.algo}"
             self._show(f"Trying {each.name}.")
             self._open.append(run := self._start(each.algo, each.settings | self._request.given | budget, name))
-            tried.append(_Tried(each, run, run.try_out(share / own) if share else Record(0, [], [])))
+            tried.append(_Tried(each, run, run.try_out(share / own) if share else _UNTRIED))
             if run.finished:  # by `stop_at`, or in one long iteration
                 break
         self._spent += sum(each.record.steps for each in tried)
@@ -252,7 +253,7 @@ class _Chooser:
 
     def _drop(self, losers: Iterable[_Tried]) -> None:
         for each in losers:
-            self._say(_verdict(each.candidate, each.record.scores, is_chosen=False))
+            self._say(_verdict(each.candidate, each.record, is_chosen=False))
             self._open.remove(each.run)
             each.run.close()
 
@@ -265,8 +266,8 @@ class _Chooser:
             print(line, file=cast(TextIO, Forgiving(sys.stdout)), flush=True)
 
 
-def _verdict(candidate: Candidate, returns: list[float], is_chosen: bool) -> str:
-    score = f" It had reached {fmean(returns):.4g}, while still exploring." if returns else ""
+def _verdict(candidate: Candidate, trial: Record, is_chosen: bool) -> str:
+    score = f" After {trial.steps:,} steps, its training episodes scored {trial.mean:.4g}." if trial.returns else ""
     if is_chosen:
         return f"Chose {candidate.name}: {candidate.why}.{score}"
     return f"Tried and dropped {candidate.name}.{score}"

@@ -98,7 +98,7 @@ def _rivals(first: Candidate, task: Traits, seen: Survey, seconds: float | None)
     elif seen.pays_at_the_end:
         yield _far_sighted("much of the reward comes at the end of a long episode")
     if seconds and first.algo != "ppo" and not task.has_goals and _speed_of_ppo(task, seen) >= _SEVERAL_TIMES:
-        yield Candidate("ppo", {}, f"it takes more steps than {first.algo} in that time")
+        yield Candidate("ppo", {}, f"it takes more steps than {first.algo} in the minutes given")
 
 
 def challengers(first: Candidate, task: Traits, seen: Survey) -> list[Candidate]:
@@ -134,7 +134,7 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
         return Candidate(algo, {}, "the observation holds a goal, and ppo cannot learn in hindsight")
     if seconds:
         if _speed_of_ppo(task, seen) >= _MANY_TIMES:
-            return Candidate("ppo", {}, f"it can take {_MANY_TIMES} times the steps of {algo} in that time")
+            return Candidate("ppo", {}, f"it can take {_MANY_TIMES} times the steps of {algo} in the minutes given")
         steps = min(steps or int(seconds / (seen.step_seconds + _PPO_SECONDS)), _PLENTY - 1)
     is_cheap = task.tabular or task.images
     plenty = _PLENTY_IF_CHEAP if is_cheap else _COMPILED_STEPS if seen.step_seconds <= _COMPILED_SECONDS else _PLENTY

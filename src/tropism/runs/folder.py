@@ -102,7 +102,8 @@ class Folder:
             if found := [name for name in (CONFIG, CHECKPOINT, POLICY, BEST, METRICS) if (self.path / name).exists()]:
                 raise UsageError(
                     f"{self.path} already holds a run (it has {found[0]}), and a run is never overwritten "
-                    f"unasked. Choose another folder, go on with `tropism resume {self.path}`, or pass overwrite=True."
+                    f"unasked. Choose another folder, go on with `tropism resume {self.path}`, or give --overwrite "
+                    "(in Python, overwrite=True)."
                 )
 
     def make(self) -> list[Path]:

@@ -12,7 +12,7 @@ from tropism import storage
 from tropism.envs.stale import own_changes
 from tropism.errors import UsageError
 from tropism.learners.protocol import OptimizerFactory
-from tropism.learners.registry import Algo
+from tropism.learners.registry import LEARNERS, Algo
 from tropism.policy import Policy
 from tropism.policy.files import AGENTS, ByAgent, policy_for
 from tropism.runs import auto, saved
@@ -54,6 +54,8 @@ class Run(Loop):
         progress: bool = False,
         **settings: Any,
     ) -> None:
+        if isinstance(env, str) and env in (*LEARNERS, AUTO):
+            raise UsageError(f"The learner, {env}, comes before the environment.")
         began, folder = time.monotonic(), None if out is None else Folder(Path(out))
         overwrite = bool(settings.pop("overwrite", False))
         if folder and not overwrite:

@@ -20,7 +20,7 @@ from tropism.policy.files import MODULE_NAMES
 from tropism.runs import paths
 from tropism.runs.config import Config, merge
 from tropism.runs.folder import settled
-from tropism.runs.layout import BEST, CHECKPOINT, CONFIG, POLICY
+from tropism.runs.layout import BEST, CHECKPOINT, CHOOSING, CONFIG, POLICY
 from tropism.runs.opponents import make_task
 from tropism.runs.validation import validate_common
 from tropism.settings import NOT_SAVED, GameSettings, PixelSettings
@@ -120,6 +120,10 @@ def policy_file(path: PathLike, best: bool = False) -> Path:
     if not file.exists():
         if not (path / CONFIG).exists():
             raise UsageError(f"{path} does not hold a run: it has no {file.name}.")
+        if (path / CHOOSING).is_dir():
+            raise UsageError(
+                f"The run in {path} has not chosen its learner yet. If it was stopped, `tropism resume` goes on."
+            )
         raise UsageError(
             f"The run in {path} has no {file.name}: it has had no {'evaluation' if best else 'checkpoint'}. "
             "If it was stopped, `tropism resume` goes on with it."
