@@ -55,6 +55,10 @@ class Endings(NamedTuple):
     episodes: list[tuple[float, int, dict[str, float]]]  # return, length and metrics. A step that only reset has none
 
 
+REWARD_RATE = "reward_per_step"
+"""The metric that stands in for a return until an episode has ended. In some tasks none ever does."""
+
+
 class Episode(NamedTuple):
     total_reward: float
     length: int
@@ -159,6 +163,9 @@ class Rollout:
     def live_obs(self) -> Obs:
         """The observations that were acted on, with any leading shape."""
         return self.obs if self.live.all() else {path: leaf[self.live] for path, leaf in self.obs.items()}
+
+    def reward_rate(self) -> dict[str, float]:
+        return {REWARD_RATE: float(self.rewards[self.counted].mean())} if self.steps and not self.episodes else {}
 
     def reward_metrics(self, bonuses: np.ndarray) -> dict[str, float]:
         """What a step earned on average, from curiosity and from the environment."""

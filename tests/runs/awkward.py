@@ -247,3 +247,38 @@ class Walled(Drifting):
         self.speed = 0.9 * self.speed + 0.2 * action[0]
         self.place = np.clip(self.place + 0.2 * self.speed, -3, 3)
         return -abs(self.place), False
+
+
+class Orders(Small):
+    """Up to 200 may be ordered a day, and about 10 are sold. About 480, and 20 for never ordering."""
+
+    observation_space, action_space = numbers(1, np.inf), Box(0, 200, (1,))
+
+    def begin(self):
+        self.stock = 10.0
+
+    def see(self):
+        return [self.stock]
+
+    def act(self, action):
+        sold = min(self.stock + action[0], self.rng.poisson(10))
+        self.stock += action[0] - sold
+        return 2 * sold - action[0] - 0.1 * self.stock, False
+
+
+class Unbounded(Drifting):
+    """Any force may be applied."""
+
+    action_space = numbers(1, np.inf)
+
+
+class Endless(Small):
+    """The second action pays 1, for ever."""
+
+    observation_space, action_space, length = numbers(1), Discrete(2), None
+
+    def see(self):
+        return [self.rng.uniform(-1, 1)]
+
+    def act(self, action):
+        return action, False

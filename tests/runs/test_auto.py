@@ -22,9 +22,9 @@ from tropism.runs.survey import survey
 from tropism.settings import Settings
 
 
-def first_round(env, steps, played=1200, objects=()):
+def first_round(env, steps, played=1200, objects=(), tries_idling=False):
     task = Task(env, Settings())
-    seen = survey(task, Settings(), played, seconds=60)
+    seen = survey(task, Settings(), played, 60, tries_idling)
     traits = Traits(Settings(), task, frozenset(), objects)
     return list(dict.fromkeys(each.name for each in next(choice.candidates(traits, seen, steps, None))))
 
@@ -54,14 +54,29 @@ def wide_pendulum():
         (awkward.GoalOnce, 20_000, ["sac core=gru", "sac"]),
         (awkward.NoisyTrack, 20_000, ["sac core=gru", "sac"]),
         (awkward.Crop, 20_000, ["dqn", "ppo gamma=0.999"]),
-        (awkward.Assign, 20_000, ["dqn gamma=0.5", "dqn"]),
+        (awkward.Assign, 20_000, ["dqn", "dqn gamma=0.5"]),
         (awkward.Distractor, 20_000, ["sac"]),
         (awkward.Clicks, 20_000, ["dqn"]),
         (awkward.Walled, 20_000, ["sac"]),
+        (awkward.Unbounded, 20_000, ["ppo"]),
     ],
 )
 def test_the_first_choice_follows_from_what_random_play_shows(env, steps, expected):
     assert first_round(env, steps) == expected
+
+
+def test_sac_is_quieter_where_noise_costs_far_more_than_doing_nothing():
+    for env in awkward.Orders, awkward.Drifting:
+        assert first_round(env, 20_000, tries_idling=True) == ["sac target_entropy=-3 critic_batch_norm=False"]
+    assert first_round("Pendulum-v1", 20_000, tries_idling=True) == ["sac"]
+
+
+@pytest.mark.parametrize(("algo", "own"), [("ppo", {}), ("dqn", {"warmup_steps": 50})])
+def test_the_reward_of_a_step_is_reported_until_an_episode_ends(algo, own):
+    small = {"steps": 120, "num_envs": 1, "rollout_steps": 20, "eval_every": 0}
+    rows = tp.train(algo, awkward.Endless, max_episode_steps=50, **small, **own).history
+    assert ["reward_per_step" in row for row in rows] == [True] * 2 + [False] * 4
+    assert 0.2 < rows[0]["reward_per_step"] < 0.8
 
 
 class Rower(gym.Env):

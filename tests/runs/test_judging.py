@@ -1,6 +1,7 @@
 """How `auto` judges a trial."""
 
 import warnings
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_chance_grows_with_the_length_of_an_episode_that_random_play_did_not_fin
     ],
 )
 def test_luck_does_not_win_a_race(plain, other, steps, expected):
-    assert judging.winner([record(plain, steps), record(other, steps)], *surveyed()) == expected
+    assert judging.winner([record(plain, steps), record(other, steps)], [True, True], *surveyed()) == expected
 
 
 @pytest.mark.parametrize(
@@ -94,5 +95,33 @@ def test_doing_nothing_is_the_mark_where_it_beats_random_play():
 
 def test_a_racer_that_had_little_of_its_time_does_not_win_by_default():
     good = record([60, 65, 70])
-    assert judging.winner([record([], steps=100), good], *surveyed()) == 1
-    assert judging.winner([record([500]), good], *surveyed()) == 0
+    assert judging.winner([record([], steps=100), good], [True, True], *surveyed()) == 1
+    assert judging.winner([record([500]), good], [True, True], *surveyed()) == 0
+
+
+def test_a_rival_that_is_as_likely_wins_by_its_mean():
+    behind, ahead = record([30, 50, 70]), record([35, 55, 75])
+    assert [judging.winner(order, [True, False], *surveyed()) for order in ([behind, ahead], [ahead, behind])] == [1, 0]
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(0.45, False), (0.8, True)])
+def test_where_no_episode_ends_a_trial_is_judged_by_the_reward_of_its_later_steps(rate, expected):
+    rows = [{"steps": 500 * k, "reward_per_step": rate if k > 10 else 0} for k in range(1, 21)]
+    (trial,) = judging.with_stretches([Record(10_000, [], rows)], *surveyed(awkward.Endless))
+    assert trial.returns == pytest.approx([600 * rate] * 5)
+    assert judging.is_learning(trial, *surveyed(awkward.Endless)) == expected
+    assert not judging.has_stalled(trial, *surveyed(awkward.Endless))
+
+
+def test_one_lucky_episode_does_not_outweigh_many_bad_ones():
+    task, seen = surveyed()
+    seen = replace(seen, reward_is_rare=True, returns=[-4, -10, -16])
+    assert judging.is_learning(record([-3, -10, -12, -16]), task, seen)
+    assert not judging.is_learning(record([-3, *[-40] * 19]), task, seen)
+
+
+def test_doing_nothing_is_the_legal_action_nearest_zero_and_beating_only_random_play_is_halfway():
+    seen = survey(Task(awkward.Orders, Settings()), Settings(), 600, seconds=60, tries_idling=True)
+    assert 15 < seen.idle_return <= 20
+    assert judging.beats_only_random_play(record([-200, -300, -400]), seen)
+    assert not judging.beats_only_random_play(record(seen.returns), seen)

@@ -8,8 +8,12 @@ import pytest
 from torch.testing import assert_close
 
 import tropism as tp
+from tests.runs import awkward
+from tropism.envs.task import Task
 from tropism.runs import evaluations
 from tropism.runs.config import Config
+from tropism.runs.survey import survey
+from tropism.settings import Settings
 
 
 class Clock:
@@ -113,3 +117,24 @@ def test_a_finished_run_goes_on_for_more_minutes_from_the_middle_of_its_schedule
     assert tp.Run.resume(tmp_path, env=env).finished
     stages = np.array(run.settings.schedule_stages) / run.steps  # a run from its config has an even schedule
     assert np.abs(stages - np.arange(1, 33) / 32).max() < 0.1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_cost_of_a_step_includes_its_share_of_a_reset(clock):
+    class SlowToReset(awkward.Walled):
+        def begin(self):
+            clock.now += 5
+            super().begin()
+
+    seen = survey(Task(SlowToReset, Settings()), Settings(), 300, seconds=60)
+    assert seen.step_seconds == pytest.approx(5 / SlowToReset.length, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_guess_at_an_episodes_length_does_not_end_a_run_early(clock):
+    class Slow(awkward.Walled):
+        def act(self, action):
+            clock.now += 0.1
+            return super().act(action)
+
+    assert tp.train("ppo", Slow, minutes=1, num_envs=1, backend="sync").steps > 400

@@ -132,24 +132,30 @@ class _Chooser:
             is_last = is_hurried or number == len(rounds) - 1 or self._left() * (1 - share) < _FEWEST_LEFT
             tried = self._try(group, 0.0 if is_last and len(group) == 1 else share)
             is_over = tried[-1].run.finished
-            best = tried[-1 if is_over else judging.winner([each.record for each in tried], task, seen)]
+            records = judging.with_stretches([each.record for each in tried], task, seen)
+            tried = [each._replace(record=record) for each, record in zip(tried, records)]
+            margins = [each.candidate.needs_margin for each in tried]
+            best = tried[-1 if is_over else judging.winner(records, margins, task, seen)]
             is_learning = judging.is_learning(best.record, task, seen)
-            goes_on = is_over or is_learning or is_last
+            is_halfway = not (is_learning or modules) and judging.beats_only_random_play(best.record, seen)
+            goes_on = is_over or is_learning or is_last or is_halfway
             self._drop(each for each in tried if each is not best or not goes_on)
+            if is_halfway and not (is_over or is_last):
+                return self._challenged(best, rounds[-1][: self._fair_racers(task)], "does worse than doing nothing")
             if is_learning and not (is_over or modules) and judging.has_stalled(best.record, task, seen):
-                return self._challenged(best, task, seen)
+                others = self._possible([choice.challengers(best.candidate, task, seen)], task)
+                return self._challenged(best, others[0], "has stopped improving") if others else best
             if goes_on:
                 return best
         raise AssertionError("The last round always has a winner.")
 
-    def _challenged(self, leader: _Tried, task: Traits, seen: Survey) -> _Tried:
-        """It may have solved the task, or found only an easy part of it. It waits while others are tried."""
-        others = self._possible([choice.challengers(leader.candidate, task, seen)], task)
-        if not others or self._left() * (1 - _RACES_SHARE) < _FEWEST_LEFT / 2:
+    def _challenged(self, leader: _Tried, others: list[Candidate], doubt: str) -> _Tried:
+        """It has learnt something, and the task may allow more. It waits while others are tried."""
+        if self._left() * (1 - _RACES_SHARE) < _FEWEST_LEFT / 2:
             return leader
-        self._say(f"{leader.candidate.name} has stopped improving, so others are tried, in case the task allows more.")
+        self._say(f"{leader.candidate.name} {doubt}, so others are tried, in case the task allows more.")
         spent, began = self._spent, time.monotonic()
-        tried = self._try(others[0], min(_RACES_SHARE / len(others[0]), _TRIAL_SHARE))
+        tried = self._try(others, min(_RACES_SHARE / len(others), _TRIAL_SHARE))
         better = [each for each in tried if judging.is_clearly_better(each.record, leader.record)]
         best = tried[-1] if tried[-1].run.finished else max(better, key=lambda each: each.record.mean, default=leader)
         self._drop(each for each in (leader, *tried) if each is not best)
@@ -190,7 +196,7 @@ class _Chooser:
         fixed = set(given) | (
             {"core"} if objects.network is not None or {"network", "init_from"} & set(given) else set()
         )
-        suits = {"ppo": True, "sac": task.continuous, "dqn": task.discrete}
+        suits = {"ppo": True, "sac": task.continuous and task.is_bounded, "dqn": task.discrete}
         takers = [algo for algo in self._takers if suits[algo]]
         if not takers:
             raise UsageError(f"The settings are those of {' or '.join(self._takers)}, which cannot take these actions.")
@@ -267,7 +273,7 @@ class _Chooser:
 
 
 def _verdict(candidate: Candidate, trial: Record, is_chosen: bool) -> str:
-    score = f" After {trial.steps:,} steps, its training episodes scored {trial.mean:.4g}." if trial.returns else ""
+    score = f" After {trial.steps:,} steps, it scored {trial.mean:.4g} in training." if trial.returns else ""
     if is_chosen:
         return f"Chose {candidate.name}: {candidate.why}.{score}"
     return f"Tried and dropped {candidate.name}.{score}"

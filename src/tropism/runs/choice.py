@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from tropism.runs.defaults import Traits, off_policy_step_seconds
@@ -17,6 +18,7 @@ _SEVERAL_TIMES, _MANY_TIMES = 4, 20  # as many steps as another learner gets in 
 _EXPLORING_STEPS = 100_000  # that curiosity needs at the least
 _FEWEST_UPDATES, _MOST_UPDATES_PER_STEP = 20_000, 4  # that SAC and DQN get from a small budget
 _LARGEST_SIDE, _SHRUNK_SIDE, _FRAMES = 128, 84, 3  # of a picture, in pixels; and how many show its movement
+_COSTLY, _QUIET = 3, -3  # times the cost of doing nothing; and SAC's entropy then, for each action dimension
 _MOST_RIVALS = 2  # beside the first choice
 _LONG_EPISODE = 100  # steps: as far as the usual discount looks
 _RARE = "beyond steady costs, a reward is too rare to be found by chance"
@@ -26,6 +28,7 @@ class Candidate(NamedTuple):
     algo: str
     settings: dict[str, Any]
     why: str
+    needs_margin: bool = True  # over the first of a race, so that luck does not win it
 
     @property
     def name(self) -> str:
@@ -73,8 +76,8 @@ def _rounds(task: Traits, seen: Survey, steps: int | None, seconds: float | None
     if seen.past_predicts_reward:  # the first of a race has the benefit of any doubt
         racers.insert(0, _remembering(first, "the past predicts rewards that the present does not"))
     elif seen.actions_change_nothing and not (seen.pays_at_the_end or seen.is_ambiguous):
-        why = "an action changes nothing but its own reward"  # so later rewards are only noise
-        racers.insert(0, Candidate(first.algo, first.settings | {"gamma": 0.5}, why))
+        why = "an action seems to change nothing but its own reward"  # so later rewards are only noise
+        racers.append(Candidate(first.algo, first.settings | {"gamma": 0.5}, why, needs_margin=False))
     yield racers
     if needs_luck:
         yield [_curious(_RARE)]
@@ -129,6 +132,8 @@ def _far_sighted(why: str) -> Candidate:
 def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | None) -> Candidate:
     if not task.continuous and not task.discrete:
         return Candidate("ppo", {}, "only it takes actions of both kinds")
+    if not task.is_bounded:
+        return Candidate("ppo", {}, "sac needs bounds on the actions")
     algo = "sac" if task.continuous else "dqn"
     if task.has_goals:
         return Candidate(algo, {}, "the observation holds a goal, and ppo cannot learn in hindsight")
@@ -142,8 +147,19 @@ def _learner(task: Traits, seen: Survey, steps: int | None, seconds: float | Non
         return Candidate("ppo", {}, "there are steps enough, and it needs the least time")
     # SAC has all but solved Pendulum after 5,000 steps at 3 updates each, and not at 1.
     updates = min(_FEWEST_UPDATES // (steps or _FEWEST_UPDATES), _MOST_UPDATES_PER_STEP)
-    settings = {"updates_per_step": updates} if updates > 2 and not task.images else {}
+    settings: dict[str, Any] = {"updates_per_step": updates} if updates > 2 and not task.images else {}
+    # Ordering 0 to 200 where 10 are sold, SAC scores -150 of 477, and about 300 with these. A mass that drifts off
+    # gives outliers that swamp a batch's statistics: SAC scores -40 to -1,700 there, and -4 to -40 with these.
+    if algo == "sac" and _noise_is_costly(seen):
+        settings |= {"target_entropy": _QUIET * task.actions, "critic_batch_norm": False}
+        return Candidate(algo, settings, "it needs the fewest steps, and noise costs far more than doing nothing")
     return Candidate(algo, settings, "it needs the fewest steps")
+
+
+def _noise_is_costly(seen: Survey) -> bool:
+    if seen.idle_return is None or seen.reward_is_rare or not seen.returns:
+        return False
+    return fmean(seen.returns) < -_COSTLY * abs(seen.idle_return)
 
 
 def _speed_of_ppo(task: Traits, seen: Survey) -> float:

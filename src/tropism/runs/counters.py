@@ -12,13 +12,13 @@ from tropism.envs.batch import SUCCESS_KEYS
 from tropism.errors import UsageError
 from tropism.experience.evaluation import Evaluation, mean_metrics
 from tropism.learners.protocol import Iteration
-from tropism.rollout import Episode
+from tropism.rollout import REWARD_RATE, Episode
 from tropism.settings import Settings
 
 WINDOW = 20
 """Reported returns are means over this many of the latest episodes, or over an iteration's if it ended more."""
 
-_RESERVED = {"return", "length", "episodes", "steps", "train_seconds"}
+_RESERVED = {"return", "length", "episodes", "steps", "train_seconds", REWARD_RATE}
 # SAC and DQN report these only once they update, and a task's metric must keep one name from the start.
 _RESERVED |= {"value", "entropy", "critic_loss", "actor_loss", "temperature", "epsilon", "lr", "at_edge", "value_gap"}
 
@@ -52,7 +52,8 @@ class RunCounters:
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
         means = self._with_flags(mean_metrics(window)) if window else {}
-        return metrics | _renamed(means, self._is_reserved) | iteration.metrics
+        own = {name: value for name, value in iteration.metrics.items() if not (name == REWARD_RATE and window)}
+        return metrics | _renamed(means, self._is_reserved) | own
 
     def _is_reserved(self, name: str) -> bool:
         return name in _RESERVED or name in self.learners_own or name.startswith("eval_")

@@ -173,6 +173,7 @@ class Traits:
         self.actions = actions.width  # Box dimensions, or logits
         self.combinations = math.prod(actions.groups) if actions.choices > 1 and not actions.dimensions else 0
         self.continuous = actions.continuous  # whether the actions are all Box dimensions
+        self.is_bounded = bool(actions.bounded.all())  # in every one of those
         self.discrete = not actions.dimensions
         self.has_goals = has_goals(task.observation_space)
         self.time_limit = task.max_episode_steps

@@ -24,6 +24,7 @@ from tropism.settings import Settings
 EPISODES = 20
 _SHARE = 1 / 4  # of training's work, which is a fifth of the whole
 _TIME_SHARE = 0.04  # of a run's `minutes`
+_GUESSED_SHARE = 0.25  # the most of them that is kept for it, while nothing shows how long an episode is
 _GRACE = 3.0  # seconds by which the last evaluation may outlast them
 _UPDATE = 4  # an off-policy update costs at least this many steps of evaluation
 _NATIVE_GAIN, _NATIVE_FLOOR = 4, 200_000  # steps of a compiled task are so cheap that these take half a second
@@ -62,7 +63,10 @@ class Evaluations:
         """The seconds that a run of `minutes` should keep for its last evaluation."""
         length = fmean([each.length for each in counters.recent] or [self.task.max_episode_steps or _USUAL_LIMIT])
         steps = self._episodes * length
-        return self._step_seconds * (steps if self._settings.eval_episodes else max(min(steps, self._budget), length))
+        steps = steps if self._settings.eval_episodes else max(min(steps, self._budget), length)
+        seconds = self._step_seconds * steps
+        is_guess = not (counters.recent or self.task.max_episode_steps)
+        return min(seconds, _GUESSED_SHARE * (self._horizon.allowed or 0)) if is_guess else seconds
 
     def is_due(self, counters: RunCounters) -> bool:
         """One before the last waits until training has earned what those before it took."""

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tropism.rollout import REWARD_RATE
 from tropism.runs.config import Chance, Choice
 from tropism.runs.counters import WINDOW
 from tropism.runs.defaults import Traits
@@ -72,16 +75,35 @@ def _idling_pays(seen: Survey) -> bool:
     return seen.idle_return is not None and bool(seen.returns) and seen.idle_return > fmean(seen.returns)
 
 
+def with_stretches(trials: list[Record], task: Traits, seen: Survey) -> list[Record]:
+    """Where no episode ends, stretches of each trial's second half stand in for them, each as long as random play."""
+    if task.time_limit or seen.returns or seen.reward_is_rare or any(trial.returns for trial in trials):
+        return trials
+    if min(trial.steps for trial in trials) < 2 * seen.longest:
+        return trials
+
+    def stretches(trial: Record) -> list[float]:
+        rates = [row[REWARD_RATE] for row in trial.history[len(trial.history) // 2 :] if REWARD_RATE in row]
+        return [seen.longest * float(part.mean()) for part in np.array_split(rates, _FEWEST_BATCHES) if len(part)]
+
+    return [trial._replace(returns=stretches(trial)) for trial in trials]
+
+
 def is_learning(trial: Record, task: Traits, seen: Survey) -> bool:
     """Whether its latest episodes beat chance. If it is too soon to tell, it goes on."""
     if not trial.can_be_judged or trial.steps < fair_trial(task):
         return True
-    mark = chance(seen).over(trial.history[-1]["length"])
+    mark = chance(seen).over(trial.history[-1].get("length", seen.longest))
     if _idling_pays(seen):
         return max(trial.returns) > mark
     if seen.reward_is_rare and seen.returns and max(trial.returns) > max(seen.returns):
-        return True
+        return trial.mean + 2 * trial.error > mark  # it has found something, and is not plainly worse on the whole
     return trial.mean - trial.error > mark
+
+
+def beats_only_random_play(trial: Record, seen: Survey) -> bool:
+    """Of one that does worse than doing nothing. Where a reward is rare, that much comes from merely keeping still."""
+    return _idling_pays(seen) and not seen.reward_is_rare and trial.mean - trial.error > max(seen.returns)
 
 
 def has_stalled(trial: Record, task: Traits, seen: Survey) -> bool:
@@ -89,7 +111,7 @@ def has_stalled(trial: Record, task: Traits, seen: Survey) -> bool:
     last = trial.history[-1] if trial.history else {}
     if not trial.can_be_judged or trial.steps < fair_trial(task) or last.get("is_success", 0) >= _ALWAYS_SUCCEEDS:
         return False
-    if seen.best_return is not None and max(trial.returns) >= seen.best_return:
+    if "length" not in last or (seen.best_return is not None and max(trial.returns) >= seen.best_return):
         return False
     gain, spread = trial.mean - chance(seen).over(last["length"]), pstdev(trial.returns)
     if len(trial.returns) == WINDOW and spread < _ALL_ALIKE * gain:
@@ -102,14 +124,15 @@ def has_stalled(trial: Record, task: Traits, seen: Survey) -> bool:
     return now - then + error < _SLOW_PROGRESS * gain
 
 
-def winner(trials: list[Record], task: Traits, seen: Survey) -> int:
-    """The first is the likeliest, so luck is not enough to unseat it."""
+def winner(trials: list[Record], needs_margin: list[bool], task: Traits, seen: Survey) -> int:
+    """The first is the likeliest, so luck is not enough to unseat it, unless a rival is as likely."""
     first, judged = trials[0], [k for k, trial in enumerate(trials) if trial.can_be_judged]
     best = max(judged, key=lambda k: trials[k].mean, default=0)
     if not first.can_be_judged:  # its episodes may be long, which can be good, or it may have had little of its time
         is_late = 2 * first.steps < trials[best].steps >= fair_trial(task)
         return best if is_late and is_learning(trials[best], task, seen) else 0
-    return best if is_clearly_better(trials[best], first) or not is_learning(first, task, seen) else 0
+    is_ahead = not needs_margin[best] or is_clearly_better(trials[best], first)
+    return best if is_ahead or not is_learning(first, task, seen) else 0
 
 
 def is_clearly_better(trial: Record, other: Record) -> bool:

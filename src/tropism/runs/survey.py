@@ -21,6 +21,7 @@ from tropism.spaces import MASK, Obs, Observations
 _NATIVE_SECONDS = 1e-6  # of a compiled task's step inside a kernel, where no Python surrounds it
 _LONGEST_HOLD = 64  # steps
 _IDLE_EPISODES = 3
+_USUAL_LENGTH = 100  # of an episode, where nothing tells
 _MOST_FEATURES = 128  # that a regression takes
 _USUAL_REWARD = 0.98  # the share of steps with one reward, from which the others count as rare
 
@@ -47,7 +48,7 @@ class Survey:
 
 
 def seconds_per_step(task: Task) -> float:
-    """Of one environment, by a few steps."""
+    """Of one environment, by a few steps, with a step's share of a reset."""
     return _play(task, steps=20, seconds=0.5, seed=0)[2]
 
 
@@ -99,8 +100,14 @@ def _by_action(seen: Steps, actions: Actions) -> tuple[np.ndarray, float]:
 
     ordinary = ~seen.terminated
     fit = np.linalg.lstsq(terms(seen.actions[ordinary]), seen.rewards[ordinary], rcond=None)[0]
-    still = seen.actions * (np.arange(actions.width) < actions.logits)
+    still = seen.actions.copy()
+    still[:, actions.logits :] = _nearest_zero(actions)
     return terms(seen.actions) @ fit, float((terms(still) @ fit).max())
+
+
+def _nearest_zero(actions: Actions) -> np.ndarray:
+    """The raw numbers that do least: no dose, where doses run from 0 to 1,000."""
+    return (np.clip(0, actions.low, actions.high) - actions.offset) / np.where(actions.scale, actions.scale, 1)
 
 
 def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, list[float], float]:
@@ -111,7 +118,15 @@ def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, lis
         episodes, ages, totals = every.copy(), np.zeros(batch.size, int), np.zeros(batch.size)
         draws, hold = np.zeros((batch.size, actions.width)), np.zeros(batch.size, int)
         rows, returns, durations = defaultdict(list), list[float](), list[float]()
-        obs, deadline = batch.reset(every, episode_seeds(seed, every, 0)), time.monotonic() + seconds
+        resets = list[float]()  # the seconds of each
+
+        def reset(which: np.ndarray, numbers: np.ndarray | int) -> Obs:
+            began = time.perf_counter()
+            first = batch.reset(which, episode_seeds(seed, which, numbers))
+            resets.extend([(time.perf_counter() - began) / len(which)] * len(which))
+            return first
+
+        obs, deadline = reset(every, 0), time.monotonic() + seconds
         while len(durations) * batch.size < steps and (len(durations) < 3 or time.monotonic() < deadline):
             held, due = episodes % 2 == 1, hold <= 0
             draws[due] = rng.uniform(-1, 1, draws[due].shape)
@@ -130,24 +145,25 @@ def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, lis
                 ]
                 episodes[ended] += 1
                 ages[ended], totals[ended], hold[ended] = 0, 0.0, 0
-                for path, leaf in batch.reset(ended, episode_seeds(seed, ended, episodes[ended])).items():
+                for path, leaf in reset(ended, episodes[ended]).items():
                     obs[path][ended] = leaf
     found = Steps(*map(np.array, zip(*(each for own in rows.values() for each in own))))
-    is_native = task.evaluation_backend == "native"
-    return (
-        found,
-        returns,
-        _NATIVE_SECONDS if is_native else float(np.mean(sorted(durations)[:-1] or durations)) / batch.size,
-    )
+    if task.evaluation_backend == "native":
+        return found, returns, _NATIVE_SECONDS
+    played, finished = len(durations) * batch.size, len(resets) - batch.size
+    length = played / finished if finished else task.max_episode_steps or max(played, _USUAL_LENGTH)
+    stepping = np.mean(sorted(durations)[:-1] or durations) / batch.size
+    resetting = np.mean(resets[batch.size :] or resets)  # the first may also load things
+    return found, returns, float(stepping + resetting / length)
 
 
 def _idle(task: Task, steps: int, seed: int) -> tuple[float | None, int]:
-    """The worst of a few episodes with each action at the middle of its range, if they end in time; and their steps."""
+    """The worst of a few episodes of doing nothing, if they end in time; and their steps."""
     actions, returns, total, taken = Actions(task.action_space), list[float](), 0.0, 0
     with own_changes(), closing(task.open(1, evaluation=True)) as batch:
         if batch.size > 1:
             return None, 0
-        first, still = np.zeros(1, int), actions.decode(np.zeros((1, actions.width)))
+        first, still = np.zeros(1, int), actions.decode(_nearest_zero(actions)[None])
         batch.reset(first, episode_seeds(seed, first, 0))
         while taken < steps and len(returns) < _IDLE_EPISODES:
             step = batch.step(still)

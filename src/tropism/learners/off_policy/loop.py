@@ -234,7 +234,7 @@ class OffPolicyLoop:
                 metrics |= self.bonus.update(self._windows().transitions())
         elif not self._updates and self.settings.steps <= self.steps <= self.settings.warmup_steps:
             warnings.warn(_ALL_WARM_UP.format(self.settings.warmup_steps), stacklevel=1)
-        return Iteration(rollout.steps, rollout.episodes, metrics)
+        return Iteration(rollout.steps, rollout.episodes, metrics | rollout.reward_rate())
 
     def _value_gap(self, rollout: Rollout, value: Callable[[Inputs], float]) -> dict[str, float]:
         """How much more the critic expects from the start of the latest episodes than they earned, in their units."""

@@ -214,7 +214,7 @@ class ActorCritic:
         losses = read(reports)
         means = {name: sum(column) / len(losses) for name, column in zip(Losses._fields, zip(*losses))}
         last_norm = next((each.grad_norm for each in reversed(losses) if each.grad_norm), 0.0)
-        return means | {"grad_norm": last_norm} | rewards.metrics | critic
+        return means | {"grad_norm": last_norm} | rewards.metrics | critic | targets.rollout.reward_rate()
 
     def value(self, first: Inputs) -> float:
         """The critic's value of an episode's first inputs, [1, 1], in the environment's units but for any offset."""
