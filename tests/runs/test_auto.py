@@ -117,7 +117,7 @@ def test_ppo_does_more_with_each_step_that_python_takes():
         return resolve("ppo", env, {"steps": 50_000} | given)[0]
 
     thorough = settings(partial(Rower, drift=True))
-    assert (thorough.epochs, thorough.lr, thorough.for_critic().activation) == (12, 1.5e-3, "relu")
+    assert (thorough.epochs, thorough.lr, thorough.activation, thorough.layer_norm) == (12, 1.5e-3, "relu", True)
     assert settings(partial(Rower, drift=True), steps=500_000).lr == 6e-4
     for plain in settings(partial(Rower, drift=True), hidden=(8,)), settings("MountainCar-v0", backend="sync"):
         assert (plain.epochs, plain.for_critic().activation, plain.for_critic().layer_norm) == (8, "tanh", False)

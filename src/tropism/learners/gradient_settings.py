@@ -59,14 +59,6 @@ class OnPolicySettings(GradientSettings):
     """The form of the value loss."""
     normalize_advantages: bool = True
     """Standardise each rollout's advantages."""
-    critic_activation: Activation | None = None
-    """The nonlinearity of the critic's hidden layers. None: the same as `activation`."""
-    critic_layer_norm: bool = False
-    """Put LayerNorms in the critic, even if the policy has none."""
-
-    def for_critic(self, recurrent: bool = False) -> GradientSettings:
-        activation, layer_norm = self.critic_activation or self.activation, self.critic_layer_norm or self.layer_norm
-        return super().for_critic(recurrent).model_copy(update={"activation": activation, "layer_norm": layer_norm})
 
 
 class OffPolicySettings(DemonstrationSettings, GradientSettings):

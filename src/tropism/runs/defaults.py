@@ -34,9 +34,10 @@ _LONG_RUN = 1_000_000  # steps
 _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
 """Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones. These
 go together, so none applies if one of them is chosen."""
-_THOROUGH = {"epochs": 12, "recompute_advantages": True, "gae_lambda": 0.9}
-_THOROUGH_CRITIC = {"critic_hidden": (128, 128), "critic_activation": "relu", "critic_layer_norm": True}
-"""Where steps cost more than updates, a short run gets more from each with a stronger critic, and by leaning on it."""
+_THOROUGH = {"epochs": 12, "recompute_advantages": True, "gae_lambda": 0.85}
+_THOROUGH_LAYERS = {"activation": "relu", "layer_norm": True, "critic_hidden": (128, 128)}
+"""Where steps cost more than updates, a short run gets more from each with stronger networks, and by leaning on the
+critic."""
 _LONG_EPISODES = range(501, 2049)  # time limits that the usual rollout covers little of, and a longer one can cover
 _FEWEST_ITERATIONS = 25  # that a run must have left, if its rollouts are made longer
 _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
@@ -277,7 +278,7 @@ def _ppo(task: Traits) -> dict[str, Any]:
 
 
 def _thorough(task: Traits) -> dict[str, Any]:
-    own_sizes = task.chosen & {"epochs", "hidden", "activation", "layer_norm", *_THOROUGH_CRITIC}
+    own_sizes = task.chosen & {"epochs", "hidden", *_THOROUGH_LAYERS}
     if (
         task.is_compiled
         or task.tabular
@@ -288,7 +289,7 @@ def _thorough(task: Traits) -> dict[str, Any]:
     ):
         return {}
     lr = min(max(1.5e-3 * math.sqrt(50_000 / max(task.steps, 1)), 6e-4), 1.5e-3)  # few updates must each go further
-    return _THOROUGH | _THOROUGH_CRITIC | {"lr": round(lr, 4)}
+    return _THOROUGH | _THOROUGH_LAYERS | {"lr": round(lr, 4)}
 
 
 def _whole_episodes(task: Traits) -> dict[str, int]:

@@ -69,15 +69,13 @@ class Options(TypedDict, total=False):
     """Also pass the input layer around the core."""
     critic: nn.Module | str | None
     """Your own critic, as module:function."""
-    critic_activation: Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"] | None
-    """The nonlinearity of the critic's hidden layers. None: the same as `activation`."""
     critic_batch_norm: bool
     """Put a BatchNorm before each of the critics' nonlinearities, in place of any LayerNorm that the policy has. Unless
     given, it is off where an encoder learns: with images, sets or `encoder=`."""
     critic_hidden: Sequence[int] | int | None
     """The critic's layer sizes. None: the same as `hidden`."""
     critic_layer_norm: bool
-    """Put LayerNorms in the critic, even if the policy has none."""
+    """Put LayerNorms in the critics, even if the policy has none, in place of BatchNorms."""
     critic_memory: bool
     """Give a recurrent policy's critic a core of its own. Otherwise it sees only the present (not for DQN)."""
     critic_warmup: int

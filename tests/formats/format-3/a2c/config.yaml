@@ -87,6 +87,4 @@ anchor_average: 0.0
 value_weight: 0.5
 value_loss: squared
 normalize_advantages: true
-critic_activation: null
-critic_layer_norm: false
 format: 3

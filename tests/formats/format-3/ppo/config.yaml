@@ -87,8 +87,6 @@ anchor_average: 0.0
 value_weight: 0.5
 value_loss: squared
 normalize_advantages: true
-critic_activation: null
-critic_layer_norm: false
 epochs: 2
 minibatch_size: 8
 clip: 0.2
