@@ -56,7 +56,7 @@ class SACSettings(PenaltySettings, OffPolicySettings):
     entropy_fall: NonNegative = 0.0
     """How far the target falls for each action dimension, between half and nine tenths of the run. The policy then
     learns for the noiseless actions by which it is judged. Unless it or `target_entropy` is given, it is 1.5 in a run
-    of over 100k steps, with up to 8 action dimensions and no core, images, sets or goals."""
+    of over 100k steps, with up to 6 action dimensions and no core, images, sets or goals."""
     actor_every: Count = 2
     """Updates of the critics for each one of the actor."""
     pessimistic: bool | None = True

@@ -44,7 +44,7 @@ _TIMED_ITERATIONS = 40  # that a run of `minutes` has at the least
 _SMALL_TASK = 10  # numbers in an observation and an action together
 _SHORT_SAC_RUN = 100_000
 """Steps. In more, LunarLanderContinuous scores 232 to 279 with 64 units, and 264 to 280 with 128."""
-_FEW_ACTIONS = 8  # dimensions, up to which a falling entropy has been tried. It gains up to 3%
+_FEW_ACTIONS = 6  # dimensions, up to which a falling entropy gains up to 3%. With Ant's 8 it gains nothing
 _FEW_COMBINATIONS = 256
 _LARGE_TASK = 256  # numbers in an observation
 _TYPICAL_ITEMS = 4  # of a Sequence or a Graph, in that count

@@ -103,7 +103,7 @@ class Options(TypedDict, total=False):
     entropy_fall: float
     """How far the target falls for each action dimension, between half and nine tenths of the run. The policy then
     learns for the noiseless actions by which it is judged. Unless it or `target_entropy` is given, it is 1.5 in a run
-    of over 100k steps, with up to 8 action dimensions and no core, images, sets or goals."""
+    of over 100k steps, with up to 6 action dimensions and no core, images, sets or goals."""
     entropy_weight: float
     """The weight of the entropy bonus. Unless given, it is 0.03 where observations and actions are all discrete."""
     env_args: Mapping[str, Any] | None
