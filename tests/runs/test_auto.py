@@ -119,6 +119,7 @@ def test_ppo_does_more_with_each_step_that_python_takes():
     thorough = settings(partial(Rower, drift=True))
     assert (thorough.epochs, thorough.lr, thorough.activation, thorough.layer_norm) == (12, 1.5e-3, "relu", True)
     assert settings(partial(Rower, drift=True), steps=500_000).lr == 6e-4
+    assert (thorough.gae_lambda, settings(partial(Rower, drift=True), gamma=0.999).gae_lambda) == (0.85, 0.95)
     for plain in settings(partial(Rower, drift=True), hidden=(8,)), settings("MountainCar-v0", backend="sync"):
         assert (plain.epochs, plain.for_critic().activation, plain.for_critic().layer_norm) == (8, "tanh", False)
 

@@ -34,7 +34,7 @@ _LONG_RUN = 1_000_000  # steps
 _PATIENT = {"num_envs": 8, "rollout_steps": 512, "minibatch_size": 256, "epochs": 10, "lr": 6e-4}
 """Small, quick updates settle for the first skill that they find. A long run can afford larger and slower ones. These
 go together, so none applies if one of them is chosen."""
-_THOROUGH = {"epochs": 12, "recompute_advantages": True, "gae_lambda": 0.85}
+_THOROUGH = {"epochs": 12, "recompute_advantages": True}
 _THOROUGH_LAYERS = {"activation": "relu", "layer_norm": True, "critic_hidden": (128, 128)}
 """Where steps cost more than updates, a short run gets more from each with stronger networks, and by leaning on the
 critic."""
@@ -185,6 +185,7 @@ class Traits:
         # Observations and actions are all whole numbers or categories, with no pictures.
         self.symbolic = not (self.images or actions.dimensions or any(leaf.dtype.kind == "f" for leaf in leaves))
         self.tabular = isinstance(task.observation_space, Discrete) and settings.core == "none"
+        self.looks_far = getattr(settings, "gamma", 0) > 0.99
         self.warm_start = settings.init_from is not None
         self.is_small = self.observations + self.actions <= _SMALL_TASK and not self.images
         self.steps = settings.steps - settings.spent_steps  # of the run. With `minutes`, it is an estimate
@@ -289,7 +290,8 @@ def _thorough(task: Traits) -> dict[str, Any]:
     ):
         return {}
     lr = min(max(1.5e-3 * math.sqrt(50_000 / max(task.steps, 1)), 6e-4), 1.5e-3)  # few updates must each go further
-    return _THOROUGH | _THOROUGH_LAYERS | {"lr": round(lr, 4)}
+    leaning = {} if task.looks_far else {"gae_lambda": 0.85}  # Swimmer scores 345 with it, and 359 without
+    return _THOROUGH | _THOROUGH_LAYERS | leaning | {"lr": round(lr, 4)}
 
 
 def _whole_episodes(task: Traits) -> dict[str, int]:
