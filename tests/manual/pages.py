@@ -18,6 +18,7 @@ from tropism.learners import Context
 from tropism.learners.registry import LEARNERS, find_learner
 from tropism.policy import Inputs, Policy
 from tropism.rollout import Rollout
+from tropism.runs.loop import Loop
 from tropism.runs.validation import describe
 from tropism.settings import (
     MODULES,
@@ -236,7 +237,8 @@ def members(name, thing):
             yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
         return
     yield name + ("" if issubclass(thing, Exception) else signature(thing))
-    for member in sorted(member for member in vars(thing) if not member.startswith("_")):
+    own = {**vars(thing), **(vars(Loop) if issubclass(thing, Loop) else {})}  # what a run inherits is public too
+    for member in sorted(member for member in own if not member.startswith("_")):
         value = getattr(thing, member)
         if isinstance(value, property) or inspect.isroutine(value):
             yield f"{name}.{member}" + (signature(value) if callable(value) else "")
