@@ -24,7 +24,7 @@ from tropism.kernels.vectors import aligned
 from tropism.nets.encoder import eval_mode
 from tropism.nets.mlp import ACTIVATIONS
 from tropism.nets.network import PolicyNetwork
-from tropism.nets.observer import NORMALIZED, Observer
+from tropism.nets.observer import NORMALIZED, NORMALIZED_REWARD, Observer
 from tropism.rollout import Inputs
 from tropism.search.population import Population
 from tropism.spaces import MASK, Obs
@@ -77,6 +77,7 @@ def step_on_row(policy: PolicyNetwork, row: Tensor, mask: Tensor | None = None) 
     if not policy.recurrent:
         history = torch.zeros(1, 2 + policy.actions.size)
     starts, last_action, last_reward, state = history.split([1, policy.actions.size, 1, policy.memory.state_size], 1)
+    obs[NORMALIZED_REWARD] = last_reward
     output = policy(Inputs(obs, starts != 0, last_action[None], last_reward), state)
     return output.params[0], output.state
 

@@ -9,7 +9,7 @@ from tropism.nets.cores import Core, Probe
 from tropism.nets.lookup import Id
 from tropism.nets.mlp import MLP
 from tropism.nets.normalizer import Normalizer
-from tropism.nets.observer import NORMALIZED
+from tropism.nets.observer import NORMALIZED_REWARD
 from tropism.rollout import Inputs
 from tropism.settings.policy import PolicySettings
 
@@ -66,8 +66,8 @@ class Memory(nn.Module):
         if self.settings.action_input:
             parts.append(as_felt(self.actions, inputs.last_action).to(features.dtype) * ongoing)
         if self.settings.reward_input:  # on a logarithmic scale, since a rare reward is many deviations out
-            reward = inputs.last_reward[..., None]
-            if (normalizer := self.reward_normalizer) is not None and NORMALIZED not in inputs.obs:
+            reward = inputs.obs.get(NORMALIZED_REWARD, inputs.last_reward)[..., None]
+            if (normalizer := self.reward_normalizer) is not None and NORMALIZED_REWARD not in inputs.obs:
                 reward = (reward.double() - normalizer.mean) / normalizer.deviation()
             parts.append((reward.sign() * reward.abs().log1p()).to(features.dtype) * ongoing)
         return self.input_layer(torch.cat(parts, -1))

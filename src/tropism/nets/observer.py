@@ -19,11 +19,8 @@ from tropism.padding import moderate_samples
 from tropism.settings.policy import PolicySettings
 from tropism.spaces import Obs, Observations
 
-VECTOR, NORMALIZED = "(vector)", "(normalized)"
-"""Leaves that may come with the others, already worked out: what `vector` gives, and all the numbers, normalised.
-
-With the latter, the last reward has been normalised too.
-"""
+VECTOR, NORMALIZED, NORMALIZED_REWARD = "(vector)", "(normalized)", "(normalized reward)"
+"""Leaves that may come with the others, already worked out: `vector`'s result, the numbers, and the last reward."""
 
 _IMAGES_COUNTED = 64  # in an update of their statistics. Neighbouring frames are much alike
 _FARTHEST_PIXEL = 100.0  # deviations. Small things on a plain background lie far out, and must still differ
