@@ -142,8 +142,8 @@ def assert_tape_is_autograd(gradient, *modules, tolerance=1e-4):
 
 def experience(learner, batch):
     """A minibatch as an off-policy loss gets it."""
-    recurrent, observer = learner.policy.recurrent, learner.loop.observer
-    stacked = sequences(batch, observer, 0.0) if recurrent else transitions(batch, 1, observer)
+    recurrent, preparer = learner.policy.recurrent, learner.loop.preparer
+    stacked = sequences(batch, preparer, 0.0) if recurrent else transitions(batch, 1, preparer)
     return mapped(lambda field: torch.from_numpy(field[0]), np.ndarray, stacked)
 
 

@@ -80,6 +80,14 @@ def upload(x: np.ndarray | Tensor | float, device: torch.device) -> Tensor:
     return x.to(device) if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float32, device=device)
 
 
+def downloaded(vectors: list[Any]) -> list[np.ndarray]:
+    """Some arrays and tensors of one dimension, all as arrays. The host waits for a GPU only once."""
+    if not (tensors := [x for x in vectors if isinstance(x, Tensor)]):
+        return vectors
+    parts = iter(np.split(torch.cat(tensors).numpy(force=True), np.cumsum([len(x) for x in tensors])))
+    return [next(parts) if isinstance(x, Tensor) else x for x in vectors]
+
+
 def generator_for(count: int, rng: np.random.Generator, device: torch.device) -> Generator | None:
     """A GPU's generator, seeded from `rng`, for so many numbers. None if they are few, and `rng` should draw them."""
     return Generator(device).manual_seed(int(rng.integers(2**63))) if count >= _MANY else None

@@ -54,6 +54,17 @@ def test_a_game_resumes_in_mid_episode():
         assert second.restore(first.state())
 
 
+def test_a_game_that_was_begun_ahead_of_time_is_the_same_game():
+    game, actions, seeds = task(), np.random.default_rng(0).integers(6, size=(2, 30, 1)), np.array([[3], [4]])
+    with closing(game.open(1)) as plain, closing(game.open(1)) as ahead:
+        for seed, episode in zip(seeds, actions):  # the second is on the console that the first left spare
+            ahead.foresee(BOTH[:1], seed)
+            np.testing.assert_equal(ahead.reset(BOTH[:1], seed), plain.reset(BOTH[:1], seed))
+            for action in episode:
+                np.testing.assert_equal(ahead.step(action), plain.step(action))
+        assert len(ahead._spares) == 1
+
+
 def test_a_pipeline_that_ale_lacks_runs_in_python_or_is_refused():
     assert task(crop=(20, 0, 0, 0)).backend != "ale"
     with pytest.raises(UsageError, match="no crop"):

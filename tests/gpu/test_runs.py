@@ -34,6 +34,8 @@ MORE_CASES = [
     ("ppo", puzzle("image", "masked Discrete"), {"target_kl": 0.1}),
     ("ppo", puzzle("nested", "mixed Dict"), {"core": "lstm", "curiosity": "e3b"}),
     ("ppo", "Taxi-v4", {}),
+    ("ppo", Boat, SHORT | {"core": "gru", "reward_input": True}),
+    ("ppo", puzzle("Box", "Box"), {"core": "lstm", "reward_input": True, "backend": "process", "workers": 2}),
     ("a2c", puzzle("MultiDiscrete", "Box"), {"core": "gru", "curiosity": "rnd"}),
     ("sac", "Pendulum-v1", SHORT),
     ("sac", puzzle("nested", "Box"), {"core": "gru", "curiosity": "icm"}),
@@ -112,11 +114,14 @@ def test_a_users_modules_and_optimiser_with_dropout_resume_exactly(gpu, tmp_path
     assert tiny.differences(weights(run), weights(tp.resume(tmp_path / "part", env=Boat, **own()))) == []
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_the_host_waits_for_no_single_step_or_update(algo, gpu, mock):
-    waits, warm_up = [], {"warmup_steps": 0} if algo == "dqn" else {}
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [("ppo", {}), ("ppo", {"backend": "sync"}), ("dqn", {"warmup_steps": 0})],
+)
+def test_the_host_waits_for_no_single_step_or_update(algo, settings, gpu, mock):
+    waits = []
     for steps in 6, 12:
-        run = tiny.start(algo, Boat, device=gpu, steps=1000, rollout_steps=steps, **SHORT, **warm_up)
+        run = tiny.start(algo, Boat, device=gpu, steps=1000, rollout_steps=steps, **SHORT, **settings)
         next(run)
         before = mock.counts.waits
         next(run)

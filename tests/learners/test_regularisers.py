@@ -36,6 +36,17 @@ def test_each_penalty_lowers_what_it_measures(name, core):
     assert strong < 0.6 * faint
 
 
+def test_a_network_with_no_memory_has_its_activity_penalised():
+    def last_activity(weight):
+        torch.manual_seed(0)
+        network = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+        settings = SMALL | {"core": "none", "steps": 400, "eval_every": 0, "rollout_steps": 50, "lr": 0.02}
+        run = tp.Run("sac", "Pendulum-v1", network=network, activity_of=["1"], activity_penalty=weight, **settings)
+        return list(run)[-1].metrics["activity_penalty"]
+
+    assert last_activity(1.0) < 0.6 * last_activity(1e-12)
+
+
 def test_penalties_are_off_by_default():
     assert not [name for name in list(start())[-1].metrics if name.endswith("_penalty")]
 

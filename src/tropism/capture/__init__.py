@@ -5,7 +5,7 @@ watch       notes the Python state that it could read, so that a change is seen
 libraries   tells the user's code from PyTorch's, for `watch`
 lowering    turns operations into `primitives`, by `rules`. One with no rule becomes a call of PyTorch
 planner     joins primitives, gives them memory, and writes the program for `kernels/interpreter.py`
-schedule    shares them out between two threads
+schedule    shares them out between two threads, where `pace` finds that this pays
 tape        replays the program, and first compares it with what PyTorch gave
 one_row     makes of a function of one row a program that kernels can call, and that a worker can hold
 c_source    writes such a program as C
@@ -19,6 +19,7 @@ from tropism.capture.captured import Captured, capture
 from tropism.capture.gpu_recording import launch
 from tropism.capture.one_row import OneRow, unvalidated
 from tropism.capture.own_kernels import MarkedRows, OwnKernel, Unroll
+from tropism.capture.pace import Pace
 from tropism.capture.tiles import in_tiles
 from tropism.capture.watch import Refused, is_following, is_opaque, users_line
 
@@ -27,6 +28,7 @@ __all__ = [
     "MarkedRows",
     "OneRow",
     "OwnKernel",
+    "Pace",
     "Refused",
     "Unroll",
     "capture",

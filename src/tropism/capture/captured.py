@@ -16,10 +16,11 @@ from torch import Tensor
 from tropism.capture.calls import ReplayError
 from tropism.capture.gpu_recording import GpuRecording
 from tropism.capture.graph import on_side_stream
+from tropism.capture.pace import Pace
 from tropism.capture.precompiling import finish_precompiling
 from tropism.capture.recording import Recording
 from tropism.capture.replay import Replay, as_tensor, copy_back, written_inputs
-from tropism.capture.schedule import Pace, Partner
+from tropism.capture.schedule import Partner
 from tropism.capture.trees import Copied, leaves, mapped
 from tropism.capture.watch import PLAIN, Refused, Watch, is_following
 from tropism.devices import current_gpu, is_gpu, upload
@@ -90,7 +91,7 @@ class Captured:
     def trusting(self) -> Iterator[None]:
         """Surrounds calls between which only tensors' values change, so that nothing else is checked twice."""
         self._trusted, self._replayed, began = set(), 0, time.perf_counter()
-        self._partner = Partner() if self._threads > 1 and self._pace.wants_partner() else None
+        self._partner = Partner() if self._threads > 1 and self._pace.shares() else None
         try:
             yield
             if self._replayed and not self._recorded:
@@ -101,16 +102,15 @@ class Captured:
             self._trusted, self._partner, self._recorded = None, None, False
             self._quick.clear()
 
-    def over(self, stacked: tuple, others: Sequence[tuple]) -> list[np.ndarray]:
+    def over(self, stacked: tuple, others: Sequence[tuple]) -> list[Any]:
         """Many calls of a function that gives one tensor, in the least time. Use it inside `trusting`.
 
-        Call k gets row k of each array in `stacked`, and then the arguments `others[k]`, which hold no arrays.
+        Call k gets row k of each array in `stacked`, and then the arguments `others[k]`, which hold no arrays. The
+        results are arrays, or on a GPU tensors that it may still be working out.
         """
-        if gpu := current_gpu():  # one copy each way, and no wait in between
+        if gpu := current_gpu():
             sent = mapped(partial(upload, device=gpu), np.ndarray, stacked)
-            found = [self(*_row(sent, k), *own).detach() for k, own in enumerate(others)]
-            flat = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
-            return [part.view(x.shape).numpy() for part, x in zip(flat, found)]
+            return [self(*_row(sent, k), *own).detach() for k, own in enumerate(others)]
         arrays, results = [x for x in leaves(stacked) if isinstance(x, np.ndarray)], []
         shapes = tuple([(x.shape[1:], x.dtype) for x in arrays])
         quick = self._quick.setdefault(shapes, {})

@@ -15,7 +15,6 @@ from tropism.kernels.two_threads import DISMISSED, new_signals, take_part
 
 _WORTH_STARTING = 30_000.0  # nanoseconds of work that a second thread could have taken
 _WORTH_SHARING = 4_000.0  # nanoseconds. Less work takes no longer than moving its numbers to the other core
-_TRIAL_EVERY, _TRIAL_ROUNDS = 32, 3  # rounds
 _BRIEF, _MEETING = (0.0, 500.0, 2500.0), 3000.0  # nanoseconds
 _SCALAR = {"gather", "scatter_add", "move", "require"}
 
@@ -137,24 +136,3 @@ class Partner:
     def dismiss(self) -> None:
         """It does not wait: nothing more is posted, and on a busy machine the partner may be long in noticing."""
         self.signals[DISMISSED] = 1
-
-
-class Pace:
-    """Whether a partner pays, by trial. It costs time where cores share no cache, or are busy. Bits stay the same."""
-
-    def __init__(self) -> None:
-        self._seconds = {True: 0.0, False: 0.0}  # for a replay, lately, with a partner and without
-        self._rounds, self._had_partner = 0, True
-
-    def wants_partner(self) -> bool:
-        self._rounds += 1
-        period = 2 * _TRIAL_ROUNDS if self._rounds < _TRIAL_EVERY else _TRIAL_EVERY
-        is_trial = self._rounds % period >= period - _TRIAL_ROUNDS
-        return (self._seconds[True] <= self._seconds[False]) != is_trial
-
-    def note(self, had_partner: bool, seconds: float) -> None:
-        """The first round of each kind does not count, since it moves the numbers between the cores' caches."""
-        if had_partner == self._had_partner:
-            before = self._seconds[had_partner] or seconds
-            self._seconds[had_partner] = (before + min(seconds, 1.5 * before)) / 2
-        self._had_partner = had_partner

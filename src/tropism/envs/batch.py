@@ -50,6 +50,18 @@ class Batch(Protocol):
     def close(self) -> None: ...
 
 
+class SideBySide(Batch, Protocol):
+    """A batch that other processes or threads step."""
+
+    side_by_side: int
+    """How many environments can be stepping at once."""
+
+    def step(
+        self, actions: np.ndarray, env_indices: np.ndarray | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Step:
+        """It calls `meanwhile` while they step."""
+
+
 class Changeable(Batch, Protocol):
     def set_env(self, values: Mapping[str, Any], env_indices: np.ndarray | None = None) -> None:
         """Set their attributes. Only a journal names `env_indices`, and only of an `independent` batch."""

@@ -60,8 +60,8 @@ class Journal:
             self._see(env_indices, obs)
         return obs
 
-    def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None) -> Step:
-        step = self.batch.step(actions, env_indices)
+    def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None, *meanwhile: Any) -> Step:
+        step = self.batch.step(actions, env_indices, *meanwhile)
         if self.independent and len(actions):
             rows = slice(None) if env_indices is None else env_indices
             times = np.minimum(self._lengths[rows], LONGEST_EPISODE - 1)

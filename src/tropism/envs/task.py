@@ -359,7 +359,7 @@ def _common(settings: Settings) -> Settings:
 
 def _steps_unattended(settings: Settings) -> int:
     """How many steps workers could take by themselves. They can only act for a policy on the fused path."""
-    return getattr(settings, "rollout_steps", 1) if settings.fused and settings.device == "cpu" else 1
+    return getattr(settings, "rollout_steps", 1) if settings.fused else 1
 
 
 def _no_single_environment(**_: Any) -> gym.Env:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from tropism import fused
+from tropism.devices import is_gpu
 from tropism.envs.backends.share import RolloutRequest, RolloutWorkers, WorkerPolicy
 from tropism.envs.journal import Journal
 from tropism.envs.stepping import WORTH_HANDING_OVER, Act, Ongoing, Stepper
@@ -15,6 +16,7 @@ from tropism.envs.task import Task
 from tropism.errors import RunError, TooManyItemsError, UsageError
 from tropism.experience.checks import Checker
 from tropism.experience.episodes import note_masks
+from tropism.experience.overlap import Overlap
 from tropism.fused import Player
 from tropism.gpu import GpuRollouts
 from tropism.maths.arrays import as_array
@@ -44,9 +46,12 @@ class Collector:
         self.size = size = self.batch.size
         counts = np.zeros(size, np.int64)
         self._ongoing = Ongoing(derive(seed, "episodes"), begun=counts, returns=np.zeros(size), lengths=counts.copy())
-        self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, around=callers_own())
-        workers_act = isinstance(self.batch, Journal) and hasattr(self.batch.batch, "roll_out")
-        self._workers = Delegation(self._stepper, policy.observer.categories) if workers_act else None
+        backend = self.batch.batch if isinstance(self.batch, Journal) else None
+        options: dict[str, Any] = {"around": callers_own(), "foresee": getattr(backend, "foresee", None)}
+        self._stepper = Stepper(self.batch, policy.actions, self._ongoing, self._check, **options)
+        self._workers = Delegation(self._stepper, policy.observer.categories) if hasattr(backend, "roll_out") else None
+        has_more_than_workers = 0 < getattr(backend, "side_by_side", 0) < size
+        self._overlap = Overlap(self._stepper) if is_gpu(policy.device) and has_more_than_workers else None
         self._on_gpu = GpuRollouts.of(policy, self.batch) if fused else None
         self._state = np.zeros((size, policy.memory.state_size), np.float32)
         self._held = HeldNoise(size, policy.actions.size)
@@ -124,7 +129,9 @@ class Collector:
 
         try:
             with actor.acting():
-                if uniform or choose or actor.player is None:
+                if self._overlap and not (uniform or choose or actor.player):
+                    rollout.note(self._overlap.fill(rollout, actor, noise))
+                elif uniform or choose or actor.player is None:
                     self._fill(rollout, act)
                 else:
                     self._play(rollout, actor.player, noise)

@@ -18,6 +18,8 @@ _UNKNOWN, _STEP, _TERMINAL = range(3)
 # Fields that are added when a row first has anything but zero for them: its illegal actions, and its `BeyondRules`.
 _FORBIDDEN, _BEYOND = "forbidden", ("extra_reward", "other_ending")
 _FEWEST_ROWS = 4  # between two lengths of padded windows
+PLACE = "(place)"
+"""A leaf that stands for a whole observation, by where it lies in a replay."""
 
 
 def round_size(n: float) -> int:
@@ -121,8 +123,9 @@ class Replay:
     can reach are allocated. The others would hold zeros, so how many there are changes no result.
     """
 
-    def __init__(self, policy: Policy, capacity: int, columns: int, horizon: int) -> None:
-        """`horizon` is the most steps that are expected."""
+    def __init__(self, policy: Policy, capacity: int, columns: int, horizon: int, by_place: bool = False) -> None:
+        """`horizon` is the most steps that are expected. `by_place`, its windows have only the leaf `PLACE`."""
+        self.by_place = by_place
         capacity = min(capacity, 2**62)  # rows are counted in int64
         self.rows, self.columns = least_rows(capacity, columns, capacity), columns
         leaves = policy.observer.observations.leaves
@@ -150,6 +153,15 @@ class Replay:
     @property
     def _allocated(self) -> int:
         return len(self._data["next"])
+
+    @property
+    def size(self) -> int:
+        """How many places there are, with rows and columns merged."""
+        return self._allocated * self.columns
+
+    @property
+    def has_masks(self) -> bool:
+        return _FORBIDDEN in self._data
 
     def _reserve(self, newest: int) -> None:
         """Make room up to the row `newest`, and for one after it, which stays blank and stands for all the rest."""
@@ -290,10 +302,30 @@ class Replay:
             first = last - int(ages[last % self.rows, column])
             if self._oldest()[column] <= first < last:
                 places = np.array([[first], [last]]) % self.rows * self.columns + column
-                ends = self._inputs(places, np.ones((2, 1), bool))
+                ends = self._inputs(self.observations(places), places, np.ones((2, 1), bool))
                 rewards = self._data["reward"][np.arange(first + 1, last + 1) % self.rows, column]
                 terminated = self._data["next"][last % self.rows, column] == _TERMINAL
                 yield Finished(ends.select(np.s_[:1]), ends.select(np.s_[1:]), rewards, terminated)
+
+    def observations(self, places: np.ndarray) -> Obs:
+        obs = {path: self._gather(path, places) for path in self._paths}
+        return obs | {MASK: ~self._gather(_FORBIDDEN, places)} if self.has_masks else obs
+
+    def observed(self, windows: Windows) -> Windows:
+        """With their observations, if they have only the places of those."""
+        inputs = windows.inputs
+        return (
+            windows._replace(inputs=inputs._replace(obs=self.observations(inputs.obs[PLACE])))
+            if self.by_place
+            else windows
+        )
+
+    def written_since(self, cursor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places that may have changed since an earlier cursor, each once, and the present cursor."""
+        first = np.maximum(cursor, self._oldest())
+        counts = self._cursor - first + 1
+        rows = np.arange(counts.sum()) + np.repeat(first - (counts.cumsum() - counts), counts)
+        return rows % self.rows * self.columns + np.repeat(np.arange(self.columns), counts), self._cursor.copy()
 
     def _oldest(self) -> np.ndarray:
         return np.maximum(self._cursor - self.rows + 1, 0)
@@ -319,10 +351,7 @@ class Replay:
         array = self._data[name]
         return array.reshape(len(array) * self.columns, *array.shape[2:]).take(places, 0)
 
-    def _inputs(self, places: np.ndarray, starts: np.ndarray) -> Inputs:
-        obs = {path: self._gather(path, places) for path in self._paths}
-        if _FORBIDDEN in self._data:
-            obs[MASK] = ~self._gather(_FORBIDDEN, places)
+    def _inputs(self, obs: Obs, places: np.ndarray, starts: np.ndarray) -> Inputs:
         return Inputs(obs, starts, self._gather("action", places), self._gather("reward", places))
 
     def _windows(self, first: np.ndarray, column: np.ndarray, steps: int) -> Windows:
@@ -337,7 +366,8 @@ class Replay:
         ages, state = self._gather("age", places), self._gather("state", places[0])
         starts = np.zeros(ages.shape, bool)
         starts[0] = ages[0] == 0
-        return Windows(self._inputs(places, starts), state, ages, valid, valid.copy(), terminated & valid, places[0])
+        inputs = self._inputs({PLACE: places} if self.by_place else self.observations(places), places, starts)
+        return Windows(inputs, state, ages, valid, valid.copy(), terminated & valid, places[0])
 
     def checksum(self) -> int:
         """Of all that it holds. Demonstrations are not saved with a run, and are known again by this."""

@@ -46,14 +46,17 @@ def layers_of(mlp: nn.Module) -> list[Layer]:
     return layers
 
 
-def applies(policy: nn.Module, wanted: bool = True) -> bool:
-    """Not with a user's module, an image or a set, a layer with no operation, a hook, or tied or distant weights."""
+def applies(policy: nn.Module, wanted: bool = True, anywhere: bool = False) -> bool:
+    """Not with a user's module, an image or a set, a layer with no operation, a hook, or tied weights.
+
+    The weights must be on the CPU, unless they may be `anywhere`.
+    """
     return (
         wanted
         and all(map(_is_built_in, policy.children()))
         and len(list(policy.parameters())) == len(list(policy.named_parameters(remove_duplicate=False)))
         and not any(module._forward_hooks or module._forward_pre_hooks for module in policy.modules())
-        and all(weights.dtype == torch.float32 and weights.is_cpu for weights in policy.parameters())
+        and all(weights.dtype == torch.float32 and (anywhere or weights.is_cpu) for weights in policy.parameters())
     )
 
 

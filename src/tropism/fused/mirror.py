@@ -5,6 +5,7 @@ from operator import is_
 from typing import Any
 
 import numpy as np
+import torch
 
 from tropism.fused.built_in import layers_of
 from tropism.fused.choice import head_of
@@ -62,6 +63,8 @@ class Mirror:
         parts = self._present_parts()
         if any(self._empty) or len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
             return False
+        if not self._tensors[0].is_cpu:
+            return self._download()
         addresses = [tensor.data_ptr() for tensor in self._tensors]
         moved = addresses != self._addresses
         if moved and not self._look_up(addresses):
@@ -76,6 +79,12 @@ class Mirror:
             self._statistics = statistics
             self.player.load(self._observer.statistics())
         return True
+
+    def _download(self) -> bool:
+        weights = torch.cat([each.detach().flatten() for each in self._tensors[self._weights]])
+        if fits := weights.dtype == torch.float32 and len(weights) == self._edges[-1]:
+            self.player.load(self._observer.statistics(), weights.numpy(force=True))
+        return fits
 
     def _copy_rows(self, obs: Obs) -> None:
         """The table is the first of the weights, and `obs` is within its space."""

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from tropism.actions import Actions
-from tropism.errors import DivergenceError, UsageError
+from tropism.errors import UsageError
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.action_values import ActionValues
 from tropism.learners.off_policy.critics import polyak_update, target_network
-from tropism.learners.off_policy.loop import OffPolicyLoop
+from tropism.learners.off_policy.loop import OffPolicyLoop, read
 from tropism.learners.off_policy.minibatches import Experience
 from tropism.learners.optimizers import RATES, Optimizer, learning, make_optimizer, set_rates
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
@@ -122,7 +122,7 @@ class DQN:
 
     def step(self, remaining: float) -> Iteration:
         rate, epsilon = scheduled(self.settings.lr_schedule, remaining), self._epsilon(1 - remaining)
-        collected, reports = self.loop.collect(remaining, epsilon), []
+        collected, results = self.loop.collect(remaining, epsilon), []
         policy_rate = rate * self.loop.policy_share * self.settings.policy_lr_share
         for optimizer, share in zip(self.optimizers, (policy_rate, rate)):
             optimizer.discard()
@@ -130,9 +130,8 @@ class DQN:
         with learning(self.policy, self.values), self.captured.trusting():
             for numbers, batches, _, _ in self.loop.samples(collected.updates):
                 batches = batches._replace(actions=self.values.numbered(batches.actions))
-                for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches,), [()] * len(numbers))):
-                    DivergenceError.unless_finite(norm)
-                    reports.append(dict(zip(QLosses._fields, losses)))
+                results += self.captured.over((batches,), [()] * len(numbers))
+        reports = read(results, QLosses._fields)
         return self.loop.finish(collected, reports, self.value, epsilon=epsilon, lr=self.optimizers[0].lr * rate)
 
     def _epsilon(self, progress: float) -> float:

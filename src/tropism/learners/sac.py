@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from tropism.actions import Actions
 from tropism.capture.trees import mapped
-from tropism.errors import DivergenceError, UsageError
+from tropism.errors import UsageError
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.critics import Critics, TwinCritics, features_at, polyak_update, target_network
-from tropism.learners.off_policy.loop import OffPolicyLoop
+from tropism.learners.off_policy.loop import OffPolicyLoop, read
 from tropism.learners.off_policy.minibatches import Experience
 from tropism.learners.off_policy.user_critics import UserCritics
 from tropism.learners.optimizers import RATES, Optimizer, adam, learning, make_optimizer, set_rates
@@ -278,18 +278,15 @@ class SAC:
         if self._options.target_entropy is not None and self.target_entropy is not None:
             fall = self.settings.entropy_fall * self.policy.actions.size * _fallen(remaining)
             self._options.target_entropy.fill_(self.target_entropy - fall)
-        reports = []
+        results, extras, singly = list[Any](), list[dict[str, float]](), bool(self.extra_losses)
         with learning(self.policy, self.critics), self.captured.trusting():
-            for numbers, batches, noise, windows in self.loop.samples(collected.updates, self.policy.actions.size):
+            for numbers, *stacked, windows in self.loop.samples(collected.updates, self.policy.actions.size, singly):
                 actor_learns = [(number % self.settings.actor_every == 0 and actor_rate > 0,) for number in numbers]
-                extras: dict[str, float] = {}
-                if actor_learns == [(True,)]:
-                    for extra in self.extra_losses:
-                        if numbers[0] % (self.settings.actor_every * extra.every) == 0:
-                            extras |= extra.backward(windows, weight=float(extra.every))
-                for norm, *losses in map(np.ndarray.tolist, self.captured.over((batches, noise), actor_learns)):
-                    DivergenceError.unless_finite(norm)
-                    reports.append(dict(zip(SoftLosses._fields, losses)) | extras)
+                for extra in self.extra_losses:
+                    if actor_rate > 0 and numbers[0] % (self.settings.actor_every * extra.every) == 0:
+                        extras.append(extra.backward(self.loop.replay.observed(windows), weight=float(extra.every)))
+                results += self.captured.over(tuple(stacked), actor_learns)
+        reports = read(results, SoftLosses._fields) + extras
         latest = {"temperature": self.temperature, "lr": self.optimizers.actor.lr * rate}
         if self.settings.pessimistic is None:
             latest["pessimistic"] = float(self.critics.pessimistic)

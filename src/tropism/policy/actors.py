@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tropism import randomness
 from tropism.capture import Captured
 from tropism.devices import current_gpu
 from tropism.fused import Chooser, Mirror, Player, RecordedMirror, applies
 from tropism.nets.encoder import eval_mode, evaluating
 from tropism.policy.policy import Policy
 from tropism.rollout import Inputs
+
+_MOST_WEIGHTS, _MOST_PRODUCTS = 300_000, 2**22  # that the CPU acts with in a GPU's place; and in one step of a batch
 
 
 class Choice(NamedTuple):
@@ -36,17 +39,24 @@ class Actor:
         self._graph = (
             Captured(partial(_outputs, policy), "Acting", warn) if fused and policy.device == current_gpu() else None
         )
+        self._draws = randomness.hides_draws(policy)  # random numbers, as a noisy layer does
 
     @property
     def player(self) -> Player | None:
         """Inside `acting`, the kernels that act in the policy's place, if any do."""
         return self._mirror.player if self._mirror else None
 
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether, in its latest call, each row's result followed from that row alone, to the bit."""
+        return self._graph is not None and self._graph.taped and not self._draws
+
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Surrounds any number of calls, during which the weights do not change."""
         if not (self._mirror and self._mirror.catch_up()):
-            self._mirror = Mirror.of(self.policy, self._rows) if applies(self.policy, wanted=self._fused) else None
+            can_mirror = applies(self.policy, self._fused, anywhere=_is_small(self.policy, self._rows))
+            self._mirror = Mirror.of(self.policy, self._rows) if can_mirror else None
             if self._mirror is None and self._may_record:
                 self._mirror = RecordedMirror.of(self.policy, self._rows, self._warn)
                 self._may_record = self._mirror is not None
@@ -68,8 +78,10 @@ class Actor:
         if self._mirror and (outputs := self._mirror.player.parameters(inputs.obs, len(state))) is not None:
             return outputs, state
         if self._graph and len(state) == self._rows:  # as episodes drop out, each number of rows would need another
+            draws = randomness.calls()
             with torch.no_grad():
                 both = self._graph(inputs, state).numpy(force=True)
+            self._draws |= randomness.calls() != draws
             outputs, state = np.split(both, [both.shape[1] - state.shape[1]], 1)
             return np.ascontiguousarray(outputs), state
         device = self.policy.device
@@ -77,6 +89,11 @@ class Actor:
         with torch.no_grad() if self._mirror is None else evaluating(self.policy):
             params, _, hidden = self.policy(inputs.tensors(device), torch.as_tensor(state, device=device))
         return np.ascontiguousarray(params[0].float().cpu().numpy()), hidden.float().cpu().numpy()
+
+
+def _is_small(policy: Policy, rows: int) -> bool:
+    """Whether kernels take a step sooner than it could go to a GPU and come back."""
+    return sum(weights.numel() for weights in policy.parameters()) <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // rows)
 
 
 def _outputs(policy: Policy, inputs: Inputs, state: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ class ProcessBatch(RolloutWorkers):
 
     def __init__(self, recipe: Recipe, size: int, observation_space: Space, action_space: Any, watch: Watch) -> None:
         super().__init__(size, recipe.settings.workers or cores(), watch)
-        self._everyone = self._deal(None)
+        self._everyone, self.side_by_side = self._deal(None), len(self.runs)
         space = Actions(action_space)
         obs = blank_obs(Observations(observation_space, recipe.max_items), space, size)
         self._keys = list(obs)
@@ -133,16 +134,18 @@ class ProcessBatch(RolloutWorkers):
         self._ask("reset_shared", {i: (own.tolist(), seeds[rows].tolist()) for i, rows, own in self._deal(env_indices)})
         return {key: self._shared[key][env_indices] for key in self._keys}
 
-    def step(self, actions: np.ndarray, env_indices: np.ndarray | None = None) -> Step:
+    def step(
+        self, actions: np.ndarray, env_indices: np.ndarray | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Step:
         self._before_step()
         shared = self._shared
         if env_indices is None:
             shared["actions"][:], parts = actions, self._everyone
-            replies = self._ask("step_shared", {i: () for i, _, _ in parts})
+            replies = self._ask("step_shared", {i: () for i, _, _ in parts}, meanwhile=meanwhile)
             arrays = [shared[name].copy() for name in (*_RESULTS, *self._keys)]
         else:
             shared["actions"][env_indices], parts = actions, self._deal(env_indices)
-            replies = self._ask("step_shared", {i: (own.tolist(),) for i, _, own in parts})
+            replies = self._ask("step_shared", {i: (own.tolist(),) for i, _, own in parts}, meanwhile=meanwhile)
             arrays = [shared[name][env_indices] for name in (*_RESULTS, *self._keys)]
         metrics = {rows.start + row: m for (_, rows, _), reply in zip(parts, replies) for row, m in reply.items()}
         return Step(dict(zip(self._keys, arrays[3:])), arrays[0], arrays[1], arrays[2], metrics)
@@ -178,12 +181,20 @@ class ProcessBatch(RolloutWorkers):
         for worker in self.workers:
             worker.close()
 
-    def _ask(self, method: str, calls: dict[int, tuple], patience: float | None = None) -> list[Any]:
+    def _ask(
+        self,
+        method: str,
+        calls: dict[int, tuple],
+        patience: float | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> list[Any]:
         """`patience` is the time-out of work that is longer than a step."""
         try:
             asked = [self.workers[number] for number in calls]
             for worker, args in zip(asked, calls.values()):
                 worker.send(method, *args)
+            if meanwhile:
+                meanwhile()
             return [worker.receive() if patience is None else worker.wait(patience) for worker in asked]
         except BaseException:
             self.close()

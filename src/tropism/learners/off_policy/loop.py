@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tropism.devices import downloaded, is_gpu
 from tropism.envs.task import Task
-from tropism.errors import UsageError
+from tropism.errors import DivergenceError, UsageError
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
+from tropism.experience.gpu_replay import GpuReplay
 from tropism.experience.hindsight import Hindsight
 from tropism.experience.replay import Replay, Windows, round_size
 from tropism.fused import FusedObserver
 from tropism.learners.gradient_settings import OffPolicySettings
-from tropism.learners.off_policy.minibatches import Experience, Minibatch, sequences, transitions
+from tropism.learners.off_policy.minibatches import Experience, Minibatch, Preparer, sequences, transitions
 from tropism.learners.off_policy.rewards import Rewards
 from tropism.learners.off_policy.trust_region import WeightTrustRegion
 from tropism.learners.protocol import Context, Iteration, task_and_supplies
@@ -28,7 +30,7 @@ from tropism.policy import Inputs, Policy
 from tropism.rollout import Rollout
 from tropism.seeding import stream
 
-_BYTES_AT_ONCE = 4 << 20
+_BYTES_AT_ONCE, _BYTES_ON_A_GPU = 4 << 20, 64 << 20
 _GAP_EVERY = 500  # steps, at the least, between two measurements of `value_gap`
 _RECENT_EPISODES, _NEARLY = 3, 0.2  # that are compared with the demonstrations; the share that they may fall short by
 _TOO_MUCH_AT_EDGE, _SETTLED = 0.5, 5000  # a share, after this many updates
@@ -44,6 +46,13 @@ class Collected(NamedTuple):
     rollout: Rollout
     updates: range  # the numbers of those that are now due, counted from the start of the run
     metrics: dict[str, float]
+
+
+def read(results: list[Any], names: Sequence[str]) -> list[dict[str, float]]:
+    """What some updates gave, by name. Each begins with the size of its gradients, which must be finite."""
+    rows = [each.tolist() for each in downloaded(results)]
+    DivergenceError.unless_finite(sum(row[0] for row in rows))
+    return [dict(zip(names, row[1:])) for row in rows]
 
 
 class OffPolicyLoop:
@@ -64,23 +73,28 @@ class OffPolicyLoop:
             warnings.warn(_FROZEN_TARGETS, stacklevel=1)
         columns = supplies.team.size if supplies.team else task.num_envs or settings.num_envs
         horizon = settings.steps + columns * settings.rollout_steps  # the last iteration is a whole one
-        horizon = (
-            1 if settings.minutes or settings.schedule_stages else horizon
-        )  # nobody knows, so it grows as it fills
-        self.replay = Replay(policy, settings.replay_size, columns, horizon)
+        if settings.minutes or settings.schedule_stages:  # nobody knows, so it grows as it fills
+            horizon = 1
+        self.hindsight = Hindsight.of(task) if settings.hindsight else None
+        # These read or trim a minibatch's observations on the host.
+        needs_host = self.bonus or self.hindsight or supplies.demonstrations is not None or policy.observer.items
+        self.replay = Replay(policy, settings.replay_size, columns, horizon, is_gpu(policy.device) and not needs_host)
         self.rewards = Rewards(settings, columns, self.bonus, plain=supplies.critic is not None)
         self._changes = task.changes
-        self.hindsight = Hindsight.of(task) if settings.hindsight else None
         self._demo_steps, self._demo_return, self._recent_returns = 0, math.inf, list[float]()
         self.demonstrations: Replay | None = None
         if supplies.demonstrations is not None:
             self.demonstrations = self._load_demonstrations(supplies.demonstrations, task)
         self.collector = supplies.collector(task, policy, settings)
         self._trust_region = WeightTrustRegion(policy, settings.critic_warmup if settings.init_from else 0)
-        self.observer = FusedObserver(policy.observer)
+        self.preparer = self._new_preparer()
         self.rng = stream(settings.seed, "minibatches")
         self.steps, self._updates, self._updates_owed, self._gap_due = 0, 0, 0.0, 0
         self._terminated, self._truncated = 0, 0  # episodes
+
+    def _new_preparer(self) -> Preparer:
+        observer = self.policy.observer
+        return GpuReplay(self.replay, observer, self.policy.device) if self.replay.by_place else FusedObserver(observer)
 
     def _load_demonstrations(self, episodes: Sequence[Demonstration], task: Task) -> Replay:
         """Demonstrations get a replay of their own, which nothing overwrites, and count in the running statistics."""
@@ -150,29 +164,32 @@ class OffPolicyLoop:
     def sample(self) -> Minibatch:
         return self._minibatch(self._windows())
 
-    def samples(self, updates: range, noise_size: int = 0) -> Iterator[tuple[range, Experience, np.ndarray, Windows]]:
+    def samples(
+        self, updates: range, noise_size: int = 0, singly: bool = False
+    ) -> Iterator[tuple[range, Experience, np.ndarray, Windows]]:
         """K updates at a time: their numbers, their minibatches and normal noise, stacked, and the windows behind them.
 
-        The noise is [K, 2, M, noise_size]. With a core, K is 1. With no demonstrations or hindsight, the numbers are
-        those that `sample` and `rng` would give in turn.
+        The noise is [K, 2, M, noise_size]. With a core, or `singly`, K is 1. With no demonstrations or hindsight, the
+        numbers are those that `sample` and `rng` would give in turn.
         """
         if self.policy.recurrent:
             for number in updates:
                 drawn = self.sample()
-                batch = sequences(drawn, self.observer, self.rng.random())
+                batch = sequences(drawn, self.preparer, self.rng.random())
                 noise = self.rng.standard_normal((1, 2, batch.t.size, noise_size), dtype=np.float32)
                 yield range(number, number + 1), batch, noise, drawn.windows
             return
         size, n_step = self.settings.minibatch_size, self.settings.n_step
         one = size * (n_step + 1) * (self.replay.step_bytes + 4 * self.policy.encoder.features)
-        most, (own, demonstrated) = max(1, _BYTES_AT_ONCE // one), self._shares()
+        room = _BYTES_ON_A_GPU if self.replay.by_place else _BYTES_AT_ONCE
+        most, (own, demonstrated) = 1 if singly else max(1, room // one), self._shares()
         for done in range(0, len(updates), most):
             some = updates[done : done + most]
             noise = np.empty((len(some), 2, size, noise_size), np.float32)
             windows = self._relabelled(self.replay.many_transitions(self.rng, own, n_step, noise), self.replay)
             if self.demonstrations and demonstrated:
                 windows = windows.beside(self._drawn(self.demonstrations, len(some) * demonstrated), len(some))
-            yield some, transitions(self._minibatch(windows), len(some), self.observer), noise, windows
+            yield some, transitions(self._minibatch(windows), len(some), self.preparer), noise, windows
 
     def _minibatch(self, windows: Windows) -> Minibatch:
         settings, rewards = self.settings, self.rewards.of(windows)
@@ -265,6 +282,7 @@ class OffPolicyLoop:
         if self.demonstrations:
             self.demonstrations.refuse_other(state["demonstrations"])
         self.replay.restore(state["replay"])
+        self.preparer = self._new_preparer()
         self.rewards.restore(state)
         if state["tether"]:
             self._trust_region.restore(state["tether"])

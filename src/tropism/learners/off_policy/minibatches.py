@@ -1,12 +1,17 @@
 """A minibatch as it is sampled, and as the off-policy losses take it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tropism.experience.replay import Windows, round_size
-from tropism.fused import FusedObserver
 from tropism.policy import Inputs
+from tropism.spaces import Obs
+
+
+class Preparer(Protocol):
+    def prepared(self, obs: Obs) -> dict[str, Any]:
+        """A replay's leaves as an update takes them."""
 
 
 class Minibatch(NamedTuple):
@@ -35,16 +40,16 @@ class Experience(NamedTuple):
     discounts: Any  # [M]
 
 
-def transitions(batch: Minibatch, count: int, observer: FusedObserver) -> Experience:
+def transitions(batch: Minibatch, count: int, preparer: Preparer) -> Experience:
     """Without a core: `count` minibatches that were drawn as one, stacked. Each keeps only the rows that it uses."""
     rows = np.stack([batch.t.reshape(count, -1), batch.bootstrap_t.reshape(count, -1)], 1)
     obs = {path: leaf.reshape(-1, *leaf.shape[2:]).take(rows, 0) for path, leaf in batch.windows.inputs.obs.items()}
-    inputs, size = Inputs(observer.prepared(obs), np.zeros(rows.shape, bool), None, None), rows.shape[2]
+    inputs, size = Inputs(preparer.prepared(obs), np.zeros(rows.shape, bool), None, None), rows.shape[2]
     fields = (field.reshape(count, size, *field.shape[1:]) for field in batch[3:])
     return Experience(inputs, None, slice(size), slice(size, None), *fields)
 
 
-def sequences(batch: Minibatch, observer: FusedObserver, offset: float) -> Experience:
+def sequences(batch: Minibatch, preparer: Preparer, offset: float) -> Experience:
     """With a core: a stack of one. A few steps are left out or taken twice, so that minibatches come in few sizes.
 
     With an `offset` that is uniform in [0, 1), every step counts alike on average.
@@ -52,5 +57,5 @@ def sequences(batch: Minibatch, observer: FusedObserver, offset: float) -> Exper
     windows, size = batch.windows.padded(), round_size(len(batch.t))
     steps = (np.arange(size)[None] * len(batch.t) + int(offset * len(batch.t))) // size
     inputs = windows.inputs.select(None)
-    inputs = inputs._replace(obs=observer.prepared(inputs.obs))
+    inputs = inputs._replace(obs=preparer.prepared(inputs.obs))
     return Experience(inputs, windows.state[None], *(field[steps] for field in batch[1:]))

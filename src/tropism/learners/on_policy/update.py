@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tropism import randomness
 from tropism.capture import in_tiles
 from tropism.capture.trees import leaves, mapped
-from tropism.devices import is_gpu, upload
+from tropism.devices import downloaded, is_gpu, upload
 from tropism.errors import DivergenceError
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
@@ -31,8 +31,7 @@ Report = Any
 
 
 def read(reports: list[Report]) -> list[Losses]:
-    rows = torch.stack(reports) if isinstance(reports[0], Tensor) else np.array(reports)
-    losses = [*map(Losses._make, rows.tolist())]
+    losses = [*map(Losses._make, np.array(downloaded(reports)).tolist())]
     DivergenceError.unless_finite(sum(each.grad_norm for each in losses))
     return losses
 
