@@ -1,8 +1,7 @@
 """A stretch of experience from several environments. It needs no PyTorch, so workers fill it too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +62,27 @@ class Episode(NamedTuple):
     total_reward: float
     length: int
     metrics: dict[str, float]  # what the task reported at its end
+
+
+class Episodes(Sequence[Episode]):
+    """Some that have no metrics, in two lists. Making an object of each of thousands would keep a GPU waiting."""
+
+    def __init__(self, returns: list[float], lengths: list[int]) -> None:
+        self.returns, self.lengths = returns, lengths
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> "Episodes":
+        if isinstance(episodes, Episodes):
+            return episodes
+        return cls([episode.total_reward for episode in episodes], [episode.length for episode in episodes])
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [Episode(total, length, {}) for total, length in zip(self.returns[index], self.lengths[index])]
+        return Episode(self.returns[index], self.lengths[index], {})
 
 
 @dataclass
@@ -186,10 +206,12 @@ class Rollout:
 
 @dataclass(eq=False)
 class GpuRollout(Rollout):
-    """The same as tensors on a GPU. Every step is live, and `final_obs` is [T, B, ...], whether or not one ended."""
+    """The same as tensors on a GPU. Every step is live, and `final_obs` is [T, B, ...], whether or not one ended.
+
+    Its `episodes` are `Episodes`.
+    """
 
     most_truncated: int = 0  # of one column's steps
-    _episodes: Any = field(init=False)
 
     @property
     def steps(self) -> int:
@@ -199,23 +221,9 @@ class GpuRollout(Rollout):
     def counted(self) -> Any:
         return ...
 
-    @property  # type: ignore[misc]
-    def episodes(self) -> list[Episode]:
-        """They are listed only when asked for, by when the GPU has other work. There may be thousands."""
-        if not isinstance(self._episodes, list):
-            returns, lengths = self._episodes
-            fields: Any = zip(returns.tolist(), lengths.astype(int).tolist(), [{} for _ in range(len(returns))])
-            self._episodes = [*map(tuple.__new__, repeat(Episode), fields)]
-        return self._episodes
-
-    @episodes.setter
-    def episodes(self, episodes: Any) -> None:
-        """A list, or an array of their returns and lengths, [2, N]."""
-        self._episodes = episodes
-
     def on_host(self, columns: slice = slice(None)) -> Rollout:
         rollout, ended = self.map(lambda each: each[:, columns].numpy(force=True)), self.ended[:, columns]
         rollout.final_obs = {path: leaf[:, columns][ended].numpy(force=True) for path, leaf in self.final_obs.items()}
         if columns == slice(None):
-            rollout.episodes, rollout.uploaded = self.episodes, self.inputs.map(lambda each: each.clone())
+            rollout.episodes, rollout.uploaded = self.episodes[:], self.inputs.map(lambda each: each.clone())
         return rollout

@@ -1,6 +1,6 @@
 from tropism.experience.evaluation import Evaluation
 from tropism.learners.protocol import Iteration
-from tropism.rollout import Episode
+from tropism.rollout import Episode, Episodes
 from tropism.runs.counters import WINDOW, RunCounters
 
 
@@ -21,3 +21,12 @@ def test_a_tasks_metric_has_one_name_before_and_after_the_learner_reports_its_ow
 def test_an_evaluation_keeps_both_lengths():
     metrics = RunCounters().evaluation_metrics(Evaluation([2.0], [5], {"length": 8.0}))
     assert metrics == {"eval_return": 2, "eval_length": 5, "eval_task_length": 8}
+
+
+def test_episodes_in_lists_count_as_their_objects_do():
+    ours, plain = RunCounters(), RunCounters()
+    for count in 3, 0, 2 * WINDOW, 5:
+        episodes = Episodes([0.1 * n for n in range(count)], [*range(1, count + 1)])
+        metrics = ours.add(Iteration(1, episodes, {}), 0.0)
+        assert metrics == plain.add(Iteration(1, [*episodes], {}), 0.0) and ours == plain
+        assert count <= WINDOW or metrics["length"] == WINDOW + 0.5

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Evaluation:
         return float(np.mean(self.returns))
 
 
-def mean_metrics(episodes: list[Episode]) -> dict[str, float]:
+def mean_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Each metric's mean over the episodes that reported it. One that left out a flag of success has failed."""
     means = {}
     for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):

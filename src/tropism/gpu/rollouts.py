@@ -23,7 +23,7 @@ from tropism.fused import Chooser, FusedObserver
 from tropism.gpu.stepper import Carried, Envs, Network, Now, Shuttle, Stepper, forward
 from tropism.nets.encoder import evaluating
 from tropism.policy import Policy
-from tropism.rollout import Ends, GpuRollout, Inputs, Rollout
+from tropism.rollout import Ends, Episodes, GpuRollout, Inputs, Rollout
 from tropism.seeding import episode_seeds
 from tropism.spaces import MASK, ROOT
 
@@ -86,7 +86,8 @@ class GpuRollouts:
 
     def note_episodes(self, rollout: GpuRollout) -> None:
         out, endings = self._stepper.out, rollout.ended.flatten().nonzero()  # type: ignore[call-overload]
-        rollout.episodes = torch.cat([out.returns.take(endings), out.lengths.take(endings)], 1).numpy(force=True).T
+        returns, lengths = torch.cat([out.returns.take(endings), out.lengths.take(endings)], 1).numpy(force=True).T
+        rollout.episodes = Episodes(returns.tolist(), lengths.astype(int).tolist())  # type: ignore[assignment]
 
     def _host_envs(self, ongoing: Ongoing) -> tuple[np.ndarray, ...]:
         arrays = self._batch.env_arrays

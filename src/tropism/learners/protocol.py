@@ -1,7 +1,7 @@
 """What a run gives a learner, and what it expects back."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -18,7 +18,7 @@ from tropism.experience.demonstrations import Demonstration
 from tropism.experience.replay import ExtraLoss
 from tropism.experience.teams import Team
 from tropism.policy import Policy
-from tropism.rollout import Episode
+from tropism.rollout import Episode, Episodes
 from tropism.seeding import derive, stream
 from tropism.settings import Settings
 
@@ -32,7 +32,7 @@ class Iteration(NamedTuple):
     """What one call of a learner's `step` did."""
 
     steps: int  # agent steps taken
-    episodes: list[Episode]  # those that ended; a (return, length) pair will do for each
+    episodes: Sequence[Episode]  # those that ended; a (return, length) pair will do for each
     metrics: dict[str, float]
 
 
@@ -154,7 +154,8 @@ class Contract:
         if not self._state_is_checked and ":" in name:
             self._check_state(self._learner.state(), "state()")
             self._state_is_checked = True
-        episodes = [found if isinstance(found, Episode) else self._episode(found) for found in iteration.episodes]
+        if not isinstance(episodes := iteration.episodes, Episodes):
+            episodes = [found if isinstance(found, Episode) else self._episode(found) for found in episodes]
         metrics = {key: self._metric(key, value) for key, value in (iteration.metrics or {}).items()}
         return Iteration(int(iteration.steps), episodes, metrics)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tropism.maths.arrays import as_array, where
-from tropism.rollout import Rollout
+from tropism.rollout import Episodes, Rollout
 
 _FAR_FROM_ZERO, _FEWEST_REWARDS = 10.0, 32  # deviations; and how many rewards it takes to know
 _RECENT_REWARDS = 1000
@@ -156,7 +156,7 @@ class Conditioner:
 
     def observe(self, rollout: Rollout, progress: float) -> bool:
         """`update`, with a rollout's rewards."""
-        live, lengths = rollout.counted, [episode.length for episode in rollout.episodes]
+        live, lengths = rollout.counted, Episodes.of(rollout.episodes).lengths
         chosen = rollout.live if rollout.explored is None else ~rollout.explored
         terminated = bool(rollout.ends.terminated.any())
         return self.update(rollout.rewards[live].ravel(), chosen[live].ravel(), lengths, terminated, progress)

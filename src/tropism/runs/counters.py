@@ -12,7 +12,7 @@ from tropism.envs.batch import SUCCESS_KEYS
 from tropism.errors import UsageError
 from tropism.experience.evaluation import Evaluation, mean_metrics
 from tropism.learners.protocol import Iteration
-from tropism.rollout import REWARD_RATE, Episode
+from tropism.rollout import REWARD_RATE, Episode, Episodes
 from tropism.settings import Settings
 
 WINDOW = 20
@@ -43,15 +43,16 @@ class RunCounters:
         self.steps += int(iteration.steps)
         self.episodes += len(iteration.episodes)
         self.train_seconds += seconds
-        window = [*self.recent, *iteration.episodes][-max(WINDOW, len(iteration.episodes)) :]
-        self.recent = window[-WINDOW:]
+        self.recent = [*self.recent, *iteration.episodes[-WINDOW:]][-WINDOW:]
+        window = iteration.episodes if len(iteration.episodes) > WINDOW else self.recent
+        totals = Episodes.of(window)
         metrics = {
-            "return": fmean([episode.total_reward for episode in window] or [math.nan]),
-            "length": fmean([episode.length for episode in window] or [math.nan]),
+            "return": fmean(totals.returns or [math.nan]),
+            "length": fmean(totals.lengths or [math.nan]),
             "episodes": self.episodes,
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
-        means = self._with_flags(mean_metrics(window)) if window else {}
+        means = self._with_flags(mean_metrics(window)) if window and window is not totals else {}
         own = {name: value for name, value in iteration.metrics.items() if not (name == REWARD_RATE and window)}
         return metrics | _renamed(means, self._is_reserved) | own
 
