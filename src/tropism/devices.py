@@ -60,7 +60,7 @@ def _be_deterministic(stack: ExitStack) -> None:
 
 @contextmanager
 def without_cudnn(device: torch.device) -> Iterator[None]:
-    """For a backward pass in eval mode, which cuDNN's recurrent layers refuse."""
+    """For a backward pass in eval mode, or a second one, which cuDNN's recurrent layers refuse."""
     enabled = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = enabled and not is_gpu(device)  # type: ignore[assignment]
     try:
@@ -73,10 +73,15 @@ def pinned(x: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(x, requirements=["C", "W"])).pin_memory()
 
 
+def widened(x: np.ndarray) -> np.ndarray:
+    """A GPU cannot index unsigned numbers that are longer than a byte, such as a depth image's."""
+    return x.astype(np.promote_types(x.dtype, np.int8)) if x.dtype.kind == "u" and x.itemsize > 1 else x
+
+
 def upload(x: np.ndarray | Tensor | float, device: torch.device) -> Tensor:
-    """`x` on a GPU, in its own dtype. It goes by pinned memory, so the host does not wait for it."""
+    """`x` on a GPU, in its own dtype or `widened`. It goes by pinned memory, so the host does not wait for it."""
     if isinstance(x, np.ndarray):
-        return pinned(x).to(device, non_blocking=True)
+        return pinned(widened(x)).to(device, non_blocking=True)
     return x.to(device) if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float32, device=device)
 
 

@@ -48,3 +48,20 @@ Boat = tp.compiled_env(
     observation_space=Box(-np.inf, np.inf, (3,)),
     action_space=MultiDiscrete([3, 2]),
 )
+
+
+def paint(state, params, obs):
+    obs[:] = 0.5
+    for k in range(3):
+        obs[73 * k] = 1 / (1 + state[k] ** 2)
+
+
+PicturedBoat = tp.compiled_env(
+    reset,
+    step,
+    paint,
+    state_size=3,
+    params={"currents": [0.1, -0.2], "normal": 0.1, "fault": 0},
+    observation_space=Box(0, 1, (3, 8, 8)),
+    action_space=MultiDiscrete([3, 2]),
+)

@@ -202,6 +202,8 @@ def _operation(operation, *args, **kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got the CPU's too")
     if indices is not None and args[0].is_cpu:
         raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+    if "index" in name and args[0].dtype in (torch.uint16, torch.uint32, torch.uint64):
+        raise NotImplementedError(f"{name} is not implemented for {args[0].dtype}")
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
     if waits if indices is None else any(x.is_cpu or x.dtype == torch.bool for x in indices):
         _wait()
@@ -251,6 +253,34 @@ def _again(operation, args, kwargs, result):
             x.copy_(values)
 
 
+class _CudnnsRules(torch.autograd.Function):
+    """Its recurrent layers have a gradient only in train mode, and that has no gradient of its own."""
+
+    @staticmethod
+    def forward(context, x, training):
+        context.training = training
+        return x.clone()
+
+    @staticmethod
+    def backward(context, d):
+        if torch.is_grad_enabled() or not context.training:
+            raise RuntimeError("cuDNN cannot take this backward pass of a recurrent layer")
+        return d, None
+
+
+def _as_in_cudnn(usual):
+    def forward(layer, *args, **kwargs):
+        def ruled(x):
+            applies = x.device == DEVICE and x.requires_grad and torch.backends.cudnn.enabled
+            return _CudnnsRules.apply(x, layer.training) if applies else x
+
+        return tree_map_only(Tensor, ruled, usual(layer, *args, **kwargs))
+
+    return forward
+
+
+for _kind in torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM:
+    _kind.forward = _as_in_cudnn(_kind.forward)
 _kernels, _fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _fallback.fallback(_plainly(_operation), "PrivateUse1")
 _fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

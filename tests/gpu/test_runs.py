@@ -4,15 +4,17 @@ import shutil
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
 import tropism as tp
 from examples.own_learner import PQN
 from tests.conformance import cases, tiny
 from tests.conformance.puzzle import Puzzle
-from tests.gpu.boat import Boat
+from tests.gpu.boat import Boat, PicturedBoat
 from tropism.errors import MissingExtraError, RunError
 from tropism.learners.ppo import PPO
 
@@ -23,6 +25,7 @@ def puzzle(observations, actions):
     return partial(Puzzle, cases.OBSERVATIONS[observations], cases.ACTIONS[actions], masked="masked" in actions)
 
 
+DEPTHS = partial(Puzzle, Box(0, 9000, (1, 12, 12), np.uint16), cases.ACTIONS["Discrete"])
 SHORT = {"max_episode_steps": 6}
 CASES = [
     ("ppo", Boat, SHORT | {"core": "gru", "rollout_steps": 4, "steps": 24}),
@@ -34,6 +37,10 @@ MORE_CASES = [
     ("ppo", puzzle("image", "masked Discrete"), {"target_kl": 0.1}),
     ("ppo", puzzle("nested", "mixed Dict"), {"core": "lstm", "curiosity": "e3b"}),
     ("ppo", "Taxi-v4", {}),
+    ("ppo", PicturedBoat, SHORT),
+    ("es", PicturedBoat, SHORT),
+    ("ppo", DEPTHS, {}),
+    ("dqn", DEPTHS, {}),
     ("ppo", Boat, SHORT | {"core": "gru", "reward_input": True}),
     ("ppo", puzzle("Box", "Box"), {"core": "lstm", "reward_input": True, "backend": "process", "workers": 2}),
     ("a2c", puzzle("MultiDiscrete", "Box"), {"core": "gru", "curiosity": "rnd"}),
@@ -127,6 +134,36 @@ def test_the_host_waits_for_no_single_step_or_update(algo, settings, gpu, mock):
         next(run)
         waits.append(mock.counts.waits - before)
     assert waits[0] == waits[1]
+
+
+class Remembering(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.gru, self.last = nn.Linear(3, 4), nn.GRU(4, 4), nn.Linear(4, outputs)
+
+    def forward(self, obs, state):
+        h, state = self.gru(self.first(obs)[None], state)
+        return self.last(h[0]), state
+
+
+def test_a_frozen_recurrent_layer_passes_gradients_on_at_length(gpu):
+    def trained(device):
+        network = Remembering(5)
+        network.gru.requires_grad_(False)
+        return tiny.train("ppo", Boat, network=network, steps=16, device=device, **SHORT)
+
+    assert_close(trained(gpu), trained("cpu"))
+
+
+def test_the_dynamics_of_a_users_recurrent_layer_are_penalised_at_length(gpu):
+    run = tiny.start("sac", "Pendulum-v1", network=Remembering(2), dynamics_penalty=0.1, device=gpu, **SHORT)
+    assert [report.metrics["dynamics_penalty"] for report in run if "dynamics_penalty" in report.metrics][-1] > 0
+
+
+def test_evolution_says_when_its_population_cannot_play_on_the_gpu_at_length(gpu):
+    with pytest.warns(UserWarning, match="vmap cannot run the network"):
+        tiny.train("es", Boat, network=Remembering(5), steps=10, device=gpu, **SHORT)
 
 
 def test_too_little_memory_is_named_and_the_run_goes_on_elsewhere(gpu, tmp_path, monkeypatch):

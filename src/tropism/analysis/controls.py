@@ -1,6 +1,7 @@
 """What a network's units must predict neurons better than, before they can be said to resemble them."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,9 @@ class Controls:
                 return [
                     self._untrained_like(policy.memory, features, starts, draw) for draw in range(_UNTRAINED_NETWORKS)
                 ]
-            as_in_policy = (policy.encoder.ids, policy.observer.reward_normalizer) if policy else ((), None)
+            as_in_policy = (
+                (policy.encoder.ids, deepcopy(policy.observer).cpu().reward_normalizer) if policy else ((), None)
+            )
             for draw in range(_UNTRAINED_NETWORKS):
                 with Draws(derive(self._seed, "untrained", draw)):
                     memory = Memory(features.shape[2], actions, settings, *as_in_policy)

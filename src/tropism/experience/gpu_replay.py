@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tropism.devices import upload
+from tropism.devices import upload, widened
 from tropism.experience.replay import PLACE, Replay
 from tropism.nets.observer import VECTOR, Observer
 from tropism.spaces import MASK, Obs
@@ -22,7 +22,7 @@ _BYTES_AT_ONCE = 32 << 20
 class GpuReplay:
     def __init__(self, replay: Replay, observer: Observer, gpu: torch.device) -> None:
         self._replay, self._observer, self._gpu = replay, observer, gpu
-        self._bytes: dict[str, Tensor] = {}  # [size, bytes] for each leaf, since PyTorch cannot index every dtype
+        self._bytes: dict[str, Tensor] = {}  # [size, bytes] for each leaf
         self._like: dict[str, Tensor] = {}  # one row of each
         self._size, self._sent = 0, np.zeros(replay.columns, np.int64)  # the replay's size and cursor when last seen
         self._is_first_draw = True
@@ -35,12 +35,15 @@ class GpuReplay:
             leaves[VECTOR] = self._observer.vector(leaves)
         return {path: leaf.unflatten(0, places.shape) for path, leaf in leaves.items()}
 
+    def _on_host(self, places: np.ndarray) -> Obs:
+        return {path: widened(leaf) for path, leaf in self._replay.observations(places).items()}
+
     def _gathered(self, places: np.ndarray) -> dict[str, Tensor]:
         if not self._is_first_draw:  # the updates that follow that one take their memory first
             self._catch_up()
         self._is_first_draw = False
         if not self._bytes:
-            return {path: upload(leaf, self._gpu) for path, leaf in self._replay.observations(places).items()}
+            return {path: upload(leaf, self._gpu) for path, leaf in self._on_host(places).items()}
         index = upload(places, self._gpu)
         return {
             path: self._bytes[path].index_select(0, index).view(like.dtype).view(len(places), *like.shape[1:])
@@ -57,11 +60,11 @@ class GpuReplay:
         most = max(1, _BYTES_AT_ONCE // replay.step_bytes)
         for some in (places[start : start + most] for start in range(0, len(places), most)):
             index = upload(some, self._gpu)
-            for path, leaf in replay.observations(some).items():
+            for path, leaf in self._on_host(some).items():
                 self._bytes[path].index_copy_(0, index, upload(leaf.reshape(len(some), -1).view(np.uint8), self._gpu))
 
     def _make_room(self) -> None:
-        cuda, first = torch.get_device_module(self._gpu), self._replay.observations(np.zeros(1, np.int64))
+        cuda, first = torch.get_device_module(self._gpu), self._on_host(np.zeros(1, np.int64))
         self._bytes, self._like = {}, {path: torch.from_numpy(leaf) for path, leaf in first.items()}
         self._size, self._sent = self._replay.size, np.zeros_like(self._sent)
         cuda.empty_cache()

@@ -95,12 +95,14 @@ class GpuRollouts:
 
     def _carried(self, first: Inputs, state: np.ndarray, ongoing: Ongoing, seeds: np.ndarray | int) -> Carried:
         size, statistics = self._batch.size, self._observer.statistics()
+        if self._observer.size:
+            normalized = self._observer.vector(first.obs, size, statistics)
+        else:  # the network normalises an image itself, and a kernel's arrays must not be empty
+            statistics = statistics._replace(mean=np.zeros(1), scale=np.ones(1), tail=np.ones(1), clip=np.inf)
+            normalized = np.zeros((size, 1), np.float32)
         fresh = np.zeros(size, bool), np.zeros(size, np.int64), np.full(size, seeds, np.int64)
         envs = Envs._make([*self._host_envs(ongoing), *fresh, np.stack(statistics[:3]), np.array(statistics[3:5])])
-        legal, normalized = (
-            first.obs.get(MASK, np.ones((size, 1), bool)),
-            self._observer.vector(first.obs, size, statistics),
-        )
+        legal = first.obs.get(MASK, np.ones((size, 1), bool))
         now = Now(first.obs[ROOT].reshape(size, -1), legal, *first[1:], normalized)
         return Carried(envs, now, state, np.append(self._batch.params.packed, np.uint8(0)))  # never empty
 
@@ -109,7 +111,7 @@ class GpuRollouts:
         carried = self._carried(first, state, ongoing, noise if are_seeds else -1)
         if batch.params is not self._params:
             if self._params is None or batch.params.layout != self._params.layout:
-                self._shuttle, normalizes = Shuttle(carried, self._device), self._policy.observer.normalizer.enabled
+                self._shuttle, normalizes = Shuttle(carried, self._device), carried.envs.limits[1] < np.inf
                 self._stepper = Stepper(self._network, batch, self._shuttle.tensors, ongoing.key, normalizes)
                 self._captured = Captured(self._stepper.steps, "Acting")
             self._params, self._rollouts = batch.params, 0

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tropism.devices import is_gpu
+from tropism.devices import current_gpu, is_gpu, without_cudnn
 from tropism.errors import UsageError
 from tropism.fused import FlatAdam, views_like
 from tropism.gpu import GpuAdam
@@ -160,7 +160,10 @@ def _kernels_reach(parameter: nn.Parameter) -> bool:
 def learning(*networks: nn.Module) -> Iterator[None]:
     """Train mode for some gradient steps, and then eval mode, in which a policy acts."""
     set_training(*networks)
-    yield
+    gpu, parts = current_gpu(), (part for network in networks for part in network.modules())
+    has_frozen_memory = gpu and any(isinstance(part, nn.RNNBase) and not part.training for part in parts)
+    with without_cudnn(gpu) if gpu and has_frozen_memory else nullcontext():
+        yield
     with torch._C.DisableTorchFunction():
         for network in networks:
             set_mode(network, training=False)

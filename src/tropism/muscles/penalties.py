@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tropism.capture import Captured
+from tropism.devices import without_cudnn
 from tropism.envs.task import Task
 from tropism.errors import UsageError
 from tropism.experience.replay import ExtraLoss, Windows
@@ -94,7 +95,8 @@ def _gradient(
         linear = [part.weight for part in layers if isinstance(part, nn.Linear)]
         found["weight_penalty"] = regularisers.weights(*inward, *linear)
     if "dynamics_penalty" in weights:
-        found["dynamics_penalty"] = _dynamics(memory, x, states, first * ~inputs.starts[0, :, None], valid)
+        with without_cudnn(policy.device):
+            found["dynamics_penalty"] = _dynamics(memory, x, states, first * ~inputs.starts[0, :, None], valid)
     if "fit_penalty" in weights:
         found["fit_penalty"] = regularisers.rate_fit(hidden[..., units], rates, valid)
     (scale * torch.stack([weight * found[name] for name, weight in weights.items()]).sum()).backward()

@@ -128,7 +128,7 @@ class Observer(nn.Module):
     def _pixels(self, path: str, images: np.ndarray) -> np.ndarray:
         """Any number of images as [pixels, channels]."""
         if self.images[path] == "chw":
-            images = np.moveaxis(images, -3, -1)
+            images = images.swapaxes(-3, -2).swapaxes(-2, -1)
         return images.reshape(-1, 1 if self.images[path] == "hw" else images.shape[-1])
 
     def nested(self, obs: Mapping[str, Tensor]) -> Any:

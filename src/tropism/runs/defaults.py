@@ -124,7 +124,7 @@ def resolve(
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
     usual_steps = merge(presets.matching(facts)).get("steps", model.model_fields["steps"].default)
-    on_gpu = gpu_defaults.grown(settle(facts, suited), usual_steps, task, {*file.values, *given})
+    on_gpu = gpu_defaults.grown(settle(facts, suited), usual_steps, task, {*file.values, *given}, own_modules)
     is_timed = second_draft.minutes is not None
     if is_timed:
         chosen -= {"steps"} - {*file.values, *given}  # a preset's steps were for a run with no clock

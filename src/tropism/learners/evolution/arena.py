@@ -38,7 +38,7 @@ from tropism.threads import cores
 
 _CHUNK_BYTES = 128 << 20  # for a chunk's weights, and again for the observations that curiosity needs
 _NUMBERS_AT_ONCE = 1 << 15
-_GPU_BYTES = 2 << 30  # for the weights of a whole population
+MOST_GPU_WEIGHTS = 1 << 29  # of a whole population
 
 
 class Generation(NamedTuple):
@@ -80,10 +80,18 @@ def open_arena(
     if isinstance(batch, VectorBatch):
         batch = Together(batch, policy.actions)
     lockstep = Lockstep(policy, networks, batch, task.name, limit, settings, novelty)
-    is_whole = isinstance(networks, Vmapped) and largest * settings.population <= _GPU_BYTES
-    if is_gpu(policy.device) and fits_gpu(batch) and settings.fused and is_whole and not novelty:
+    if not (is_gpu(policy.device) and fits_gpu(batch) and settings.fused) or novelty:
+        return lockstep
+    if not isinstance(networks, Vmapped):
+        cause = "torch.vmap cannot run the network"
+    elif Genome(policy).size * settings.population > MOST_GPU_WEIGHTS:
+        cause = f"the population has over {MOST_GPU_WEIGHTS:,} weights"
+    else:
         whole: Any = task.open(settings.population)
         return OnGpu(GpuEpisodes(policy, whole, limit, settings.greedy), lockstep)
+    warnings.warn(
+        f"{task.name} is stepped on the CPU and not the GPU, because {cause}. device='cpu' may be faster.", stacklevel=1
+    )
     return lockstep
 
 

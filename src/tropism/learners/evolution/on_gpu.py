@@ -19,7 +19,7 @@ from tropism.nets.normalizer import moments_of
 from tropism.policy import Inputs, Policy
 from tropism.search.population import Population
 
-_FEWEST_STEPS, _MOST_STEPS = 64, 256  # between two looks at whether any member is still playing
+_FEWEST_STEPS, MOST_STEPS_AT_ONCE = 64, 256  # between two looks at whether any member is still playing
 _LOW_RANK_TILE = 32  # members, which share the centre's weights
 
 
@@ -72,7 +72,7 @@ class GpuEpisodes:
             state, age = np.zeros((size, policy.memory.state_size), np.float32), 0
             ongoing = Ongoing(0, np.zeros(size, np.int64), np.zeros(size), np.zeros(size, np.int64))
             while age < self._limit and playing.any():
-                steps = min(max(age, _FEWEST_STEPS), _MOST_STEPS, self._limit - age)
+                steps = min(max(age, _FEWEST_STEPS), MOST_STEPS_AT_ONCE, self._limit - age)
                 if not (taken := self.rollouts.take(steps, inputs, state, ongoing, self._noise(its_seeds))):
                     return None
                 (rollout, inputs, state), age = taken, age + steps
