@@ -102,6 +102,10 @@ class Actions:
                 actions = np.concatenate([raw[:, : self.choices].astype(np.int64) + self.starts, actions], 1)
         return actions.astype(self.dtype).reshape(len(raw), *self.shape)
 
+    def raw_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        """From the environment's units, [..., dimensions], what `decode` would turn into them."""
+        return (numbers - self.offset) / np.where(self.scale, self.scale, 1)
+
     def members(self, decoded: np.ndarray) -> Any:
         """What `decode` gave, as a vector environment takes it: in the space's own nesting, with a leading axis."""
         if not self.nested:

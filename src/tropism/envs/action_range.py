@@ -132,7 +132,7 @@ class _Search:
     def _play_together(self, seeds: np.ndarray, held: np.ndarray) -> _Outcomes:
         batch, actions, rng = self._batch, self._actions, stream(int(seeds[0]))
         obs = batch.restart(seeds) if isinstance(batch, VectorBatch) else batch.reset(np.arange(1), seeds)
-        numbers = (held - actions.offset) / np.where(actions.scale, actions.scale, 1)
+        numbers = actions.raw_numbers(held)
         returns, last_obs, going = np.zeros(len(seeds)), np.zeros(1), np.ones(len(seeds), bool)
         for age in range(1, _STEPS + 1):
             obs, rewards, terminated, truncated, *_ = batch.step(random_actions(actions, obs, rng, numbers))

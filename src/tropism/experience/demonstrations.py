@@ -207,7 +207,7 @@ def _raw_actions(given: Any, actions: Actions) -> np.ndarray:
     if len({len(column) for column in columns}) > 1:
         raise UsageError(f"the parts of `actions` have {', '.join(str(len(x)) for x in columns)} entries.")
     chosen, numbers = np.split(np.concatenate(columns, 1), [actions.choices], 1)
-    scaled = (numbers - actions.offset) / np.where(actions.scale, actions.scale, 1)
+    scaled = actions.raw_numbers(numbers)
     return np.concatenate([chosen - actions.starts, scaled], 1).astype(np.float32)
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tropism.capture import Pace
-from tropism.envs.batch import Step
+from tropism.envs.batch import SideBySide, Step
 from tropism.envs.stepping import Stepper
 from tropism.policy.actors import Actor, Choice
 from tropism.rollout import Endings, Rollout
@@ -39,7 +39,7 @@ class _Half:
         return self._whole.batch.reset(self.rows[env_indices], seeds)
 
     def step(self, actions: np.ndarray) -> Step:
-        return self._whole.batch.step(actions, self.rows, self.meanwhile)  # type: ignore[call-arg]
+        return cast(SideBySide, self._whole.batch).step(actions, self.rows, self.meanwhile)
 
     def _check(self, obs: Obs, reward: np.ndarray | None, env_indices: np.ndarray, _: np.ndarray) -> None:
         self._whole.check(obs, reward, self.rows[env_indices], self._whole.ongoing.lengths)

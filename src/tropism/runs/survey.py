@@ -107,7 +107,7 @@ def _by_action(seen: Steps, actions: Actions) -> tuple[np.ndarray, float]:
 
 def _nearest_zero(actions: Actions) -> np.ndarray:
     """The raw numbers that do least: no dose, where doses run from 0 to 1,000."""
-    return (np.clip(0, actions.low, actions.high) - actions.offset) / np.where(actions.scale, actions.scale, 1)
+    return actions.raw_numbers(np.clip(0, actions.low, actions.high))
 
 
 def _play(task: Task, steps: int, seconds: float, seed: int) -> tuple[Steps, list[float], float]:
