@@ -64,10 +64,13 @@ def test_with_no_gpu_the_error_is_clear_and_nothing_is_written(tmp_path):
         ("ppo", "CartPole-v1", {}, {"steps": 6_400_000, "num_envs": 512, "minibatch_size": 8192, "lr": 3e-3}),
         ("ppo", "CartPole-v1", {"steps": 10**9, "lr": 1e-4}, {"steps": 10**9, "num_envs": 4096, "lr": 1e-4}),
         ("es", "Acrobot-v1", {}, {"steps": 128_000_000, "population": 2048}),
-        ("es", "Acrobot-v1", {"hidden": (512, 512)}, {"steps": 64_000_000, "population": 1024}),  # so that they fit
+        ("es", "Acrobot-v1", {"hidden": (508, 508)}, {"steps": 64_000_000, "population": 1024}),  # so that they fit
         ("es", "Acrobot-v1", {"network": "some:network"}, None),
         ("ppo", "CartPole-v1", {"init_from": "trained"}, None),
         ("ppo", "CartPole-v1", {"steps": 300_000}, None),  # too few for larger iterations
+        ("ppo", "CartPole-v1", {"num_envs": 4096}, {"num_envs": 4096, "steps": 51_200_000, "minibatch_size": 65_536}),
+        ("ppo", "CartPole-v1", {"num_envs": 4096, "steps": 10**7}, {"num_envs": 4096, "minibatch_size": 8192}),
+        ("es", "Acrobot-v1", {"population": 1000}, {"population": 1000, "steps": 32_000_000}),
         ("ppo", "CartPole-v1", {"num_envs": 16}, None),
         ("ppo", "CartPole-v1", {"backend": "sync"}, None),
         ("ppo", "Taxi-v4", {}, None),

@@ -1,5 +1,8 @@
 """Compiled environments on a GPU give the CPU's steps, and the CPU's errors."""
 
+import re
+
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -10,6 +13,7 @@ from tests.conformance import tiny
 from tests.gpu import boat
 from tests.gpu.test_runs import assert_close
 from tropism.capture.trees import leaves
+from tropism.cli.main import main
 from tropism.devices import running_on
 from tropism.errors import RunError
 from tropism.gpu import rollouts
@@ -118,3 +122,16 @@ def test_a_function_that_cannot_be_compiled_there_is_named_with_its_line_at_leng
     with pytest.warns(UserWarning, match=r"(?s)cannot be compiled there.*line \d+\n +state\[0\] = rng.exponential"):
         run = start(gpu, env).finish()
     assert_close(run, start("cpu", env).finish())
+
+
+def test_check_tries_a_task_on_the_gpu_at_length(gpu, capsys):
+    def reset(state, params, rng):
+        state[0] = rng.exponential()
+
+    spaces = {"observation_space": Box(-9, 99, (1,)), "action_space": Box(-1, 1, (1,))}
+    env = tp.compiled_env(reset, lambda s, a, p, r: (a[0], True), boat.observe, state_size=1, **spaces)
+    gymnasium.register("NotForAGpu-v0", env)
+    assert main(["check", "NotForAGpu-v0", "--steps", "50", "--device", gpu]) == 0
+    assert re.search(r"(?s)device +cpu, unless.*warning: .*state\[0\] = rng.exponential", capsys.readouterr().out)
+    assert main(["check", "CartPole-v1", "--steps", "50", "--device", gpu]) == 0
+    assert "where its copies step too\n" in capsys.readouterr().out

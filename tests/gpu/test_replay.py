@@ -40,9 +40,12 @@ def test_it_gives_what_the_host_has_as_the_ring_grows_and_wraps(observations, ca
             np.testing.assert_allclose(leaf.cpu().numpy(), expected[path], rtol=1e-6, atol=1e-6)
 
 
-def test_a_gpu_with_no_room_for_it_gives_the_same_run(gpu, monkeypatch):
-    runs = [tiny.train("dqn", puzzle("Box"), device=gpu, steps=32)]
+def test_a_gpu_with_no_room_for_it_gives_the_same_run_and_a_finished_run_holds_none(gpu, monkeypatch):
+    def is_held(run):
+        return bool(run._agent.learner.loop.preparer._bytes)
+
+    runs = [tiny.start("dqn", puzzle("Box"), device=gpu, steps=40) for _ in range(2)]
+    assert sum(is_held(runs[0]) for _ in runs[0]) and not is_held(runs[0])
     monkeypatch.setattr(torch.get_device_module(gpu), "mem_get_info", lambda device: (100, 100))
-    runs.append(tiny.train("dqn", puzzle("Box"), device=gpu, steps=32))
-    assert [bool(run._agent.learner.loop.preparer._bytes) for run in runs] == [True, False]
+    assert not any(is_held(runs[1]) for _ in runs[1])
     assert tiny.differences(*(tiny.weights(run.policy.cpu()) for run in runs)) == []

@@ -166,6 +166,20 @@ def test_evolution_says_when_its_population_cannot_play_on_the_gpu_at_length(gpu
         tiny.train("es", Boat, network=Remembering(5), steps=10, device=gpu, **SHORT)
 
 
+class Scaled(nn.Linear):
+    scale = torch.ones(3)
+
+    def forward(self, obs):
+        return super().forward(obs * self.scale)
+
+
+def test_a_constant_on_the_cpu_is_refused_with_its_cure_and_the_module_goes_back(gpu):
+    network = Scaled(3, 5)
+    with pytest.raises(tp.UsageError, match="register_buffer"):
+        tiny.start("ppo", Boat, network=network, device=gpu, **SHORT)
+    assert network.weight.is_cpu
+
+
 def test_too_little_memory_is_named_and_the_run_goes_on_elsewhere(gpu, tmp_path, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")

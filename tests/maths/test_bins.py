@@ -49,3 +49,7 @@ def test_the_loss_is_cross_entropy_or_for_one_output_half_the_squared_error():
     plain = Bins(1, 2.0)
     target = plain.project(torch.tensor([[10.0]]), torch.tensor([1.0]), torch.tensor([0.5]))
     assert plain.loss(torch.tensor([[2.0]]), target).item() == 8
+
+
+def test_a_return_of_nan_gives_a_target_of_nan():
+    assert FIVE.project(torch.full((1, 5), 0.2), torch.tensor([math.nan]), torch.ones(1)).isnan().any()

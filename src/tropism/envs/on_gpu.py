@@ -19,10 +19,11 @@ def steps_on_gpu(task: Task) -> bool:
         return fits_gpu(batch)
 
 
-def suited_device(task: Task) -> str:
-    """For `tropism check`."""
+def suited_device(task: Task, compiles: bool | None) -> str:
+    """For `tropism check`. `compiles` is whether a GPU could step it, if one has tried."""
     if any(map(image_layout, Observations(task.observation_space).plain.values())):
         return "cuda if there is a GPU, since convolutions will take most of the time"
-    if steps_on_gpu(task):
-        return "cpu for a short run; cuda for many millions of steps, where its copies step too if they compile"
+    if compiles is not False and steps_on_gpu(task):
+        proviso = "" if compiles else " if they compile (--device cuda tries them)"
+        return f"cpu for a short run; cuda for many millions of steps, where its copies step too{proviso}"
     return "cpu, unless the network is large: its copies step on the CPU, and a GPU would wait for them"

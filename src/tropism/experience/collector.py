@@ -62,6 +62,11 @@ class Collector:
     def _actor(self) -> Actor:
         return Actor(self.policy, self.size, self._fused, warn=True)
 
+    @property
+    def gpu_refusal(self) -> str | None:
+        """Why a GPU has left the environments to the CPU, if it has tried them."""
+        return self._on_gpu.complaint() if self._on_gpu and self._on_gpu.refusal else None
+
     def collect(self, steps: int, *, choose: Choose | None = None) -> Rollout:
         """Take `steps` steps in every environment. Actions are sampled, unless `choose` picks them from the outputs."""
         return self.explore(steps, choose=choose)

@@ -29,6 +29,10 @@ from tropism.spaces import MASK, ROOT
 
 _STEPS_IN_A_GRAPH = 16
 _CHECKED = slice(256)  # copies, in the first rollout, the second, the fourth and so on
+_LACKING = (
+    "A GPU lacks some of NumPy, so write np.dot and np.linalg as loops. Its rng has only random, uniform, normal and "
+    "integers. Or train with device='cpu', whose default budget is smaller."
+)
 _KERNELS: dict[Any, Any] = {}
 
 
@@ -158,7 +162,7 @@ class GpuRollouts:
                 arguments = stepper.arguments(stepper.noise[0])
                 _KERNELS[key] = import_module("tropism.gpu.kernel").Kernel(batch, head, units, arguments)
             except Exception as error:  # Numba and CUDA raise many kinds
-                self.refusal = f"it cannot be compiled there: {batch.program.complaint(error)}"
+                self.refusal = f"it cannot be compiled there: {batch.program.complaint(error)}\n{_LACKING}"
                 return False
         stepper.kernel = _KERNELS[key]
         return True
@@ -179,11 +183,14 @@ class GpuRollouts:
             pairs["a reset"] = rollout.inputs.obs[ROOT][ended.argmax(0)[reset] + 1, reset], fresh
         return next((name for name, pair in pairs.items() if not _are_close(*pair)), None)
 
+    def complaint(self) -> str:
+        text = f"{self._batch.name} is stepped on the CPU and not the GPU, which is slower, because {self.refusal}"
+        return text if "\n" in text else f"{text}."
+
     def _warn(self) -> None:
         if not self._has_warned:
             self._has_warned = True
-            text = f"{self._batch.name} is stepped on the CPU and not the GPU, which is slower, because {self.refusal}"
-            warnings.warn(text if "\n" in text else f"{text}.", stacklevel=1)
+            warnings.warn(self.complaint(), stacklevel=1)
 
 
 def _are_close(ours: np.ndarray, theirs: np.ndarray) -> bool:

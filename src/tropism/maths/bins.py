@@ -36,7 +36,8 @@ class Bins(NamedTuple):
             return rewards[:, None] + discounts[:, None] * following
         moved = rewards[:, None] + discounts[:, None] * self.returns(following)
         place = ((moved / self.reach + 1) * (self.size - 1) / 2).clamp(0, self.size - 1)
-        below = place.floor().clamp(max=self.size - 2)
+        # NaN must reach the loss, and not an index: on a GPU that would spoil the whole process.
+        below = torch.where(place > 0, place, 0.0).floor().clamp(max=self.size - 2)
         upper, index = following * (place - below), below.long()
         target = torch.zeros_like(following).scatter_add(1, index, following - upper)
         return target + pad(torch.zeros_like(following).scatter_add(1, index, upper)[:, :-1], (1, 0))

@@ -1,9 +1,10 @@
 """A learner with what the run keeps on its behalf: the curiosity bonus, the thread count and PyTorch's generator."""
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class Agent:
                         imitate(policy, start.to(self.device), task, settings)
             return policy
 
-        with self._sandbox.entered(threads=1), as_it_was_read(settings.old_readings):
+        with self._sandbox.entered(threads=1), as_it_was_read(settings.old_readings), _moving(objects, self.device):
             self._bonus: Bonus | None = None
             if settings.curiosity:
                 from tropism.curiosity import make_bonus
@@ -220,6 +221,23 @@ class PolicyGuard:
             if not math.isfinite(total := float((values.numpy() if quick else values).sum())):
                 return name, total
         return None
+
+
+@contextmanager
+def _moving(objects: Objects, device: torch.device) -> Iterator[None]:
+    """Surrounds the building of a learner. If that fails, the user's modules go back to where they were."""
+    homes = [(module, weights.device) for module in objects.modules() for weights in islice(module.parameters(), 1)]
+    try:
+        yield
+    except Exception as error:
+        for module, home in homes:
+            module.to(home)
+        if is_gpu(device) and isinstance(error, UsageError) and isinstance(error.__cause__, RuntimeError):
+            raise UsageError(
+                f"{str(error).rstrip('.')}\nOn a GPU, all of a module's tensors must be there. Keep constants with "
+                "self.register_buffer, and make others with device=obs.device."
+            ) from error.__cause__
+        raise
 
 
 def _contents(module: nn.Module) -> list[int]:

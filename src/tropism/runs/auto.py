@@ -25,6 +25,7 @@ from tropism.runs.config import Choice, Objects
 from tropism.runs.console import Forgiving
 from tropism.runs.defaults import Traits
 from tropism.runs.folder import Folder
+from tropism.runs.isolation import find_device
 from tropism.runs.judging import Record
 from tropism.runs.layout import CHECKPOINT, CHOOSING, CONFIG
 from tropism.runs.opponents import make_task
@@ -87,6 +88,7 @@ class _Chooser:
         self._spent = 0  # steps
         given = request.given
         common = validate_common({name: value for name, value in given.items() if name in Settings.model_fields})
+        find_device(common.device)
         if request.objects.critic is not None or common.critic:
             raise UsageError("What a critic must give depends on the learner, so name one: ppo, a2c or sac.")
         self._takers = [algo for algo in _OWN_LEARNERS if _takes(algo, given, request.objects)]

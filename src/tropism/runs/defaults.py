@@ -123,8 +123,8 @@ def resolve(
     facts |= {"images": found.images, "continuous": found.continuous, **(task.facts if by_name else {})}
     fixed = {} if task.num_envs is None else {"num_envs": task.num_envs}  # a vector environment has its own size
     chosen = frozenset(merge([*presets.matching(facts), file.values, fixed, given]))
-    usual_steps = merge(presets.matching(facts)).get("steps", model.model_fields["steps"].default)
-    on_gpu = gpu_defaults.grown(settle(facts, suited), usual_steps, task, {*file.values, *given}, own_modules)
+    usual = merge([{name: field.default for name, field in model.model_fields.items()}, *presets.matching(facts)])
+    on_gpu = gpu_defaults.grown(settle(facts, suited), usual, task, {*file.values, *given}, own_modules)
     is_timed = second_draft.minutes is not None
     if is_timed:
         chosen -= {"steps"} - {*file.values, *given}  # a preset's steps were for a run with no clock

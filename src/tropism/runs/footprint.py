@@ -137,9 +137,6 @@ class Footprint:
             drawn = self.step if settings.core == "none" else 2 * _FLOAT  # a window has one state for all its steps
             yield Part(settings.minibatch_size * (drawn + units * _FLOAT), "a minibatch", ("minibatch_size", "hidden"))
 
-    def policy_weights(self) -> int:
-        return self._encoder()[1] + self._weights(self.settings, self.actions.width)
-
     def _networks(self) -> Iterator[Part]:
         settings, objects = self.settings, self.objects
         copies = 1  # of each weight
@@ -148,11 +145,8 @@ class Footprint:
         elif isinstance(settings, GradientSettings) and settings.device == "cpu":
             copies = 2 if objects.optimizer else 4  # with its gradient, and Adam's two moments
         if objects.network is None:
-            yield Part(
-                self.policy_weights() * copies * _FLOAT,
-                "the policy's weights",
-                ("hidden", *self.core, *_OBSERVATION_SIZES),
-            )
+            weights = self._encoder()[1] + self._weights(settings, self.actions.width)
+            yield Part(weights * copies * _FLOAT, "the policy's weights", ("hidden", *self.core, *_OBSERVATION_SIZES))
         if isinstance(settings, GradientSettings) and objects.critic is None:
             if isinstance(settings, OffPolicySettings):
                 copies += 1  # the targets

@@ -1,7 +1,7 @@
 """How a run's defaults grow on a GPU."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,42 +14,62 @@ from tropism.learners.evolution import EvolutionSettings
 from tropism.learners.evolution.arena import MOST_GPU_WEIGHTS
 from tropism.learners.evolution.on_gpu import MOST_STEPS_AT_ONCE
 from tropism.learners.ppo import PPOSettings
-from tropism.runs.config import Objects
-from tropism.runs.footprint import Footprint
+from tropism.policy import Policy
 from tropism.settings import Settings
 
 _GROWTH, _LEAST_GROWTH = 64, 8  # of the budget, unless it is given; and the least for which anything else grows
 _MOST_COPIES, _MOST_NUMBERS = 4096, 2**26  # the latter in a rollout's observations
-_SIZES = {"num_envs", "rollout_steps", "minibatch_size", "population"}
 
 
-def grown(usual: Settings, usual_steps: int, task: Task, given: Collection[str], own_modules: bool) -> dict[str, Any]:
+def grown(
+    present: Settings, usual: Mapping[str, Any], task: Task, given: Collection[str], own_modules: bool
+) -> dict[str, Any]:
     """Where a GPU steps the task, a run has the iterations that it would have on a CPU, and each is larger.
 
-    `usual` are the settings for a CPU, whose budget is `usual_steps` unless the user has `given` one.
+    `present` are the settings that a CPU would have, and `usual` those that it would have if none were `given`.
     """
-    if not isinstance(usual, PPOSettings | EvolutionSettings):  # A2C needs more iterations with a thousand copies
+    if not isinstance(present, PPOSettings | EvolutionSettings):  # A2C needs more iterations with a thousand copies
         return {}
-    if usual.init_from:  # one large rollout would move the observations' statistics from under a trained policy
+    if present.init_from:  # one large rollout would move the observations' statistics from under a trained policy
         return {}
-    if usual.curiosity or not (usual.fused and _names_a_gpu(usual.device)) or _SIZES & {*given}:
+    if present.curiosity or not (present.fused and _names_a_gpu(present.device) and steps_on_gpu(task)):
         return {}
-    if not steps_on_gpu(task) or (own_modules and isinstance(usual, EvolutionSettings)):  # vmap may not run them
-        return {}
-    most = usual.steps / usual_steps if "steps" in given else _GROWTH
-    if isinstance(usual, PPOSettings):
-        name, copies, steps = "num_envs", usual.num_envs, usual.rollout_steps
+    if isinstance(present, PPOSettings):
+        name, rollout = "num_envs", usual["num_envs"] * usual["rollout_steps"]
+        most = present.num_envs * present.rollout_steps / rollout if name in given else _most_copies(present, task)
+        if "minibatch_size" in given or ("rollout_steps" in given and name not in given):
+            return {}
     else:
-        name, copies, steps = "population", usual.population, MOST_STEPS_AT_ONCE
-        most = min(most, MOST_GPU_WEIGHTS / (copies * Footprint(usual, task, Objects()).policy_weights()))
-    most = min(most, _MOST_NUMBERS / (copies * steps * math.prod(task.observation_space.shape or ())))
-    if (factor := 2 ** math.floor(math.log2(min(most, _MOST_COPIES / copies)))) < _LEAST_GROWTH:
+        name = "population"
+        most = present.population / usual[name] if name in given else _most_members(present, task)
+        if own_modules:  # vmap may not run them
+            return {}
+    most = min(most, present.steps / usual["steps"] if "steps" in given else math.inf if name in given else _GROWTH)
+    if (factor := 2 ** math.floor(math.log2(most))) < _LEAST_GROWTH:
         return {}
-    found: dict[str, Any] = {name: factor * copies} | ({} if usual.minutes else {"steps": factor * usual_steps})
-    if isinstance(usual, PPOSettings):  # gradients with so little noise can be fewer, and go further
-        found |= {"rollout_steps": usual.rollout_steps, "minibatch_size": factor * copies * usual.rollout_steps // 8}
-        found |= {"epochs": 4, "lr": max(usual.lr, 3e-3)}
+    found: dict[str, Any] = {name: factor * usual[name]} | (
+        {} if present.minutes else {"steps": factor * usual["steps"]}
+    )
+    if isinstance(present, PPOSettings):  # gradients with so little noise can be fewer, and go further
+        found |= {"rollout_steps": present.rollout_steps, "minibatch_size": factor * rollout // 8}
+        found |= {"epochs": 4, "lr": max(present.lr, 3e-3)}
     return found
+
+
+def _most_copies(settings: PPOSettings, task: Task) -> float:
+    """As a multiple of the usual."""
+    return _room(task, settings.rollout_steps) / settings.num_envs
+
+
+def _most_members(settings: EvolutionSettings, task: Task) -> float:
+    with torch.device("meta"):  # which gives it no memory, and draws no numbers
+        policy = Policy(task.observation_space, task.action_space, settings)
+    weights = sum(each.numel() for each in policy.parameters())
+    return min(_room(task, MOST_STEPS_AT_ONCE), MOST_GPU_WEIGHTS / weights) / settings.population
+
+
+def _room(task: Task, steps: int) -> float:
+    return min(_MOST_COPIES, _MOST_NUMBERS / (steps * math.prod(task.observation_space.shape or ())))
 
 
 def _names_a_gpu(name: str) -> bool:

@@ -19,6 +19,7 @@ def find_device(name: str) -> torch.device:
         device = torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
+        cause = "PyTorch knows no such name" if "device string" in cause else cause
         raise UsageError(
             f"device={name!r} is not available here: {cause}. A GPU is 'cuda', and needs NVIDIA's driver and PyTorch's "
             "CUDA build. Give device='cpu' to train without one."

@@ -236,7 +236,8 @@ class Loop:
     def __str__(self) -> str:
         path = "fused" if self.fused else "autograd"
         masks = ", with action masks" if self._agent.policy.notes.get("masked") else ""
-        return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend{masks}"
+        device = "" if self.settings.device == "cpu" else f", on {self._agent.policy.device}"
+        return f"{self._config.algo} on {self._task.name}, {path} path, {self.settings.backend} backend{masks}{device}"
 
     def __iter__(self) -> Iterator[Report]:
         try:

@@ -131,7 +131,7 @@ def _unknown(model: type[Settings], algo: str, name: str) -> str:
     if name in KEYWORDS:
         return f"{name!r} is not a setting. Pass it to the call or the command itself."
     if owners := [other for other in LEARNERS if name in find_learner(other).Settings.model_fields]:
-        return f"{name!r} is a setting of {', '.join(owners)}, not of {algo}."
+        return f"{name!r} is a setting of {', '.join(owners)}, not of {algo or 'the task'}."
     known = [*model.model_fields, *KEYWORDS]
     ours = (_ELSEWHERE | (_OFF_POLICY_ELSEWHERE if "n_step" in known else {})).get(name)
     if name in _NOT_NEEDED or (ours and ours not in known):

@@ -42,7 +42,10 @@ def explain(program: Program, params: Params, env_arrays: EnvArrays, env_index: 
     given, complaint = arguments_of_last_call(program, params, env_arrays), last_complaint()
     state, action, obs, legal = (given[name] for name in ("state", "action", "obs", "legal"))
     if first == "step" and not np.isfinite(action).all():
-        return f"step() was given the action {action}. If a policy chose it, that has diverged: try a lower lr."
+        return (
+            f"step() was given the action {action}. If a policy chose it, its network gives NaN for this observation, "
+            "or it has diverged and needs a lower lr."
+        )
     for role in (role for role in (first, "observe", "mask") if role in program.functions):
         function, tracer = program.functions[role], _Tracer(program.files, obs)
         try:

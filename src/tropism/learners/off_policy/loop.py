@@ -300,6 +300,7 @@ class OffPolicyLoop:
         self._terminated, self._truncated = state["endings"]
 
     def close(self) -> None:
+        self.preparer = self._new_preparer()  # which holds nothing on a GPU
         self.collector.close()
         if self.hindsight:
             self.hindsight.close()
