@@ -13,10 +13,10 @@
   set: {image_size: 44, normalize_images: true}
 - when: {algo: ppo, env: "SuperMarioBros*", curiosity: true, own_modules: true}
   set: {image_size: 42}
-- when: {algo: ppo, env: ["ALE/Pong-v5", "SuperMarioBros*"]}
+- when: {algo: ppo, env: "SuperMarioBros*"}
   set: {num_envs: 16, rollout_steps: 64, minibatch_size: 256}
 - when: {algo: ppo, env: ALE/Pong-v5}
-  set: {steps: 3_000_000, epochs: 3, lr: 6e-4, entropy_weight: 0.02}
+  set: {steps: 3_000_000, num_envs: 32, rollout_steps: 32, lr: 6e-4}
 
 # The emulator is deterministic, so one greedy episode says all. It is also slow, so the network can afford epochs.
 - when: {env: "SuperMarioBros*"}
