@@ -21,7 +21,6 @@ from tropism.randomness import Draws
 libraries._LIBRARIES += (__file__.removesuffix("gpu.py"),)  # the mocks stand for PyTorch's code, and not a user's
 aten = torch.ops.aten
 counts = SimpleNamespace(waits=0, launches=0, replays=0)
-free_memory = 1 << 30
 _state = SimpleNamespace(capturing=None, sync_debug=0, generator=torch.Generator().manual_seed(0))
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -99,7 +98,7 @@ class _Module(_DummyBackendModule):
         _state.generator.set_state(state)
 
     def mem_get_info(self, device=None):
-        return free_memory, 80 << 30
+        return 1 << 30, 80 << 30
 
     def empty_cache(self):
         _wait()

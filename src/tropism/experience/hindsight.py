@@ -18,7 +18,8 @@ from tropism.envs.changes import Values, set_on
 from tropism.envs.task import Task
 from tropism.errors import RunError
 from tropism.experience.goal_rules import ACHIEVED, DESIRED, Rule, try_out
-from tropism.experience.replay import BeyondRules, Replay, Windows
+from tropism.experience.replay import BeyondRules, Replay
+from tropism.experience.windows import Windows
 from tropism.randomness import callers_own
 from tropism.rollout import Rollout
 from tropism.spaces import ROOT, Obs, Observations

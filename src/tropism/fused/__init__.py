@@ -6,7 +6,15 @@ from tropism.fused.choice import Chooser, epsilon_greedy
 from tropism.fused.members import Packed
 from tropism.fused.mirror import Mirror
 from tropism.fused.observer import FusedObserver
-from tropism.fused.recorded import Recorded, RecordedMembers, RecordedMirror, example_row, leaf_sizes, step_on_row
+from tropism.fused.recorded import (
+    MOST_WEIGHTS,
+    Recorded,
+    RecordedMembers,
+    RecordedMirror,
+    example_row,
+    leaf_sizes,
+    step_on_row,
+)
 from tropism.fused.whole_episodes import WholeEpisodes
 from tropism.fused.whole_rollout import fill_rollout
 from tropism.kernels.player import GREEDY, Player
@@ -14,6 +22,7 @@ from tropism.kernels.sampling import draw_steps
 
 __all__ = [
     "GREEDY",
+    "MOST_WEIGHTS",
     "Chooser",
     "FlatAdam",
     "FusedObserver",

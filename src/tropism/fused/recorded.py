@@ -29,7 +29,7 @@ from tropism.rollout import Inputs
 from tropism.search.population import Population
 from tropism.spaces import MASK, Obs
 
-_MOST_WEIGHTS = 300_000  # beyond which they no longer stay in the cache from row to row, and a batch is faster
+MOST_WEIGHTS = 300_000  # beyond which they no longer stay in the cache from row to row, and a batch is faster
 _MOST_PADDED_ROWS = 512  # in all of an observation's sets. PyTorch is then the faster, since it is spared the padding
 
 
@@ -163,7 +163,7 @@ class RecordedMirror:
         tables = {part.weight for part in policy.modules() if isinstance(part, nn.Embedding)}
         size = sum(weights.numel() for weights in policy.parameters() if weights not in tables)
         padded_rows = sum(table.rows for table in policy.observer.observations.tables)
-        pays = size <= _MOST_WEIGHTS and (needs_recording(policy) or 0 < padded_rows <= _MOST_PADDED_ROWS)
+        pays = size <= MOST_WEIGHTS and (needs_recording(policy) or 0 < padded_rows <= _MOST_PADDED_ROWS)
         recorded = Recorded.of(policy, warn) if pays else None
         return cls(recorded, rows) if recorded else None
 

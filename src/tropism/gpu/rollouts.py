@@ -31,7 +31,7 @@ _STEPS_IN_A_GRAPH = 16
 _CHECKED = slice(256)  # copies, in the first rollout, the second, the fourth and so on
 _LACKING = (
     "A GPU lacks some of NumPy, so write np.dot and np.linalg as loops. Its rng has only random, uniform, normal and "
-    "integers. Or train with device='cpu', whose default budget is smaller."
+    "integers. Or train with device='cpu', whose default budget may be smaller."
 )
 _KERNELS: dict[Any, Any] = {}
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tropism.errors import DivergenceError, UsageError
 from tropism.experience.demonstrations import as_replay, as_rollouts
-from tropism.experience.replay import Replay, Windows
+from tropism.experience.replay import Replay
+from tropism.experience.windows import Windows
 from tropism.fused import FusedObserver
 from tropism.learners.compiling import captured
 from tropism.learners.gradient_settings import OptimizerSettings

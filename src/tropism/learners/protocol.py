@@ -15,8 +15,8 @@ from tropism.errors import UsageError
 from tropism.experience.bonus import Bonus
 from tropism.experience.collector import Collector
 from tropism.experience.demonstrations import Demonstration
-from tropism.experience.replay import ExtraLoss
 from tropism.experience.teams import Team
+from tropism.experience.windows import ExtraLoss
 from tropism.policy import Policy
 from tropism.rollout import Episode, Episodes
 from tropism.seeding import derive, stream

@@ -12,7 +12,7 @@ from tropism.capture import Captured
 from tropism.devices import without_cudnn
 from tropism.envs.task import Task
 from tropism.errors import UsageError
-from tropism.experience.replay import ExtraLoss, Windows
+from tropism.experience.windows import ExtraLoss, Windows
 from tropism.fused import FusedObserver
 from tropism.maths import regularisers
 from tropism.nets.memory import Memory

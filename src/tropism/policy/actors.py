@@ -12,12 +12,12 @@ from torch import Tensor
 from tropism import randomness
 from tropism.capture import Captured
 from tropism.devices import current_gpu
-from tropism.fused import Chooser, Mirror, Player, RecordedMirror, applies
+from tropism.fused import MOST_WEIGHTS, Chooser, Mirror, Player, RecordedMirror, applies
 from tropism.nets.encoder import eval_mode, evaluating
 from tropism.policy.policy import Policy
 from tropism.rollout import Inputs
 
-_MOST_WEIGHTS, _MOST_PRODUCTS = 300_000, 2**22  # that the CPU acts with in a GPU's place; and in one step of a batch
+_MOST_PRODUCTS = 2**22  # in one step of a batch that the CPU takes in a GPU's place
 
 
 class Choice(NamedTuple):
@@ -39,7 +39,7 @@ class Actor:
         self._graph = (
             Captured(partial(_outputs, policy), "Acting", warn) if fused and policy.device == current_gpu() else None
         )
-        self._draws = randomness.hides_draws(policy)  # random numbers, as a noisy layer does
+        self._draws = bool(self._graph) and randomness.hides_draws(policy)  # random numbers, as a noisy layer does
 
     @property
     def player(self) -> Player | None:
@@ -55,7 +55,8 @@ class Actor:
     def acting(self) -> Iterator[None]:
         """Surrounds any number of calls, during which the weights do not change."""
         if not (self._mirror and self._mirror.catch_up()):
-            can_mirror = applies(self.policy, self._fused, anywhere=_is_small(self.policy, self._rows))
+            is_worth_fetching = self.policy.device.type != "cpu" and _is_small(self.policy, self._rows)
+            can_mirror = applies(self.policy, self._fused, anywhere=is_worth_fetching)
             self._mirror = Mirror.of(self.policy, self._rows) if can_mirror else None
             if self._mirror is None and self._may_record:
                 self._mirror = RecordedMirror.of(self.policy, self._rows, self._warn)
@@ -93,7 +94,7 @@ class Actor:
 
 def _is_small(policy: Policy, rows: int) -> bool:
     """Whether kernels take a step sooner than it could go to a GPU and come back."""
-    return sum(weights.numel() for weights in policy.parameters()) <= min(_MOST_WEIGHTS, _MOST_PRODUCTS // rows)
+    return sum(weights.numel() for weights in policy.parameters()) <= min(MOST_WEIGHTS, _MOST_PRODUCTS // rows)
 
 
 def _outputs(policy: Policy, inputs: Inputs, state: Tensor) -> Tensor:

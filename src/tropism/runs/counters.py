@@ -52,7 +52,7 @@ class RunCounters:
             "episodes": self.episodes,
         }
         self.learners_own += [name for name in iteration.metrics if name not in self.learners_own]
-        means = self._with_flags(mean_metrics(window)) if window and window is not totals else {}
+        means = self._with_flags(mean_metrics(window)) if window and not isinstance(window, Episodes) else {}
         own = {name: value for name, value in iteration.metrics.items() if not (name == REWARD_RATE and window)}
         return metrics | _renamed(means, self._is_reserved) | own
 

@@ -36,20 +36,23 @@ def grown(
         return {}
     if isinstance(present, PPOSettings):
         name, rollout = "num_envs", usual["num_envs"] * usual["rollout_steps"]
-        most = present.num_envs * present.rollout_steps / rollout if name in given else _most_copies(present, task)
         if "minibatch_size" in given or ("rollout_steps" in given and name not in given):
             return {}
+        most = present.num_envs * present.rollout_steps / rollout if name in given else _most_copies(present, task)
     else:
-        name = "population"
-        most = present.population / usual[name] if name in given else _most_members(present, task)
         if own_modules:  # vmap may not run them
             return {}
-    most = min(most, present.steps / usual["steps"] if "steps" in given else math.inf if name in given else _GROWTH)
+        name = "population"
+        most = present.population / usual[name] if name in given else _most_members(present, task)
+    if "steps" in given:
+        most = min(most, present.steps / usual["steps"])
+    elif name not in given:
+        most = min(most, _GROWTH)
     if (factor := 2 ** math.floor(math.log2(most))) < _LEAST_GROWTH:
         return {}
-    found: dict[str, Any] = {name: factor * usual[name]} | (
-        {} if present.minutes else {"steps": factor * usual["steps"]}
-    )
+    found: dict[str, Any] = {name: factor * usual[name]}
+    if not present.minutes:
+        found["steps"] = factor * usual["steps"]
     if isinstance(present, PPOSettings):  # gradients with so little noise can be fewer, and go further
         found |= {"rollout_steps": present.rollout_steps, "minibatch_size": factor * rollout // 8}
         found |= {"epochs": 4, "lr": max(present.lr, 3e-3)}

@@ -17,7 +17,8 @@ from tropism.errors import DivergenceError, UsageError
 from tropism.experience.demonstrations import Demonstration, as_replay, as_rollouts
 from tropism.experience.gpu_replay import GpuReplay
 from tropism.experience.hindsight import Hindsight
-from tropism.experience.replay import Replay, Windows, round_size
+from tropism.experience.replay import Replay
+from tropism.experience.windows import Windows, round_size
 from tropism.fused import FusedObserver
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.learners.off_policy.minibatches import Experience, Minibatch, Preparer, sequences, transitions

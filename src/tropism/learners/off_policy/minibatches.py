@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tropism.experience.replay import Windows, round_size
+from tropism.experience.windows import Windows, round_size
 from tropism.policy import Inputs
 from tropism.spaces import Obs
 

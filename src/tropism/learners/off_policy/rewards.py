@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tropism.experience.bonus import Bonus
-from tropism.experience.replay import Windows
+from tropism.experience.windows import Windows
 from tropism.learners.gradient_settings import OffPolicySettings
 from tropism.maths.bins import Bins
 from tropism.maths.returns import LargestReturn, RewardScale
